@@ -1,0 +1,42 @@
+"""The engine's refusals. Each says what was expected and what came."""
+
+from pydantic import ValidationError
+
+
+class Error(Exception):
+    """The base of every refusal."""
+
+
+class DescriptorError(Error):
+    """A descriptor's fields are wrong or contradict each other."""
+
+    @classmethod
+    def summarizing(cls, error: ValidationError) -> "DescriptorError":
+        causes = []
+        for fault in error.errors():
+            field = ".".join(map(str, fault["loc"]))
+            cause = fault["msg"].removeprefix("Value error, ")
+            if field and fault["type"] not in ("missing", "extra_forbidden", "value_error"):
+                cause += f", got {fault['input']!r:.60}"
+            causes.append(f"{field}: {cause}" if field else cause)
+        return cls("invalid descriptor: " + "; ".join(causes))
+
+
+class TensorError(Error):
+    """A tensor or an argument has the wrong name, shape, type or values."""
+
+
+class StateError(Error):
+    """The call came too early: weights are not set, or a tensor is not bound."""
+
+
+class UnsupportedError(Error):
+    """The cell, or the machine, cannot do what was asked."""
+
+
+class ModelFileError(Error):
+    """A file is damaged, or holds something that cannot be served as it is."""
+
+
+class BlockingWarning(UserWarning):
+    """A block size did not divide its axis and was replaced."""

@@ -1,0 +1,1 @@
+"""An HTTP inference service for recurrent networks."""
