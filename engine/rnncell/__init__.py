@@ -10,13 +10,18 @@ from rnncell.errors import (
     TensorError,
     UnsupportedError,
 )
+from rnncell.exchange import Quantization, Quantized
+from rnncell.layout import Layout
 
 __all__ = [
     "BlockingWarning",
     "Descriptor",
     "DescriptorError",
     "Error",
+    "Layout",
     "ModelFileError",
+    "Quantization",
+    "Quantized",
     "StateError",
     "TensorError",
     "UnsupportedError",
