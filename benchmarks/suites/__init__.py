@@ -1,0 +1,20 @@
+"""The suites. Each yields its tables as it finishes them."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks.options import Options
+from benchmarks.suites import binding, contention, formats, forward, precision, startup, training
+from benchmarks.table import Table
+
+SUITES: dict[str, Callable[[Options], Iterator[Table]]] = {
+    "forward": forward.forward,
+    "tiny": forward.tiny,
+    "random": forward.random,
+    "ragged": forward.ragged,
+    "training": training.training,
+    "binding": binding.binding,
+    "formats": formats.formats,
+    "precision": precision.precision,
+    "contention": contention.contention,
+    "startup": startup.startup,
+}
