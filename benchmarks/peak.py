@@ -1,4 +1,4 @@
-"""The processor's float32 peak, from a loop of fused multiply-adds that the engine has no part in."""
+"""The float32 peak, from a loop of fused multiply-adds that the engine has no part in."""
 
 import ctypes
 import functools

@@ -1,0 +1,55 @@
+# Each target first installs what it needs into .venv, at the versions of constraints.txt.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PROJECT := .[onnx,keras]
+PINNED := --quiet --constraint constraints.txt
+
+.PHONY: help serve test check lint format bench peers image-check pin clean
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+serve: .venv/project.installed ## start the service; ARGS="model.onnx --port 9000"
+	exec $(BIN)/rnnserve serve $(ARGS)
+
+test: .venv/test.installed ## run the tests; SLOW=1 adds the slow ones, and ARGS go to pytest
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(if $(SLOW),,-m "not slow") $(ARGS)
+
+check: lint test ## lint, then test
+
+lint: .venv/lint.installed ## check format, style and types
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: .venv/lint.installed ## format the code, and fix what ruff can
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: peers ## measure the engine into docs/performance.md; SUITES="forward tiny"
+	$(BIN)/python -m benchmarks --page docs/performance.md $(SUITES) $(ARGS)
+
+peers: .venv/peers.installed ## install PyTorch and the rest that benchmarks and optional tests use
+	@# OpenVINO requires this package, and reports its use through it.
+	@$(BIN)/python -m pip uninstall -qqq --yes openvino-telemetry
+
+image-check: ## build the image without Docker and serve from it (root, buildah, debootstrap)
+	scripts/check-image
+
+pin: ## rewrite constraints.txt with the newest versions that pyproject.toml allows
+	$(PYTHON) scripts/pin.py
+
+clean: ## remove the environment, build outputs and the tools' caches
+	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache build dist
+
+.venv/project.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rnnserve needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(PINNED) pip
+	$(BIN)/python -m pip install $(PINNED) --build-constraint constraints.txt --editable '$(PROJECT)'
+	@touch $@
+
+.venv/%.installed: .venv/project.installed
+	$(BIN)/python -m pip install $(PINNED) --group $*
+	@touch $@
