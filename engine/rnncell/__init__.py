@@ -1,5 +1,7 @@
 """Recurrent cells (RNN, LSTM, GRU) on compiled, blocked kernels."""
 
+from rnncell.binding import Binding
+from rnncell.cell import Cell, is_compiled, precompile
 from rnncell.descriptor import Descriptor
 from rnncell.errors import (
     BlockingWarning,
@@ -12,17 +14,30 @@ from rnncell.errors import (
 )
 from rnncell.exchange import Quantization, Quantized
 from rnncell.layout import Layout
+from rnncell.planning.memory import Region
+from rnncell.results import Gradients, Result
+from rnncell.threads import available_cpus, get_num_threads, set_num_threads
 
 __all__ = [
+    "Binding",
     "BlockingWarning",
+    "Cell",
     "Descriptor",
     "DescriptorError",
     "Error",
+    "Gradients",
     "Layout",
     "ModelFileError",
     "Quantization",
     "Quantized",
+    "Region",
+    "Result",
     "StateError",
     "TensorError",
     "UnsupportedError",
+    "available_cpus",
+    "get_num_threads",
+    "is_compiled",
+    "precompile",
+    "set_num_threads",
 ]

@@ -8,6 +8,8 @@ from pydantic import Field, ValidationError, model_validator
 from rnncell.errors import DescriptorError
 from rnncell.fields import MAX_WIDTH, Count, DType, Frozen, Real, Width
 from rnncell.layers import (
+    DEFAULT_ALPHA,
+    Activation,
     Argmax,
     Conv1d,
     Dense,
@@ -17,6 +19,7 @@ from rnncell.layers import (
     Magnitude,
     Pool,
     ReflectPad,
+    Scale,
 )
 
 ActivationName = Literal["tanh", "sigmoid", "relu", "leaky_relu", "hard_sigmoid"]
@@ -146,8 +149,13 @@ class Descriptor(Frozen):
         return 1 if self.gives_ids else self.output_frames[-1].width
 
     @property
+    def vocabulary_size(self) -> int:
+        """The number of ids that x may hold; 0 where it holds floats."""
+        return sum(x.vocabulary_size for x in self.input_layers if isinstance(x, Embedding))
+
+    @property
     def takes_ids(self) -> bool:
-        return any(isinstance(layer, Embedding) for layer in self.input_layers)
+        return self.vocabulary_size > 0
 
     @property
     def gives_ids(self) -> bool:
@@ -183,6 +191,26 @@ class Descriptor(Frozen):
     def output_frames(self) -> list[Frame]:
         """The frame before each output layer, and the one after the last."""
         return list(_frames("output_layers", self.output_layers, self.y_size))
+
+    def parameters_of(self, field: Literal["activation", "gate_activation"]) -> tuple[float, float]:
+        """That activation's alpha and beta, given or by default."""
+        name, alpha, beta = (getattr(self, field + end) for end in ("", "_alpha", "_beta"))
+        return DEFAULT_ALPHA.get(
+            name, 0.0
+        ) if alpha is None else alpha, 0.5 if beta is None else beta
+
+    @property
+    def backward_refusal(self) -> str | None:
+        """Why this cell has no backward pass, if it has none."""
+        layers = self.input_layers + self.output_layers
+        dense = (self.dtype_of(layer) for layer in layers if isinstance(layer, Dense))
+        for dtype in (self.dtype, self.input_product_dtype, *dense):
+            if dtype in ("float16", "int8"):
+                return f"backward takes float32 and bfloat16 products, and this cell has {dtype}"
+        for layer in layers:
+            if not (isinstance(layer, Dense | Activation | Scale) or layer.type == "last_step"):
+                return f"a layer of type {layer.type!r} has no backward"
+        return None
 
     def dtype_of(self, layer: Dense | Conv1d) -> DType:
         return layer.dtype or ("float32" if self.dtype == "int8" else self.dtype)

@@ -13,6 +13,8 @@ from rnncell.fields import MAX_WIDTH, Count, DType, Frozen, Real, TensorName, Wi
 Shapes = dict[str, tuple[int, ...]]
 Padding = Annotated[int, Field(strict=True, ge=0, le=MAX_WIDTH)]
 
+DEFAULT_ALPHA = {"leaky_relu": 0.01, "elu": 1.0, "hard_sigmoid": 0.2}
+
 
 class Frame(NamedTuple):
     channels: int
@@ -96,6 +98,10 @@ class Activation(BaseLayer):
 
     type: Literal["relu", "leaky_relu", "elu", "sigmoid", "tanh", "softmax", "log_softmax"]
     alpha: Annotated[Real, Field(ge=0)] | None = None
+
+    @property
+    def parameter(self) -> float:
+        return DEFAULT_ALPHA.get(self.type, 0.0) if self.alpha is None else self.alpha
 
     def output(self, frame: Frame) -> Frame:
         if self.alpha is not None and self.type not in ("leaky_relu", "elu"):

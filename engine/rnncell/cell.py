@@ -1,0 +1,234 @@
+"""The handle: a descriptor, its current weights, and the passes over them."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal, Self
+
+from rnncell import saved
+from rnncell import threads as cpus
+from rnncell.binding import Binding
+from rnncell.descriptor import Descriptor
+from rnncell.errors import BlockingWarning, StateError, TensorError, UnsupportedError
+from rnncell.exchange import Floats, OutputDType, narrow
+from rnncell.execution import Packed
+from rnncell.layout import Layout, blocking_warnings, layout, layouts
+from rnncell.passes import Passes
+from rnncell.planning.memory import Region
+from rnncell.planning.needs import Needs
+from rnncell.planning.planner import Kind, Planner
+from rnncell.results import Gradients, Result
+from rnncell.tensors import tensor_table
+from rnncell.weights import Naming, Weights
+
+_BACKWARD_KINDS = {"data": "backward_data", "weights": "backward_weights", "all": "backward"}
+
+
+def precompile(descriptor: Descriptor, backward: bool = False) -> None:
+    """Compile every kernel that such a cell needs, or load it from the disk cache."""
+    Planner(descriptor).compile(backward)
+
+
+def is_compiled(descriptor: Descriptor, backward: bool = False) -> bool:
+    """Whether this process has every kernel that such a cell needs."""
+    return all(kernel.is_compiled for kernel in Planner(descriptor).kernels(backward))
+
+
+class Cell:
+    """A recurrent network that any number of threads may call, also while its weights change."""
+
+    def __init__(
+        self, descriptor: Descriptor, threads: int | None = None, device: str = "cpu"
+    ) -> None:
+        if not isinstance(descriptor, Descriptor):
+            raise TensorError(f"expected a Descriptor, got {type(descriptor).__name__}")
+        if device != "cpu":
+            raise UnsupportedError(f"device must be 'cpu', got {device!r}")
+        tensor_table(descriptor)  # refuses layers whose tensors' names clash
+        self._descriptor = descriptor
+        self._threads = None if threads is None else cpus.checked(threads)
+        self._packed: Packed | None = None
+        self.device = device
+        self.warnings = blocking_warnings(descriptor)
+        for warning in self.warnings:
+            warnings.warn(warning, BlockingWarning, stacklevel=2)
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return self._descriptor
+
+    @property
+    def threads(self) -> int:
+        return self._threads or cpus.default
+
+    @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self._descriptor)
+
+    @cached_property
+    def _time_major(self) -> Passes:
+        # The packed weights do not depend on the fields that change here.
+        return Passes(self._descriptor.replace(activation_format="tnc", max_batch=None))
+
+    def _current(self) -> Packed:
+        if (packed := self._packed) is None:
+            raise StateError("this cell has no weights yet: call set_weights first")
+        return packed
+
+    @property
+    def has_weights(self) -> bool:
+        return self._packed is not None
+
+    @property
+    def version(self) -> str | None:
+        """A hash of the descriptor and the weights."""
+        return packed.weights.version if (packed := self._packed) else None
+
+    def set_weights(self, arrays: Mapping[str, object]) -> None:
+        """Replace all weights, given by native or by PyTorch's names. A refusal changes nothing."""
+        weights, planner = Weights(self._descriptor, arrays), self._passes.planner
+        planner.compile(backward=False)
+        self._packed = Packed(planner.network, weights)
+
+    def weights(self, naming: Naming = "native") -> dict[str, Floats]:
+        return self._current().weights.named(naming)
+
+    def transposed_weights(self, name: str) -> Floats:
+        """`w_t` or `r_t`, with any layer's and direction's suffix, in its layout."""
+        return self._current().weights.transposed(name)
+
+    def forward(
+        self,
+        x: object,
+        h0: object = None,
+        c0: object = None,
+        lengths: object = None,
+        *,
+        attention: object = None,
+        train: bool = False,
+        gates: bool = False,
+        output_dtype: OutputDType = None,
+    ) -> Result:
+        """Run x through the network. Missing states are zero, and missing lengths are T.
+
+        `train` keeps what `backward` needs, and `gates` returns every step's activations.
+        """
+        packed, threads = self._packed or self._current(), self._threads or cpus.default
+        result = self._passes.forward(packed, threads, x, h0, c0, lengths, attention, train, gates)
+        if output_dtype is not None:
+            y = narrow(result.y, output_dtype)
+            result.y, result.out = (
+                y,
+                y if result.out is result.y else narrow(result.out, output_dtype),
+            )
+        return result
+
+    def forward_time_major(
+        self,
+        x: object,
+        h0: object = None,
+        c0: object = None,
+        lengths: object = None,
+        attention: object = None,
+    ) -> Result:
+        """`forward` for batches of streams: always `tnc`, and not bound by `max_batch`."""
+        return self._time_major.forward(
+            self._current(), self.threads, x, h0, c0, lengths, attention, False, False
+        )
+
+    def backward(
+        self,
+        result: Result,
+        dy: object = None,
+        dh_n: object = None,
+        dc_n: object = None,
+        kind: Literal["data", "weights", "all"] = "all",
+        *,
+        dout: object = None,
+        accumulate: Gradients | None = None,
+    ) -> Gradients:
+        """The gradients through `result`, at the weights that it used. Missing ones are zero.
+
+        With output layers, the second argument is the gradient of `out`. `accumulate` names
+        earlier gradients, to whose weights' these are added in place.
+        """
+        self._passes.planner.check_backward()
+        tape = result.tape if isinstance(result, Result) else None
+        if tape is None or tape.passes.descriptor != self._descriptor:
+            raise StateError("backward needs the result of this cell's forward(..., train=True)")
+        if kind not in _BACKWARD_KINDS:
+            raise TensorError(f"kind must be one of {', '.join(_BACKWARD_KINDS)}, got {kind!r}")
+        if dy is not None and dout is not None:
+            raise TensorError("pass the output's gradient once, as dy or as dout")
+        if accumulate is not None and not (
+            isinstance(accumulate, Gradients)
+            and accumulate.plain is not None
+            and accumulate.of.descriptor == self._descriptor
+        ):
+            raise TensorError("accumulate must be earlier gradients of this cell's weights")
+        name = "dout" if self._descriptor.output_layers else "dy"
+        given = {name: dout if dy is None else dy, "dh_n": dh_n, "dc_n": dc_n}
+        totals = accumulate.plain if accumulate else None
+        return tape.passes.backward(tape, given, _BACKWARD_KINDS[kind], totals)
+
+    def compile_backward(self) -> None:
+        """Have the first `backward` not wait for the compiler."""
+        self._passes.planner.compile(backward=True)
+
+    def binding(
+        self, batch: int | None = None, max_steps: int | None = None, *, train: bool = True
+    ) -> Binding:
+        """A way to run in the caller's memory. Without `train` it needs no workspace."""
+        return Binding(self._needs(max_steps, batch), self._current, train)
+
+    def _needs(self, steps: int | None, batch: int | None) -> Needs:
+        steps, batch = layout(self._descriptor, "y", steps, batch).plain_shape[:2]
+        return Needs(self._passes.planner, steps, batch, self.threads)
+
+    def layout(self, name: str, steps: int | None = None, batch: int | None = None) -> Layout:
+        return layout(self._descriptor, name, steps, batch)
+
+    def layouts(self, steps: int | None = None, batch: int | None = None) -> dict[str, Layout]:
+        return layouts(self._descriptor, steps, batch)
+
+    def scratch_size(
+        self, kind: Kind = "forward", steps: int | None = None, batch: int | None = None
+    ) -> int:
+        """The bytes that a pass uses while it runs."""
+        return self._needs(steps, batch).scratch_size(kind)
+
+    def scratch_regions(
+        self, kind: Kind = "forward", steps: int | None = None, batch: int | None = None
+    ) -> list[Region]:
+        return self._needs(steps, batch).scratch_regions(kind)
+
+    def workspace_size(self, steps: int | None = None, batch: int | None = None) -> int:
+        """The bytes that pass from forward to backward; 0 for a cell that has no backward."""
+        return self._needs(steps, batch).workspace_size()
+
+    def workspace_regions(self, steps: int | None = None, batch: int | None = None) -> list[Region]:
+        return self._needs(steps, batch).workspace_regions()
+
+    def work(self, steps: int, batch: int) -> int:
+        """About how many multiply-adds a forward of this size takes."""
+        return steps * batch * self._passes.planner.network.load.work
+
+    @property
+    def packed_nbytes(self) -> int:
+        """The size of the weights as forward reads them."""
+        return self._passes.planner.network.store.arena.nbytes
+
+    def to_bytes(self) -> bytes:
+        return saved.dump(self._descriptor, packed.weights if (packed := self._packed) else None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        saved.write(path, self.to_bytes())
+
+    @classmethod
+    def from_bytes(cls, data: bytes, threads: int | None = None, device: str = "cpu") -> Self:
+        descriptor, arrays = saved.parse(data)
+        cell = cls(descriptor, threads, device)
+        if arrays is not None:
+            cell.set_weights(arrays)
+        return cell

@@ -1,0 +1,1 @@
+"""The compiled code. Nothing here checks its arguments, or knows of descriptors."""

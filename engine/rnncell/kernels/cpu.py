@@ -1,0 +1,96 @@
+"""The CPUs that the kernels are shaped for, one row each."""
+
+from dataclasses import dataclass
+
+from numba.core.registry import cpu_target
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An LLVM intrinsic that adds several narrow products into each 32-bit lane."""
+
+    dtype: str
+    feature: str
+    intrinsic: str
+    signed: bool = False  # int8 only: takes the activations as s8, not u8
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    needs: tuple[str, ...]
+    lanes: int  # float32 values in a vector
+    tile_rows: int
+    panel: int  # vectors across a panel of weights, and across a full tile
+    fused: bool = True  # has a fused multiply-add
+    dots: tuple[Dot, ...] = ()
+
+
+ROWS = (
+    # 6 x 4 sums, 4 weights and a broadcast: 29 of 32 registers.
+    Cpu(
+        "avx512",
+        needs=("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+        lanes=16,
+        tile_rows=6,
+        panel=4,
+        dots=(
+            Dot("bfloat16", "avx512bf16", "llvm.x86.avx512bf16.dpbf16ps.512"),
+            Dot("int8", "avx512vnni", "llvm.x86.avx512.vpdpbusd.512"),
+        ),
+    ),
+    # 6 x 2 sums, 2 weights and a broadcast: 15 of 16 registers.
+    Cpu(
+        "avx2",
+        needs=("avx2", "fma"),
+        lanes=8,
+        tile_rows=6,
+        panel=2,
+        dots=(Dot("int8", "avxvnni", "llvm.x86.avx512.vpdpbusd.256"),),
+    ),
+    # 5 x 4 sums, 4 weights and 5 scalars: 29 of 32 registers.
+    Cpu(
+        "neon",
+        needs=("aarch64",),
+        lanes=4,
+        tile_rows=5,
+        panel=4,
+        dots=(
+            Dot("bfloat16", "bf16", "llvm.aarch64.neon.bfdot.v4f32.v8bf16"),
+            Dot("int8", "dotprod", "llvm.aarch64.neon.sdot.v4i32.v16i8", signed=True),
+        ),
+    ),
+    # 4 x 2 sums, 2 weights, a broadcast and a product: 12 of 16 registers.
+    Cpu("portable", needs=(), lanes=4, tile_rows=4, panel=2, fused=False),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What LLVM compiles for. Unlike the host's own features, it follows NUMBA_CPU_FEATURES."""
+
+    triple: str
+    model: str
+    feature_list: str
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    def has(self, feature: str) -> bool:
+        return feature == self.architecture or f"+{feature}" in self.feature_list.split(",")
+
+    @property
+    def cpu(self) -> Cpu:
+        return next(row for row in ROWS if all(map(self.has, row.needs)))
+
+    def dot(self, dtype: str) -> Dot | None:
+        return next((d for d in self.cpu.dots if d.dtype == dtype and self.has(d.feature)), None)
+
+
+TARGET = Target(*cpu_target.target_context.codegen().magic_tuple())
+CPU = TARGET.cpu
+LANES = CPU.lanes
+PANEL = CPU.panel
+VECTOR_BYTES = 4 * LANES
+CACHE_LINE = 64

@@ -1,0 +1,194 @@
+"""The one matrix product: a register tile, and the loops that cover a matrix with it."""
+
+import functools
+from typing import NamedTuple
+
+from rnncell.kernels.arithmetic import Arithmetic
+from rnncell.kernels.cpu import CACHE_LINE, CPU, PANEL, VECTOR_BYTES, Cpu
+from rnncell.kernels.intrinsics import expand, template
+from rnncell.kernels.jit import Kernel
+from rnncell.kernels.vector import I64, Emitter, Variable, Vec, Word
+
+WIDE = 8  # vectors in a one-row tile: it takes that many independent sums to hide FMA latency
+DEPTH_BLOCK = 512  # lines of a panel that stay in L2, beside the next ones, while rows pass over
+_TILE_ROWS = CPU.tile_rows
+
+
+class Tile(NamedTuple):
+    """out[r, :] = start[r, :] + sum(a[r, k] * panel[k, :] for first <= k < last)
+
+    The sum runs in the order of k whatever the tile's shape, so a row's bits do not depend on
+    its neighbours. Strides count bytes. `start` may be `out`, or one row with a stride of zero.
+    A tile wider than a panel goes on `panel_stride` further. Meanwhile it prefetches from `ahead`.
+    """
+
+    a: Word
+    a_stride: Word
+    a_step: Word
+    panel: Word
+    panel_stride: Word
+    first: Word
+    last: Word
+    start: Word
+    start_stride: Word
+    out: Word
+    out_stride: Word
+    ahead: Word
+    ahead_step: Word
+
+
+def head_bytes(arithmetic: Arithmetic, cpu: Cpu = CPU) -> int:
+    return 2 * cpu.panel * cpu.lanes * 4 if arithmetic.scaled else 0
+
+
+def line_bytes(arithmetic: Arithmetic, cpu: Cpu = CPU) -> int:
+    """The size of one step of a panel along the depth."""
+    return cpu.panel * cpu.lanes * arithmetic.group * arithmetic.itemsize
+
+
+def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, tile: Tile) -> None:
+    cpu = emit.cpu
+    head, line = head_bytes(arithmetic, cpu), line_bytes(arithmetic, cpu)
+    a = [tile.a.pointer + tile.a_stride * row for row in range(rows)]
+    panels = [tile.panel.pointer + tile.panel_stride * (v // cpu.panel) for v in range(vectors)]
+    inside = [v % cpu.panel for v in range(vectors)]
+    totals = [[Variable(emit.vec(0)) for _ in range(vectors)] for _ in range(rows)]
+
+    for k in emit.range(tile.first, tile.last):
+        weights = [
+            arithmetic.weights(panel + k * line + (head + v * line // cpu.panel))
+            for panel, v in zip(panels, inside, strict=True)
+        ]
+        if rows > 2:
+            ahead = tile.ahead.pointer + (k - tile.first) * tile.ahead_step
+            for offset in range(0, line // 2, CACHE_LINE):
+                (ahead + offset).prefetch()
+        for row in range(rows):
+            operand = (a[row] + k * tile.a_step).splat()
+            for total, weight in zip(totals[row], weights, strict=True):
+                total.set(arithmetic.accumulate(total.get(), operand, weight))
+
+    is_first = emit.builder.icmp_signed("==", tile.first.value, I64(0))
+    opening = Vec(emit, emit.builder.select(is_first, emit.vec(1).value, emit.vec(0).value))
+    for row in range(rows):
+        start = tile.start.pointer + tile.start_stride * row
+        out = tile.out.pointer + tile.out_stride * row
+        results = [
+            arithmetic.finish(
+                totals[row][v].get(),
+                (start + v * emit.vector_bytes).load(),
+                a[row],
+                panels[v] + inside[v] * emit.vector_bytes,
+                opening,
+            )
+            for v in range(vectors)
+        ]
+        for v, result in enumerate(results):
+            (out + v * emit.vector_bytes).store(result)
+
+
+def emit_any_tile(
+    arithmetic: Arithmetic, emit: Emitter, rows: Word, vectors: Word, *operands: Word
+) -> None:
+    """Jump to the code of the tile's shape."""
+    builder = emit.builder
+    done = builder.append_basic_block("done")
+    switch = builder.switch((rows * WIDE + vectors).value, done)
+    for height in range(1, emit.cpu.tile_rows + 1):
+        for width in range(1, 1 + (WIDE if height == 1 else emit.cpu.panel)):
+            block = builder.append_basic_block(f"tile_{height}x{width}")
+            switch.add_case(I64(height * WIDE + width), block)
+            builder.position_at_end(block)
+            emit_tile(emit, arithmetic, height, width, Tile(*operands))
+            builder.branch(done)
+    builder.position_at_end(done)
+
+
+@functools.cache
+def product_kernel(arithmetic: Arithmetic) -> Kernel:
+    tile = template(f"tile_{arithmetic.name}", functools.partial(emit_any_tile, arithmetic))
+    head, line = head_bytes(arithmetic), line_bytes(arithmetic)
+
+    def product(
+        a: int,
+        a_stride: int,
+        a_step: int,
+        rows: int,
+        panels: int,
+        lines: int,
+        vectors: int,
+        start: int,
+        start_stride: int,
+        out: int,
+        out_stride: int,
+        turned: int,
+    ) -> None:
+        """out[rows, vectors] = start + a @ panels. If `turned`, the last panel comes first."""
+        panel_stride = head + lines * line
+        span = WIDE if rows == 1 else PANEL
+        spans = (vectors + WIDE - 1) // WIDE if rows == 1 else (vectors + PANEL - 1) // PANEL
+        tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
+        # Each tile fetches its part of the weights that come next, so no tile waits for memory.
+        ahead_step = line if tiles == 1 else line // 2 if tiles < 4 else line // 4
+        for index in range(spans):
+            column = (spans - 1 - index if turned else index) * span
+            width = min(span, vectors - column)
+            panel = panels + column // PANEL * panel_stride
+            first, origin, origin_stride = 0, start, start_stride
+            while True:
+                last = min(first + DEPTH_BLOCK, lines)
+                ahead = panel + head + last * line
+                if turned and last == lines:
+                    ahead = panel - panel_stride
+                fetched = ahead + min(lines, DEPTH_BLOCK) * line
+                row = 0
+                while row < rows:
+                    left = rows - row
+                    height = min(left, _TILE_ROWS)
+                    if _TILE_ROWS < left < 2 * _TILE_ROWS:
+                        height = (left + 1) // 2  # two even tiles beat a full and a thin one
+                    step = ahead_step if ahead < fetched else 0
+                    expand(
+                        tile,
+                        height,
+                        width,
+                        a + row * a_stride,
+                        a_stride,
+                        a_step,
+                        panel,
+                        panel_stride,
+                        first,
+                        last,
+                        origin + row * origin_stride + column * VECTOR_BYTES,
+                        origin_stride,
+                        out + row * out_stride + column * VECTOR_BYTES,
+                        out_stride,
+                        ahead,
+                        step,
+                    )
+                    ahead += step * (last - first)
+                    row += height
+                if last == lines:
+                    break
+                first, origin, origin_stride = last, out, out_stride
+
+    return Kernel(product, f"product_{arithmetic.name}")
+
+
+@functools.cache
+def convert_kernel(arithmetic: Arithmetic) -> Kernel | None:
+    """The kernel that turns float32 rows into this arithmetic's operand, if it needs one."""
+    if (emit_row := arithmetic.convert) is None:
+        return None
+    name = template(
+        f"convert_{arithmetic.name}",
+        lambda _, source, target, width: emit_row(source.pointer, target.pointer, width),
+    )
+
+    def convert(
+        source: int, source_stride: int, target: int, target_stride: int, rows: int, width: int
+    ) -> None:
+        for row in range(rows):
+            expand(name, source + row * source_stride, target + row * target_stride, width)
+
+    return Kernel(convert, name)

@@ -1,0 +1,216 @@
+"""The one crossing: from Python's arrays to a program's lanes, chains and ops."""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import NativeValue, models, register_model, unbox
+
+from rnncell.kernels import system
+from rnncell.kernels.cpu import TARGET
+from rnncell.kernels.intrinsics import struct_at, words_at
+from rnncell.kernels.jit import Entry, Kernel, inlined
+from rnncell.kernels.state import (
+    BAD_LENGTH,
+    NEEDS_WORKERS,
+    OK,
+    ROW_BITS,
+    ROW_MASK,
+    Call,
+    Chain,
+    Lane,
+    length_of,
+    shares_of,
+)
+from rnncell.kernels.structs import Struct
+from rnncell.kernels.team import disband, enlist, hired, share
+from rnncell.kernels.vector import I64, Emitter, Word
+
+# The first slots of a call's tensors. The rest are for programs to assign.
+PROGRAM_SLOT, TEAM_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)
+CALL_BYTES = 128  # scratch starts with the `Call`, and its keys follow
+
+
+class Program(Struct):
+    """An image of linked structs, a `Lane` first, of which each lane takes its own copy."""
+
+    image: int
+    image_words: int
+    links: int  # word, slot and bytes per lane, for each word of the image that is an address
+    link_count: int
+    copy: int  # where in scratch the first lane's copy goes
+    lane_bytes: int
+    lanes: int
+    threads: int
+    alone: int  # a program that is better when the team is not to be had, or 0
+    run_lane: int
+
+
+@inlined
+def _rows_at(chain: Chain, step: int) -> int:
+    """How many of the lane's rows are longer than `step`."""
+    lane = chain.lane
+    low, high = 0, lane.rows
+    if chain.pooled or length_of(lane, high - 1) > step:
+        return high
+    while low < high:
+        middle = (low + high) >> 1
+        if length_of(lane, middle) > step:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@Kernel
+def run_chain(chains: list[int], threads: int, part: int, parts: int) -> None:
+    chain = struct_at(Chain, chains[part])
+    lane, starts, ops = chain.lane, chain.starts, chain.ops
+    steps = 1 if chain.pooled else length_of(lane, 0)
+    chain.threads = threads
+    chain.opening = True
+    edge = row_edge = 0  # where the next run begins or, going backward, ends
+    if chain.backward:
+        edge = steps
+        for row in range(lane.rows):
+            row_edge += 1 if chain.pooled else length_of(lane, row)
+
+    while True:
+        first, last, rows = edge, edge, 0
+        while first > 0 if chain.backward else last < steps:
+            more = _rows_at(chain, first - 1 if chain.backward else last)
+            if rows + more > chain.capacity:
+                break
+            rows += more
+            if chain.backward:
+                first -= 1
+            else:
+                last += 1
+        row = -_rows_at(chain, first - 1)
+        for step in range(first - 1, last):
+            starts[step - first + 1] = row
+            row += _rows_at(chain, step)
+        starts[last - first + 1] = starts[last - first + 2] = rows
+
+        chain.earlier_rows = chain.rows
+        chain.first_step, chain.steps, chain.rows = first, last - first, rows
+        if chain.backward:
+            chain.first_row = row_edge = row_edge - rows
+            chain.closing, edge = first == 0, first
+        else:
+            chain.first_row, row_edge = row_edge, row_edge + rows
+            chain.closing, edge = last == steps, last
+
+        index = 0
+        while ops[index]:
+            shares = shares_of(rows, ops[index + 2], threads)
+            share(lane.call.team, threads, ops[index], ops[index + 1], 0, shares)
+            index += 3
+        if chain.closing:
+            return
+        chain.opening = False
+
+
+@Kernel
+def run_lane(job: Call, _: int, part: int, parts: int) -> None:
+    """A stage is (task, the number of chains that run side by side, those chains); 0 ends them."""
+    program, tensors = struct_at(Program, job.program), words_at(job.tensors)
+    address = tensors[SCRATCH_SLOT] + program.copy + part * program.lane_bytes
+    copy, image, links = words_at(address), words_at(program.image), words_at(program.links)
+    for index in range(program.image_words):
+        copy[index] = image[index]
+    for index in range(0, 3 * program.link_count, 3):
+        copy[links[index]] += tensors[links[index + 1]] + part * links[index + 2]
+
+    lane = struct_at(Lane, address)
+    lane.keys, lane.pitch = words_at(job.keys + 8 * part), parts
+    lane.rows = (job.batch - part + parts - 1) // parts
+    stages, index = lane.stages, 0
+    while stages[index] and lane.rows > 0:
+        task, count, chains = stages[index], stages[index + 1], stages[index + 2]
+        share(job.team, job.threads, task, chains, job.threads if count == 1 else 1, count)
+        index += 3
+
+
+@inlined
+def _sort_rows(keys: list[int], lengths: list[int], batch: int, steps: int) -> bool:
+    """Shell's sort, as it needs no memory. False if a length is out of range."""
+    for row in range(batch):
+        length = lengths[row]
+        if length < 0 or length > steps:
+            return False
+        keys[row] = length << ROW_BITS | ROW_MASK - row
+    gap = batch
+    while gap > 1:
+        gap = max(1, gap * 5 // 11)
+        for index in range(gap, batch):
+            key, place = keys[index], index
+            while place >= gap and keys[place - gap] < key:
+                keys[place] = keys[place - gap]
+                place -= gap
+            keys[place] = key
+    return True
+
+
+def _execute(addresses: int, steps: int, extent: int, batch: int) -> int:
+    tensors = words_at(addresses)
+    job = struct_at(Call, tensors[SCRATCH_SLOT])
+    job.program, job.tensors, job.team = tensors[PROGRAM_SLOT], addresses, tensors[TEAM_SLOT]
+    job.steps, job.extent, job.batch, job.status = steps, extent, batch, OK
+    job.keys = tensors[SCRATCH_SLOT] + CALL_BYTES
+    keys, lengths = words_at(job.keys), tensors[LENGTHS_SLOT]
+    if lengths and not _sort_rows(keys, words_at(lengths), batch, steps):
+        return BAD_LENGTH
+
+    program, workers = struct_at(Program, job.program), 0
+    if program.threads > 1:
+        if hired(job.team) < program.threads - 1:
+            return NEEDS_WORKERS
+        workers = enlist(job.team, program.threads - 1)
+        if workers == 0 and program.alone:
+            job.program = program.alone
+            program = struct_at(Program, job.program)
+    lanes = program.lanes
+    if not lengths:
+        row = 0  # each lane gets neighbouring rows, so that lanes write to different cache lines
+        for lane in range(lanes):
+            for index in range(lane, batch, lanes):
+                keys[index] = steps << ROW_BITS | ROW_MASK - row
+                row += 1
+
+    mode = system.float_mode()
+    system.set_float_mode(system.KERNEL_FLOAT_MODE)
+    job.threads = workers + 1 if lanes == 1 else 1
+    share(job.team, workers + 1, program.run_lane, tensors[SCRATCH_SLOT], 0, lanes)
+    system.set_float_mode(mode)
+    if workers:
+        disband(job.team, workers)
+    return job.status
+
+
+class _Addresses(types.Integer):
+    """A tuple of numpy arrays and Nones, seen as the address of their data pointers and zeros."""
+
+    def __init__(self) -> None:
+        super().__init__("addresses", bitwidth=64, signed=True)
+
+
+register_model(_Addresses)(models.IntegerModel)
+
+
+@unbox(_Addresses)
+def _unbox(_: Any, arrays: Any, c: Any) -> Any:
+    # numba's own unboxing takes longer than a small step. This is numpy's PyArray_DATA.
+    builder, count = c.builder, c.pyapi.tuple_size(arrays)
+    emit, addresses = Emitter(builder, TARGET), builder.alloca(I64, size=count)
+    with cgutils.for_range(builder, count) as loop:
+        array = emit.call("PyTuple_GetItem", arrays.type, arrays, loop.index)
+        slot = builder.gep(addresses, [loop.index])
+        builder.store(I64(0), slot)
+        with builder.if_then(builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
+            data = Word(emit, builder.ptrtoint(array, I64)).pointer + object.__basicsize__
+            builder.store(data.word().value, slot)
+    return NativeValue(builder.ptrtoint(addresses, I64))
+
+
+execute = Entry(_execute, _Addresses(), types.int64, types.int64, types.int64)

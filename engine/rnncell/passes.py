@@ -1,0 +1,162 @@
+"""Forward and backward on the CPU, for callers who leave the memory to the engine."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnncell.descriptor import Descriptor
+from rnncell.errors import TensorError
+from rnncell.exchange import Floats, as_float32, as_indices
+from rnncell.execution import Packed, borrow_scratch, in_slots, return_scratch, run, store_gradient
+from rnncell.kernels.team import TEAM
+from rnncell.planning.memory import SLOTS, allocate
+from rnncell.planning.planner import BACKWARD_KINDS, Planner
+from rnncell.planning.program import Program
+from rnncell.results import Gradients, Result
+from rnncell.shapes import Shape, Shapes, floats, row_lengths
+from rnncell.tensors import weight_shapes
+
+_FLOAT32 = np.dtype(np.float32)
+_BACKWARD_SLOTS = (None,) * (len(SLOTS) - SLOTS.index("transposed"))
+
+
+class _Call(NamedTuple):
+    """All that follows from the shape of x. A tensor that the cell lacks has no shape."""
+
+    program: Program
+    steps: int
+    batch: int
+    attention: Shape | None
+    y: Shape
+    out: Shape | None
+    h: Shape
+    c: Shape | None
+
+
+@dataclass(frozen=True)
+class Tape:
+    """What a training forward leaves for backward. The inputs in it are its own copies."""
+
+    passes: "Passes"
+    call: _Call
+    packed: Packed
+    tensors: dict[str, NDArray[Any] | None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.tensors.values() if array is not None)
+
+
+class Passes:
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor = descriptor
+        self.planner = Planner(descriptor)
+        self._shapes = Shapes(descriptor)
+        self._weight_shapes = weight_shapes(descriptor)
+        self._as_x: Any = as_indices if descriptor.takes_ids else as_float32
+        self._out_type = np.dtype(np.int64) if descriptor.gives_ids else _FLOAT32
+        self._call = lru_cache(512)(self._prepare)
+
+    def _prepare(self, x_shape: Shape, threads: int, train: bool, observe: bool) -> _Call:
+        descriptor, (steps, batch) = self.descriptor, self._shapes.sizes(x_shape)
+
+        def shape(name: str) -> Shape:
+            return self._shapes.of(name, steps, batch)
+
+        if train:
+            program = self.planner.forward(steps, batch, threads, observe, train=True)
+        else:
+            program = self.planner.inference(steps, batch, threads, observe)
+        return _Call(
+            program,
+            steps,
+            batch,
+            attention=shape("attention") if descriptor.attention else None,
+            y=shape("y"),
+            out=shape("out") if descriptor.output_layers else None,
+            h=shape("h0"),
+            c=shape("c0") if descriptor.kind == "lstm" else None,
+        )
+
+    def forward(
+        self,
+        packed: Packed,
+        threads: int,
+        x: Any,
+        h0: Any,
+        c0: Any,
+        lengths: Any,
+        attention: Any,
+        train: bool,
+        observe: bool,
+    ) -> Result:
+        # A single step takes a few microseconds, so this is written out flat.
+        x = self._as_x("x", x)
+        call = self._call(x.shape, threads, train, observe)
+        program, steps, batch, attention_shape, y_shape, out_shape, h_shape, c_shape = call
+        if h0 is not None:
+            h0 = floats("h0", h0, h_shape)
+        if c0 is not None:
+            c0 = floats("c0", c0, c_shape)
+        if lengths is not None:
+            lengths = row_lengths(lengths, batch)
+        if attention is not None:
+            attention = floats("attention", attention, attention_shape)
+        elif attention_shape:
+            raise TensorError(f"this cell needs attention, of shape {attention_shape}")
+
+        y, h_n = np.empty(y_shape, _FLOAT32), np.empty(h_shape, _FLOAT32)
+        c_n = np.empty(c_shape, _FLOAT32) if c_shape else None
+        out = np.empty(out_shape, self._out_type) if out_shape else y
+        result, workspace = Result(y, out, h_n, c_n), None
+        if train:
+            x, lengths, attention = (a if a is None else a.copy() for a in (x, lengths, attention))
+            workspace = allocate(program.workspace_bytes)
+            kept = {"x": x, "lengths": lengths, "attention": attention, "workspace": workspace}
+            result.tape = Tape(self, call, packed, kept)
+
+        scratch = borrow_scratch(program.scratch_bytes)
+        arrays: tuple[Any, ...] = (
+            *(program.image, TEAM.memory, scratch, lengths, workspace, packed.memory),
+            *(x, attention, h0, c0, y, out, h_n, c_n),
+        )
+        if observe:
+            names = self.planner.network.slots[len(SLOTS) :]
+            result.gates = {n: np.empty(self._shapes.of(n, steps, batch), _FLOAT32) for n in names}
+            arrays += (*_BACKWARD_SLOTS, *result.gates.values())
+        run(program, arrays, steps, steps, batch)
+        return_scratch(scratch)
+        return result
+
+    def backward(
+        self, tape: Tape, given: dict[str, Any], kind: str, totals: dict[str, Floats] | None
+    ) -> Gradients:
+        """`given` holds the gradients that come in. The weights' are added to `totals`, if any."""
+        call, packed = tape.call, tape.packed
+        program = self.planner.backward(call.program, kind)
+        wants_data, wants_weights = BACKWARD_KINDS[kind]
+        shapes = {"dy": call.y, "dout": call.out, "dh_n": call.h, "dc_n": call.c}
+        named = {n: floats(n, value, shapes[n]) for n, value in given.items() if value is not None}
+
+        data: dict[str, Floats] = {}
+        if wants_data:
+            x_shape = self._shapes.of("x", call.steps, call.batch)
+            wanted = {"dx": x_shape, "dh0": call.h, "dc0": call.c, "dattention": call.attention}
+            data = {name: np.empty(shape, _FLOAT32) for name, shape in wanted.items() if shape}
+        scratch = borrow_scratch(program.scratch_bytes)
+        memory = {"scratch": scratch, "weights": packed.memory, "transposed": packed.transposed}
+        arrays = in_slots(program, tape.tensors | named | data | memory)
+        run(program, arrays, call.steps, call.steps, call.batch)
+
+        adds = totals is not None
+        if wants_weights:
+            if totals is None:
+                totals = {n: np.empty(shape, _FLOAT32) for n, shape in self._weight_shapes.items()}
+            for name, parts in program.gradient_parts(scratch).items():
+                store_gradient(parts if call.batch else [], totals[name], None, adds)
+        return_scratch(scratch)
+        dx, dh0, dc0, dattention = map(data.get, ("dx", "dh0", "dc0", "dattention"))
+        return Gradients(dx, dh0, dc0, dattention, totals, packed.weights)

@@ -1,0 +1,242 @@
+"""Builds one chain: reserves its rows and appends its ops."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rnncell.kernels import outer, pointwise, recurrence, transfer
+from rnncell.kernels.arithmetic import arithmetic_for
+from rnncell.kernels.cpu import CACHE_LINE
+from rnncell.kernels.jit import Kernel
+from rnncell.kernels.product import convert_kernel, product_kernel
+from rnncell.kernels.state import Chain, Lane, Rows
+from rnncell.kernels.structs import Struct
+from rnncell.planning.memory import Address, Arena, Code, Gradient, padded, round_up, vectors_of
+from rnncell.planning.packing import Matrix
+from rnncell.planning.ports import Port
+from rnncell.planning.schedule import Schedule, in_share_units
+
+_MOVE_WORK = 8  # multiply-adds that take as long as moving or activating one float
+
+ABSENT = Rows(address=0, stride=0)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the chains of one program share."""
+
+    schedule: Schedule
+    lane: Lane
+    scratch: Arena
+    workspace: Arena | None  # in training
+    zeros: Address  # as many as the widest row
+    one: Address
+    slots: tuple[str, ...]
+    observe: bool  # per-step activations may be asked for
+    wants_data: bool
+    wants_weights: bool
+    gradients: list[Gradient]
+
+    @property
+    def backward(self) -> bool:
+        return self.wants_data or self.wants_weights
+
+
+def repeated(address: int) -> Rows:
+    return Rows(address=address, stride=0)
+
+
+def from_column(rows: Rows, column: int) -> Rows:
+    return Rows(address=rows.address + 4 * column, stride=rows.stride, advance=rows.advance)
+
+
+class ChainBuilder:
+    """A name that ends in "*" is shared along the chain, but not with the other direction."""
+
+    def __init__(self, context: Context, direction: int, reverse: bool, pooled: bool) -> None:
+        self.context = context
+        self._suffix = "_reverse" if direction else ""
+        schedule = context.schedule
+        self._batch = schedule.lane_rows
+        self._steps = 1 if pooled else schedule.steps
+        self.capacity = self._batch if pooled else schedule.run_rows
+        self._ops: list[Any] = []
+        self.struct = Chain(
+            lane=context.lane,
+            ops=self._ops,
+            capacity=self.capacity,
+            reverse=reverse,
+            backward=context.backward,
+            pooled=pooled,
+            starts=[0] * (min(self._steps, self.capacity) + 3),
+        )
+
+    def reserve(self, name: str, nbytes: int) -> Address:
+        return self.context.scratch.reserve(name.replace("*", self._suffix), nbytes)
+
+    def rows(self, name: str, width: int, *, count: int = 0, before: int = 0) -> Rows:
+        """Scratch for a run's rows, or for `count` rows; with room for some `before` them."""
+        stride = 4 * padded(width)
+        if stride % 1024 == 0:
+            stride += CACHE_LINE  # or the rows would compete for the same cache sets
+        address = self.reserve(name, (before + (count or self.capacity)) * stride)
+        return Rows(address=address + before * stride, stride=stride)
+
+    def carried(self, name: str, width: int) -> Rows:
+        """Scratch for one step's rows."""
+        return self.rows(name, width, count=self._batch)
+
+    def kept(self, name: str, width: int, *, initial: bool = False) -> Rows:
+        """Rows that backward needs, with room for an `initial` state before them."""
+        before = self._batch if initial else 0
+        if (workspace := self.context.workspace) is None:
+            return self.rows(name, width, before=before)
+        stride = 4 * padded(width)
+        address = workspace.reserve(name, (before + self._steps * self._batch) * stride)
+        return Rows(address=address + before * stride, stride=stride, advance=stride)
+
+    def _per_thread(self, name: str, stride: int, count: int, head: int = 0) -> Rows:
+        advance = round_up(count * stride, CACHE_LINE)
+        address = self.reserve(name, self.context.schedule.lane_threads * advance)
+        return Rows(address=address + head, stride=stride, advance=advance)
+
+    def add(self, kernel: Kernel, op: Struct, work: int = 0) -> None:
+        """An op with `work` in each row may be divided among threads."""
+        self._ops += [Code(kernel), op, in_share_units(work)]
+
+    def read(self, port: Port, rows: Rows) -> Rows:
+        self._transfer(port, rows, reads=True)
+        return rows
+
+    def write(self, port: Port, rows: Rows) -> None:
+        self._transfer(port, rows, reads=False)
+
+    def _transfer(self, port: Port, rows: Rows, reads: bool) -> None:
+        op = transfer.Transfer(
+            chain=self.struct,
+            rows=rows,
+            count=port.count,
+            selection=port.selection,
+            reads=reads,
+            adds=port.adds,
+            tensor=self._tensor(port),
+            format=port.format,
+            width=port.width,
+            column=port.column,
+            time=port.time,
+            block_n=port.block_n,
+            block_width=port.block_width,
+        )
+        work = _MOVE_WORK * port.count if port.selection == transfer.EACH else 0
+        self.add(transfer.run_transfer, op, work if self._batch > 1 else 0)
+
+    def _tensor(self, port: Port) -> int:
+        context = self.context
+        if port.name is None:
+            return 0
+        if port.format != transfer.PRIVATE:
+            return Address(0, context.slots.index(port.name))
+        nbytes = 4 * port.width * self._batch * (1 if port.pooled else context.schedule.steps)
+        if context.workspace is not None and not port.is_gradient:
+            return context.workspace.reserve(port.name, nbytes)
+        return context.scratch.reserve(port.reusable_name, nbytes)
+
+    def shift(self, kernel: Kernel, source: Rows, target: Rows, width: int) -> Rows:
+        op = transfer.Shift(
+            chain=self.struct, source=source, target=target, vectors=vectors_of(width)
+        )
+        self.add(kernel, op)
+        return target
+
+    def map(self, function: pointwise.Pointwise, width: int, **operands: Rows) -> None:
+        op = pointwise.Map(
+            chain=self.struct,
+            kernel=Code(function.kernel),
+            operands=_table(function, width, operands),
+            blocks=vectors_of(width),
+        )
+        self.add(pointwise.run_map, op, _MOVE_WORK * width)
+
+    def phase(
+        self,
+        matrix: Matrix,
+        source: Rows,
+        out: Rows,
+        *,
+        timing: int = recurrence.WHOLE_RUN,
+        bias: int | None = None,
+        fan: int = 1,
+        then: pointwise.Pointwise | None = None,
+        operands: dict[str, Rows] | None = None,
+    ) -> recurrence.Phase:
+        """out = bias + source @ matrix, and `then`, to which `out` is the operand `sums`."""
+        whole_run, blocks = timing == recurrence.WHOLE_RUN, vectors_of(matrix.units)
+        convert, converted = convert_kernel(matrix.arithmetic), ABSENT
+        if convert:
+            row_bytes = padded(matrix.depth) * matrix.arithmetic.itemsize
+            stride = round_up(row_bytes, CACHE_LINE) + CACHE_LINE
+            count = self.capacity * fan if whole_run else self._batch
+            converted = self._per_thread("converted*", stride, count, head=CACHE_LINE)
+        bundles = -(-blocks // matrix.bundle)
+        threads = self.context.schedule.lane_threads
+        uneven = bundles % threads and bundles < 4 * threads
+        return recurrence.Phase(
+            chain=self.struct,
+            timing=timing,
+            source=source,
+            start=self.context.zeros if bias is None else bias,
+            out=out,
+            fan=fan,
+            by_rows=bool(whole_run and uneven and self.capacity * fan >= 6 * threads),
+            work=in_share_units(matrix.depth * matrix.columns),
+            product=Code(product_kernel(matrix.arithmetic)),
+            weights=matrix.address,
+            panel_bytes=matrix.panel_bytes,
+            lines=matrix.lines,
+            blocks=blocks,
+            gates=matrix.gates,
+            bundle_shift=matrix.bundle.bit_length() - 1,
+            convert=Code(convert) if convert else 0,
+            depth=matrix.depth,
+            converted=converted,
+            pointwise=Code(then.kernel) if then else 0,
+            operands=_table(then, matrix.units, {**(operands or {}), "sums": out}) if then else [],
+        )
+
+    def multiply(
+        self, matrix: Matrix, source: Rows, out: Rows, bias: int | None = None, fan: int = 1
+    ) -> Rows:
+        op = self.phase(matrix, source, out, bias=bias, fan=fan)
+        self.add(recurrence.run_phase, op, fan * matrix.depth * matrix.columns)
+        return out
+
+    def recur(self, phases: list[Any]) -> None:
+        op = recurrence.Recurrence(
+            chain=self.struct, task=Code(recurrence.run_phase), phases=phases
+        )
+        self.add(recurrence.run_recurrence, op)
+
+    def outer(
+        self, left: Rows, width: int, right: Rows, columns: int, out: Rows, bias: int = 0
+    ) -> None:
+        """out = left.T @ right, and bias = the sum of right's rows, over the whole sequence."""
+        op = outer.Outer(
+            chain=self.struct,
+            product=Code(product_kernel(arithmetic_for("float32"))),
+            left=left,
+            width=width,
+            right=right,
+            vectors=vectors_of(columns),
+            out=out,
+            bias=bias,
+            panel=self._per_thread("panel*", outer.LINE_BYTES, self.capacity),
+            zeros=self.context.zeros,
+            one=self.context.one,
+        )
+        self.add(outer.run_outer, op, (width + 1) * columns)
+
+    def column_sums(self, rows: Rows, columns: int, out: int) -> None:
+        self.outer(ABSENT, 0, rows, columns, ABSENT, out)
+
+
+def _table(function: pointwise.Pointwise, width: int, operands: dict[str, Rows]) -> list[Any]:
+    return [width, *(operands.get(name, ABSENT) for name in function.operands)]

@@ -1,0 +1,145 @@
+"""The kernels' own form of the weights: gate order, padding, panels and number type."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnncell.exchange import FLOAT_TYPES, Floats
+from rnncell.kernels.arithmetic import Arithmetic, arithmetic_for
+from rnncell.kernels.cpu import LANES, PANEL, VECTOR_BYTES
+from rnncell.kernels.product import head_bytes, line_bytes
+from rnncell.planning.memory import (
+    SLOTS,
+    Address,
+    Arena,
+    Bytes,
+    allocate,
+    padded,
+    vectors_of,
+)
+
+Plain = Mapping[str, Floats]
+Source = Callable[[Plain], NDArray[Any]]
+
+_PANEL_WIDTH = PANEL * LANES
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """(depth, gates, units) as panels of (lines, columns, group).
+
+    The columns hold the gates of one vector of units side by side, then those of the next.
+    """
+
+    arithmetic: Arithmetic
+    depth: int
+    gates: int
+    units: int
+    address: int = 0
+
+    @property
+    def lines(self) -> int:
+        return -(-self.depth // self.arithmetic.group)
+
+    @property
+    def columns(self) -> int:
+        return self.gates * padded(self.units)
+
+    @property
+    def panel_bytes(self) -> int:
+        return head_bytes(self.arithmetic) + self.lines * line_bytes(self.arithmetic)
+
+    @property
+    def panels(self) -> int:
+        return -(-self.columns // _PANEL_WIDTH)
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels * self.panel_bytes
+
+    @property
+    def bundle(self) -> int:
+        """The fewest vectors of units whose columns fill whole panels."""
+        return math.lcm(self.gates, PANEL) // self.gates
+
+    def pack(self, values: Floats, memory: Bytes) -> None:
+        group, head = self.arithmetic.group, head_bytes(self.arithmetic)
+        panels = memory[: self.nbytes].reshape(self.panels, self.panel_bytes)
+        values = values.reshape(self.depth, self.gates, self.units)
+        if self.arithmetic.scaled:
+            codes, scales = _quantized(values)
+            sums = codes.sum(axis=0, keepdims=True, dtype=np.float32)
+            heads = self._columns(np.concatenate([scales, sums]), rows=2)
+            panels[:, :head] = heads.swapaxes(0, 1).reshape(self.panels, -1).view(np.uint8)
+        else:
+            codes = values.astype(FLOAT_TYPES[self.arithmetic.dtype], copy=False)
+        columns = self._columns(codes, rows=self.lines * group)
+        lines = panels[:, head:].view(codes.dtype).reshape(self.panels, self.lines, -1, group)
+        for member in range(group):
+            lines[..., member] = columns[member::group].swapaxes(0, 1)
+
+    def _columns(self, values: NDArray[Any], rows: int) -> NDArray[Any]:
+        columns = np.zeros((rows, self.panels * _PANEL_WIDTH), values.dtype)
+        blocks = _blocks(values)
+        columns[: len(values), : self.columns].reshape(blocks.shape)[...] = blocks
+        return columns.reshape(rows, self.panels, _PANEL_WIDTH)
+
+
+def _quantized(values: Floats) -> tuple[NDArray[np.int8], Floats]:
+    """Symmetric codes, and a scale for each output."""
+    largest = np.abs(values).max(axis=0, keepdims=True)
+    scales = np.maximum(largest / np.float32(127), np.finfo(np.float32).tiny)
+    return np.rint(values / scales).astype(np.int8), scales
+
+
+def pad(values: NDArray[Any]) -> NDArray[Any]:
+    """Zeros after the last axis, up to a whole vector."""
+    extra = -values.shape[-1] % LANES
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, extra)]) if extra else values
+
+
+def _blocks(values: NDArray[Any]) -> NDArray[Any]:
+    """(..., gates, units) as (..., block, gates, lane)."""
+    return pad(values).reshape(*values.shape[:-1], -1, LANES).swapaxes(-2, -3)
+
+
+class Store:
+    """Constants that are laid out once for a descriptor, and filled for each set of weights."""
+
+    def __init__(self, slot: str) -> None:
+        self.arena = Arena(SLOTS.index(slot))
+        self._fills: dict[str, Callable[[Plain, Bytes], None]] = {}
+
+    def matrix(
+        self, name: str, dtype: str, source: Source, *, depth: int, units: int, gates: int = 1
+    ) -> Matrix:
+        shape = (arithmetic_for(dtype), depth, gates, units)
+        matrix = Matrix(*shape, self.arena.reserve(name, Matrix(*shape).nbytes))
+        self._fills[name] = lambda plain, memory: matrix.pack(source(plain), memory)
+        return matrix
+
+    def array(self, name: str, nbytes: int, source: Source) -> Address:
+        def fill(plain: Plain, memory: Bytes) -> None:
+            values = source(plain)
+            memory[: values.nbytes].view(values.dtype).reshape(values.shape)[...] = values
+
+        self._fills[name] = fill
+        return self.arena.reserve(name, nbytes)
+
+    def numbers(self, name: str, *values: float) -> Address:
+        return self.array(name, 4 * len(values), lambda _: np.array(values, np.float32))
+
+    def row(self, name: str, source: Source, units: int, gates: int = 1) -> Address:
+        """One row in the order of a matrix's columns."""
+        nbytes = gates * vectors_of(units) * VECTOR_BYTES
+        return self.array(name, nbytes, lambda plain: _blocks(source(plain).reshape(gates, units)))
+
+    def fill(self, plain: Plain) -> Bytes:
+        memory = allocate(self.arena.nbytes)
+        for name, offset, nbytes in self.arena.regions():
+            self._fills[name](plain, memory[offset : offset + nbytes])
+        return memory

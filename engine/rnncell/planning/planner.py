@@ -1,0 +1,82 @@
+"""A network's programs, made as calls need them."""
+
+from functools import lru_cache
+from typing import Literal
+
+from rnncell.descriptor import Descriptor
+from rnncell.errors import TensorError, UnsupportedError
+from rnncell.kernels import team
+from rnncell.kernels.jit import Kernel
+from rnncell.planning.memory import SLOTS, Arena
+from rnncell.planning.network import Network
+from rnncell.planning.program import Program
+from rnncell.planning.schedule import schedule
+
+Kind = Literal["forward", "backward_data", "backward_weights", "backward"]
+
+# Whether each kind of backward takes the gradients of the data, and of the weights.
+BACKWARD_KINDS = {
+    "backward_data": (True, False),
+    "backward_weights": (False, True),
+    "backward": (True, True),
+}
+
+
+def _coarse(size: int) -> int:
+    """The next size with two leading bits, so that similar calls share a program."""
+    spare = max((size - 1).bit_length() - 2, 0)
+    return (((size - 1) >> spare) + 1) << spare
+
+
+class Planner:
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.network = Network(descriptor)
+        self.forward = lru_cache(64)(self._forward)
+        self.backward = lru_cache(16)(self._backward)
+
+    def inference(self, steps: int, batch: int, threads: int, observe: bool) -> Program:
+        """A program for at least this size that also runs well when other calls have the team."""
+        return self.forward(_coarse(steps), _coarse(batch), threads, observe, flexible=True)
+
+    def _forward(
+        self,
+        steps: int,
+        batch: int,
+        threads: int,
+        observe: bool,
+        *,
+        train: bool = False,
+        flexible: bool = False,
+    ) -> Program:
+        network = self.network
+        if train:
+            self.check_backward()
+        plan = schedule(network.load, steps, batch, threads)
+        alone = self._forward(steps, batch, 1, observe) if flexible and plan.lanes > 1 else None
+        workspace = Arena(SLOTS.index("workspace")) if train else None
+        return Program(network, plan, workspace=workspace, observe=observe, alone=alone)
+
+    def _backward(self, forward: Program, kind: str) -> Program:
+        if kind not in BACKWARD_KINDS:
+            raise TensorError(f"kind must be forward, {', '.join(BACKWARD_KINDS)}, got {kind!r}")
+        data, weights = BACKWARD_KINDS[kind]
+        return Program(
+            self.network, forward.schedule, workspace=forward.workspace, data=data, weights=weights
+        )
+
+    def check_backward(self) -> None:
+        if refusal := self.network.descriptor.backward_refusal:
+            raise UnsupportedError(refusal)
+
+    def kernels(self, backward: bool) -> set[Kernel]:
+        """Every kernel that a call of any size may need."""
+        long = 1 << 20  # enough for several runs
+        kernels = self.forward(long, 1, 1, False).kernels | {team.serve, team.dismiss}
+        if backward:
+            training = self.forward(long, 1, 1, False, train=True)
+            kernels |= self.backward(training, "backward").kernels
+        return kernels
+
+    def compile(self, backward: bool) -> None:
+        for kernel in self.kernels(backward):
+            kernel.compile()
