@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +69,7 @@ class Binding:
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        if not isinstance(steps, Integral) or not 0 <= steps <= self.max_steps:
+        if not isinstance(steps, int | np.integer) or not 0 <= steps <= self.max_steps:
             raise TensorError(f"steps must be an integer from 0 to {self.max_steps}, got {steps!r}")
         self._steps = int(steps)
 
@@ -118,7 +117,8 @@ class Binding:
         if key in _BUFFERS:
             if array.dtype.hasobject:
                 raise TensorError(f"{name} must hold bytes or numbers, got {array.dtype}")
-            sizes = map(self.scratch_size, ("forward", *(BACKWARD_KINDS if self._train else ())))
+            kinds = ("forward", *(BACKWARD_KINDS if self._train else ()))
+            sizes = map(self._needs.scratch_size, kinds)
             _check_size(name, array, min(sizes) if key == "scratch" else self.workspace_size())
         else:
             form = self.layout(name)
@@ -168,19 +168,21 @@ class Binding:
 
     def _roles(self, kind: str) -> tuple[list[str], list[str]]:
         """The bound tensors that a pass reads, and those that it writes."""
-        required = ["x", "attention"] if self._descriptor.attention else ["x"]
+        required: list[tuple[str, ...]] = [("x",)]  # one of each must be bound
+        if self._descriptor.attention:
+            required.append(("attention",))
+        reads: tuple[str, ...]
         if kind == "forward":
             reads, writes = _INPUTS, (*_OUTPUTS, *self._step_tensors)
-            alternatives = [writes]
+            required.append(writes)
         else:
             data, weights = BACKWARD_KINDS[kind]
             reads = (*_INPUTS[:3], *_INCOMING)
             writes = (*(_OUTGOING if data else ()), *(self._weight_gradients if weights else ()))
-            alternatives = [_INCOMING, writes]
-        for names in ([name] for name in required), alternatives:
-            for choice in names:
-                if self._bound.keys().isdisjoint(choice):
-                    raise StateError(f"{kind} needs {' or '.join(choice[:4])} to be bound")
+            required += [_INCOMING, writes]
+        for choice in required:
+            if self._bound.keys().isdisjoint(choice):
+                raise StateError(f"{kind} needs {' or '.join(choice[:4])} to be bound")
         return [n for n in reads if n in self._bound], [n for n in writes if n in self._bound]
 
     def _buffer(self, name: str, size: int) -> Bytes:
@@ -197,7 +199,10 @@ class Binding:
         if self._train:
             buffers["workspace"] = self._buffer("workspace", self.workspace_size())
         # Views, so that the caller's arrays cannot be resized under the kernels.
-        named = {name: self._bound[name].view() for name in (*reads, *writes)} | buffers
+        named: dict[str, NDArray[Any]] = {
+            name: self._bound[name].view() for name in (*reads, *writes)
+        }
+        named |= buffers
         for (one, first), (other, second) in itertools.combinations(named.items(), 2):
             if other not in reads and np.may_share_memory(first, second):
                 raise TensorError(f"{other} overlaps {one}, but {kind} needs it to itself")

@@ -37,8 +37,8 @@ _MARK = "__rnncell_"
 
 def inlined(function: Function) -> Function:
     """A helper that is compiled into the kernels that call it."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(forceinline=True, **wrappers, **_OPTIONS)(function))
+    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(forceinline=True, **options)(function))
 
 
 def _compile(

@@ -195,10 +195,6 @@ class _Addresses(types.Integer):
         super().__init__("addresses", bitwidth=64, signed=True)
 
 
-register_model(_Addresses)(models.IntegerModel)
-
-
-@unbox(_Addresses)
 def _unbox(_: Any, arrays: Any, c: Any) -> Any:
     # numba's own unboxing takes longer than a small step. This is numpy's PyArray_DATA.
     builder, count = c.builder, c.pyapi.tuple_size(arrays)
@@ -212,5 +208,8 @@ def _unbox(_: Any, arrays: Any, c: Any) -> Any:
             builder.store(data.word().value, slot)
     return NativeValue(builder.ptrtoint(addresses, I64))
 
+
+register_model(_Addresses)(models.IntegerModel)
+unbox(_Addresses)(_unbox)
 
 execute = Entry(_execute, _Addresses(), types.int64, types.int64, types.int64)

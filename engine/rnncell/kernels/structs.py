@@ -45,16 +45,16 @@ def numba_type(annotation: Any) -> types.Type:
 
 
 @register_model(StructPointer)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, struct: StructPointer) -> None:
-        super().__init__(manager, struct, WORD)
+        super().__init__(manager, struct, WORD)  # type: ignore[no-untyped-call]
 
 
 @infer_getattr
 class _Fields(AttributeTemplate):
     key = StructPointer
 
-    def generic_resolve(self, struct: StructPointer, name: str) -> types.Type | None:
+    def generic_resolve(self, struct: StructPointer, name: str) -> Any:  # type: ignore[override]
         return struct.fields.get(name)
 
 
@@ -63,16 +63,18 @@ def _field(context: Any, builder: Any, struct: StructPointer, address: Any, name
     return builder.gep(builder.inttoptr(address, pointer), [WORD(list(struct.fields).index(name))])
 
 
-@lower_getattr_generic(StructPointer)
 def _get(context: Any, builder: Any, struct: StructPointer, address: Any, name: str) -> Any:
     return builder.load(_field(context, builder, struct, address, name))
 
 
-@lower_setattr_generic(StructPointer)
 def _set(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
     struct, given = signature.args
     value = context.cast(builder, args[1], given, struct.fields[name])
     builder.store(value, _field(context, builder, struct, args[0], name))
+
+
+lower_getattr_generic(StructPointer)(_get)
+lower_setattr_generic(StructPointer)(_set)
 
 
 @typeof_impl.register(StructClass)

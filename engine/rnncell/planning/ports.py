@@ -43,8 +43,8 @@ def caller_port(descriptor: Descriptor, name: str) -> Port:
     form = layout(descriptor, name, steps=0, batch=0)
     width = ID_WIDTH if form.dtype == "int64" else form.plain_shape[-1]
     if form.format == "packed":
-        blocks = {"block_n": descriptor.block_n, "block_width": form.shape[-1]}
-        return Port(name, width, width, transfer.PACKED, **blocks)
+        block_n, block_width = descriptor.block_n, form.shape[-1]
+        return Port(name, width, width, transfer.PACKED, block_n=block_n, block_width=block_width)
     return Port(
         name, width, width, transfer.BATCH_MAJOR if form.format == "ntc" else transfer.TIME_MAJOR
     )

@@ -153,7 +153,7 @@ class Program:
                 links += [index, word.slot, pitch]
                 word = offset + int(word)
             words.append(word)
-        head = len(fields(runner.Program))  # type: ignore[arg-type]
+        head = len(fields(runner.Program))
         image = np.array([0] * head + words + links, np.int64)
         header = runner.Program(
             image=image[head:].ctypes.data,

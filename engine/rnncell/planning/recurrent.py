@@ -7,6 +7,7 @@ import numpy as np
 from rnncell.descriptor import Descriptor, Sweep
 from rnncell.exchange import Floats
 from rnncell.kernels import gates, transfer
+from rnncell.kernels.gates import Specializer
 from rnncell.kernels.recurrence import EARLIER, LATER, SAME
 from rnncell.kernels.state import Rows
 from rnncell.planning.chain import ABSENT, ChainBuilder, from_column, repeated
@@ -30,8 +31,8 @@ class _Product:
     gates: range
     operand: str
     gradient: str
-    after: gates.Specializer
-    derivative: gates.Specializer
+    after: Specializer
+    derivative: Specializer
     plane: int = 0
 
 
@@ -252,9 +253,9 @@ class Recurrent(Node):
         return from_column(rows[product.gradient], product.gates.start * self._plane)
 
     def _weight_gradients(self, chain: ChainBuilder, source: Rows, rows: dict[str, Rows]) -> None:
-        def sums(weight: str, *shape: int) -> Rows:
+        def sums(weight: str, rows: int, count: int, units: int) -> Rows:
             name = weight + self._sweep.suffix
-            return gradient_rows(chain, name, name, *shape)
+            return gradient_rows(chain, name, name, rows, count, units)
 
         inputs, *recurrent = self.matrices
         dw, db = sums("w", *self._shape("w")), sums("b", 1, self._gates, self._units)
