@@ -13,7 +13,7 @@ from benchmarks.timing import Contender
 NAME = "rnncell"
 
 
-def cell_for(problem: Problem, threads: int | None, **changes: Any) -> "rnncell.Cell":
+def cell_for(problem: Problem, threads: int | None, **changes: Any) -> rnncell.Cell:
     cell = rnncell.Cell(problem.shape.descriptor.replace(**changes), threads=threads)
     cell.set_weights(problem.weights)
     return cell
@@ -26,7 +26,7 @@ def forward(problem: Problem, threads: int | None, dtype: str = "float32") -> Co
     return Contender(labelled(NAME, dtype), call, forward_outputs, dtype)
 
 
-def forward_outputs(result: "rnncell.Result") -> list[Array]:
+def forward_outputs(result: rnncell.Result) -> list[Array]:
     return [output for output in (result.y, result.h_n, result.c_n) if output is not None]
 
 
@@ -34,7 +34,7 @@ def training(problem: Problem, threads: int) -> Contender:
     """Forward and backward. The outputs are dx and the weights' gradients."""
     cell, dy = cell_for(problem, threads), problem.output_gradient()
 
-    def call() -> "rnncell.Gradients":
+    def call() -> rnncell.Gradients:
         gradients = cell.backward(cell.forward(problem.x, *problem.states, train=True), dy)
         gradients.weights()
         return gradients

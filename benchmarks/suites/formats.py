@@ -69,7 +69,7 @@ def _costs(shape: Shape, threads: int, train: bool, options: Options) -> dict[st
     return {name: cost / default for name, cost in costs.items()}
 
 
-def _variant(shape: Shape, threads: int, changes: Changes) -> "rnncell.Cell":
+def _variant(shape: Shape, threads: int, changes: Changes) -> rnncell.Cell:
     cell = rnncell.Cell(shape.descriptor.replace(**changes), threads=threads)
     rng, bound = np.random.default_rng(0), shape.hidden_size**-0.5
     layouts = cell.layouts(steps=shape.steps, batch=shape.batch)
@@ -84,7 +84,7 @@ def _variant(shape: Shape, threads: int, changes: Changes) -> "rnncell.Cell":
     return cell
 
 
-def _contender(cell: "rnncell.Cell", problem: Problem, train: bool) -> Contender:
+def _contender(cell: rnncell.Cell, problem: Problem, train: bool) -> Contender:
     steps, batch, descriptor = problem.shape.steps, problem.shape.batch, cell.descriptor
     layout = partial(cell.layout, steps=steps, batch=batch)
     x = layout("x").pack(problem.x)
