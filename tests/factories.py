@@ -1,6 +1,7 @@
 """Seeded descriptors, weights and inputs. Arrays are plain: time-major and `ck`."""
 
 import math
+import warnings
 
 import numpy as np
 
@@ -73,6 +74,7 @@ def upstream(output, seed=2):
 def cell(descriptor, plain_weights=None, threads=None):
     """A cell that holds these weights, or `weights(descriptor)`."""
     plain = weights(descriptor) if plain_weights is None else plain_weights
-    made = rnncell.Cell(descriptor, threads=threads)
+    with warnings.catch_warnings(action="ignore", category=rnncell.BlockingWarning):
+        made = rnncell.Cell(descriptor, threads=threads)
     made.set_weights({name: layout(descriptor, name).pack(array) for name, array in plain.items()})
     return made

@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def eager_threads():
+    """Share out even the smallest work, in the cells that this module makes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rnncell.planning.schedule.MIN_SHARE", 0)
+        yield
