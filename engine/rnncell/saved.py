@@ -30,7 +30,7 @@ def dump(descriptor: Descriptor, weights: Weights | None) -> bytes:
     return safetensors.numpy.save(dict(weights.given) if weights else {}, metadata)
 
 
-def parse(data: bytes) -> tuple[Descriptor, dict[str, Floats] | None]:
+def parse(data: bytes | bytearray | memoryview) -> tuple[Descriptor, dict[str, Floats] | None]:
     """The descriptor, and the weights as they were given if the cell had any."""
     metadata = _metadata(io.BytesIO(data))
     if _FORMAT_KEY not in metadata:
@@ -44,7 +44,7 @@ def parse(data: bytes) -> tuple[Descriptor, dict[str, Floats] | None]:
             f"{FORMAT_VERSION}: a newer rnnserve wrote it, or it is damaged"
         )
     try:
-        arrays = safetensors.numpy.load(data)
+        arrays = safetensors.numpy.load(bytes(data))
         descriptor = Descriptor.model_validate_json(metadata["descriptor"])
     except ValidationError as error:
         cause = DescriptorError.summarizing(error)

@@ -26,7 +26,7 @@ def test_a_cell_comes_back_as_it_was_given(naming):
 
 
 def test_a_cell_without_weights_can_be_saved():
-    assert saved.parse(saved.dump(DESCRIPTOR, None)) == (DESCRIPTOR, None)
+    assert saved.parse(bytearray(saved.dump(DESCRIPTOR, None))) == (DESCRIPTOR, None)
 
 
 def test_any_safetensors_reader_can_read_it():
