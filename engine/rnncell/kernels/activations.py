@@ -11,50 +11,43 @@ from rnncell.kernels.vector import Vec
 
 # Adding this rounds to an integer n, and leaves the exponent field of 2**n in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
-# exp(-87) is near the smallest normal float32, below which the exponent field would wrap.
-_LOWEST = -87.0
-# ln 2 in two parts; the first is short enough for its product with n to be exact.
-_LN2_HIGH = 0.693359375
-_LN2_LOW = math.log(2) - _LN2_HIGH
-# (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2, lowest power first: a minimax fit.
-_SERIES = (0.499999982, 0.166665436, 0.0416671999, 0.00836652068, 0.00138825216)
+# exp stays a normal float32 within this of zero; further out its exponent field would wrap.
+_REACH = 87.0
+# (2**r - 1) / r for |r| <= 1/2, lowest power first: a minimax fit, within 5e-7 of its value.
+_SERIES = (0.693147143, 0.240223511, 0.0555050029, 0.00966626484, 0.00133335386)
 
 
-def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
-    """(s, p) with exp(x) = s + s * p, for x <= 0; s is a power of two."""
-    emit = x.emit
-    x = x.at_least(_LOWEST)
-    rounded = x.fma(1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+def _exp_parts(x: Vec, factor: float = 1) -> tuple[Vec, Vec]:
+    """(s, p) with exp(factor * x) = s + s * p, where s is a power of two."""
+    emit, to_base_2 = x.emit, factor / math.log(2)
+    x = x.at_least(-_REACH / factor).at_most(_REACH / factor)
+    rounded = x.fma(to_base_2, _ROUNDER)
+    r = x.fma(to_base_2, _ROUNDER - rounded)
     c0, c1, c2, c3, c4 = _SERIES
     square = r * r
     # Estrin's order: at batch 1 a step waits for this chain.
-    series = square.fma(square.fma(c4, r.fma(c3, c2)), r.fma(c1, c0))
-    power = Vec.from_bits(emit, emit.builder.shl(rounded.bits, emit.integers(23)))
-    return power, square.fma(series, r)
+    fraction = square.fma(square.fma(r.fma(c4, c3), r.fma(c2, c1)), r * c0)
+    return Vec.from_bits(emit, emit.builder.shl(rounded.bits, emit.integers(23))), fraction
 
 
 def exp(x: Vec) -> Vec:
-    """For x <= 0."""
     power, fraction = _exp_parts(x)
     return power.fma(fraction, power)
 
 
 def sigmoid(x: Vec) -> Vec:
-    # Near 1, subtracting the small tail rounds once. A forget gate's error there compounds.
-    power, fraction = _exp_parts(-abs(x))
-    tail = power.fma(fraction, power) / power.fma(fraction, power + 1)
-    return (x > 0).select(1 - tail, tail)
+    # Near 1 the sum is exact, so the result is rounded once. A forget gate's error compounds.
+    odds = exp(x)
+    return odds / (odds + 1)
 
 
 def tanh(x: Vec) -> Vec:
-    power, fraction = _exp_parts(abs(x) * -2)
-    return (power.fma(fraction, power - 1) / power.fma(fraction, power + 1)).with_sign_of(x)
+    power, fraction = _exp_parts(x, 2)
+    return power.fma(fraction, power - 1) / power.fma(fraction, power + 1)
 
 
 def elu(x: Vec, alpha: Vec) -> Vec:
-    power, fraction = _exp_parts(x.at_most(0))
+    power, fraction = _exp_parts(x)
     return (x > 0).select(x, power.fma(fraction, power - 1) * alpha)
 
 

@@ -105,8 +105,7 @@ def multiply(row: Row) -> None:
 
 @_kernel("x y scale shift constants")
 def layer_norm(row: Row) -> None:
-    emit = row.emit
-    count = Vec(emit, emit.broadcast(emit.builder.sitofp(row.width.value, F32)))
+    count = row.emit.real(row.width)
     mean = _sum(row, lambda at: at["x"]) / count
     variance = _sum(row, lambda at: (at["x"] - mean) * (at["x"] - mean)) / count
     deviation = _finite((variance + row.scalar("constants")).sqrt())
@@ -139,8 +138,8 @@ def argmax(row: Row) -> None:
     lanes = Vec(emit, emit.floats([float(lane) for lane in range(emit.cpu.lanes)]))
 
     def candidate(at: Block) -> Vec:
-        first = emit.builder.sitofp((at.index * emit.cpu.lanes).value, F32)
-        index = at["x"].equals(largest).select(lanes + Vec(emit, emit.broadcast(first)), math.inf)
+        first = emit.real(at.index * emit.cpu.lanes)
+        index = at["x"].equals(largest).select(lanes + first, math.inf)
         return at["x"].equals(at["x"]).select(index, -1)
 
     winner = _fold(row, candidate, Vec.at_most, math.inf)

@@ -96,7 +96,8 @@ class Kernel:
         return [numba_type(hint) for name, hint in hints.items() if name != "return"]
 
     def _build(self, cache: bool) -> Any:
-        return numba.cfunc(types.void(*self._arguments), cache=cache, **_OPTIONS)(self.function)
+        options = {"cache": cache, "forceinline": True, **_OPTIONS}  # into its C wrapper
+        return numba.cfunc(types.void(*self._arguments), **options)(self.function)
 
 
 class Entry(Kernel):

@@ -3,10 +3,11 @@
 from rnncell.kernels.cpu import VECTOR_BYTES
 from rnncell.kernels.intrinsics import emitted, words_at
 from rnncell.kernels.jit import Kernel
+from rnncell.kernels.moving import CLEAR, COPY, copy_vectors, move
 from rnncell.kernels.state import BAD_ID, Chain, Rows, length_of, portion, row_address
 from rnncell.kernels.structs import Struct
-from rnncell.kernels.transfer import CLEAR, COPY, Shift, copy_vectors, move
-from rnncell.kernels.vector import F32, Emitter, Vec, Word
+from rnncell.kernels.transfer import Shift
+from rnncell.kernels.vector import Emitter, Word
 
 
 class Lookup(Struct):
@@ -46,7 +47,7 @@ def run_rearrange(op: Lookup, _: int, part: int, parts: int) -> None:
 
 @emitted
 def _divide(emit: Emitter, target: Word, source: Word, vectors: Word, count: Word) -> None:
-    divisor = Vec(emit, emit.broadcast(emit.builder.sitofp(count.value, F32)))
+    divisor = emit.real(count)
     for index in emit.range(0, vectors):
         offset = index * emit.vector_bytes
         (target.pointer + offset).store((source.pointer + offset).load() / divisor)

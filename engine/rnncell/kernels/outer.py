@@ -3,9 +3,9 @@
 from rnncell.kernels.cpu import PANEL, VECTOR_BYTES
 from rnncell.kernels.intrinsics import call
 from rnncell.kernels.jit import Kernel
+from rnncell.kernels.moving import copy_vectors
 from rnncell.kernels.state import Chain, Rows, portion, row_address
 from rnncell.kernels.structs import Struct
-from rnncell.kernels.transfer import copy_vectors
 
 LINE_BYTES = PANEL * VECTOR_BYTES
 

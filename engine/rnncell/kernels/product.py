@@ -3,11 +3,14 @@
 import functools
 from typing import NamedTuple
 
+from llvmlite import ir
+from numba.core import cgutils
+
 from rnncell.kernels.arithmetic import Arithmetic
 from rnncell.kernels.cpu import CACHE_LINE, CPU, PANEL, VECTOR_BYTES, Cpu
 from rnncell.kernels.intrinsics import expand, template
 from rnncell.kernels.jit import Kernel
-from rnncell.kernels.vector import I64, Emitter, Variable, Vec, Word
+from rnncell.kernels.vector import I64, Emitter, Variable, Word
 
 WIDE = 8  # vectors in a one-row tile: it takes that many independent sums to hide FMA latency
 DEPTH_BLOCK = 512  # lines of a panel that stay in L2, beside the next ones, while rows pass over
@@ -68,8 +71,7 @@ def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, ti
             for total, weight in zip(totals[row], weights, strict=True):
                 total.set(arithmetic.accumulate(total.get(), operand, weight))
 
-    is_first = emit.builder.icmp_signed("==", tile.first.value, I64(0))
-    opening = Vec(emit, emit.builder.select(is_first, emit.vec(1).value, emit.vec(0).value))
+    opening = emit.real(tile.first.equals(0))
     for row in range(rows):
         start = tile.start.pointer + tile.start_stride * row
         out = tile.out.pointer + tile.out_stride * row
@@ -87,21 +89,33 @@ def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, ti
             (out + v * emit.vector_bytes).store(result)
 
 
+def tile_function(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int) -> ir.Function:
+    """A function of its own, so that the tile has all the registers to itself."""
+    signature = ir.FunctionType(ir.VoidType(), [I64] * len(Tile._fields))
+    name = f"tile_{arithmetic.name}_{rows}x{vectors}_{emit.cpu.name}"
+    function = ir.Function(emit.builder.module, signature, name)
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    inner = Emitter(ir.IRBuilder(function.append_basic_block()), emit.target)
+    emit_tile(inner, arithmetic, rows, vectors, Tile(*(Word(inner, a) for a in function.args)))
+    inner.builder.ret_void()
+    return function
+
+
 def emit_any_tile(
-    arithmetic: Arithmetic, emit: Emitter, rows: Word, vectors: Word, *operands: Word
+    arithmetic: Arithmetic, emit: Emitter, rows: Word, vectors: Word, *tile: Word
 ) -> None:
-    """Jump to the code of the tile's shape."""
-    builder = emit.builder
-    done = builder.append_basic_block("done")
-    switch = builder.switch((rows * WIDE + vectors).value, done)
-    for height in range(1, emit.cpu.tile_rows + 1):
-        for width in range(1, 1 + (WIDE if height == 1 else emit.cpu.panel)):
-            block = builder.append_basic_block(f"tile_{height}x{width}")
-            switch.add_case(I64(height * WIDE + width), block)
-            builder.position_at_end(block)
-            emit_tile(emit, arithmetic, height, width, Tile(*operands))
-            builder.branch(done)
-    builder.position_at_end(done)
+    """Call the tile of this shape, through a table."""
+    builder, cpu = emit.builder, emit.cpu
+    functions = [
+        tile_function(emit, arithmetic, height, width)
+        for height in range(1, cpu.tile_rows + 1)
+        for width in range(1, 1 + (WIDE if height == 1 else cpu.panel))
+    ]
+    table = cgutils.global_constant(builder, "tiles", ir.Constant.literal_array(functions))
+    wide = rows.equals(1) * (WIDE - cpu.panel)
+    index = (rows - 1) * cpu.panel + vectors - wide + (WIDE - cpu.panel - 1)
+    builder.call(builder.load(builder.gep(table, [I64(0), index.value])), [w.value for w in tile])
 
 
 @functools.cache

@@ -93,6 +93,7 @@ def run_chain(chains: list[int], threads: int, part: int, parts: int) -> None:
         starts[last - first + 1] = starts[last - first + 2] = rows
 
         chain.earlier_rows = chain.rows
+        chain.later_rows = _rows_at(chain, last) if last < steps else 0
         chain.first_step, chain.steps, chain.rows = first, last - first, rows
         if chain.backward:
             chain.first_row = row_edge = row_edge - rows

@@ -57,6 +57,7 @@ class Chain(Struct):
     steps: int = 0
     rows: int = 0
     earlier_rows: int = 0  # of the run before
+    later_rows: int = 0  # that go on after this run
     first_row: int = 0  # in the whole sequence
     opening: bool = False  # the first run to be taken
     closing: bool = False

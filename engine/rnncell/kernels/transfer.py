@@ -3,12 +3,11 @@
 The other ops see only sorted, padded rows: formats, lengths and directions end here.
 """
 
-from rnncell.kernels.cpu import LANES, VECTOR_BYTES
-from rnncell.kernels.intrinsics import emitted
+from rnncell.kernels.cpu import LANES
 from rnncell.kernels.jit import Kernel, inlined
-from rnncell.kernels.state import ROW_MASK, Chain, Rows, length_of, portion, row_address
+from rnncell.kernels.moving import ADD, CLEAR, COPY, FILL, copy_vectors, move
+from rnncell.kernels.state import ROW_BITS, ROW_MASK, Chain, Rows, length_of, portion, row_address
 from rnncell.kernels.structs import Struct
-from rnncell.kernels.vector import Emitter, Mask, Pointer, Word
 
 # A tensor's format. A private one belongs to the lane, and has its rows in the lane's order.
 TIME_MAJOR, BATCH_MAJOR, PACKED, PRIVATE = range(4)
@@ -23,32 +22,6 @@ TIME_MAJOR, BATCH_MAJOR, PACKED, PRIVATE = range(4)
     OPENING,  # one row each, before the first run
     CLOSING,  # one row each, after the last run
 ) = range(7)
-
-COPY, ADD, CLEAR = range(3)
-
-
-@emitted
-def move(emit: Emitter, target: Word, source: Word, count: Word, action: Word) -> None:
-    """Exactly `count` floats. A copy keeps their bits, so it serves for integers too."""
-    whole = count // emit.cpu.lanes
-    rest = count - whole * emit.cpu.lanes
-
-    def one(chosen: int, offset: Word, mask: Mask | None) -> None:
-        at: Pointer = target.pointer + offset
-        values = emit.vec(0) if chosen == CLEAR else (source.pointer + offset).load(mask)
-        at.store(values + at.load(mask) if chosen == ADD else values, mask)
-
-    for chosen in (COPY, ADD, CLEAR):
-        with emit.when(action.equals(chosen)):
-            for index in emit.range(0, whole):
-                one(chosen, index * emit.vector_bytes, None)
-            with emit.when(rest):
-                one(chosen, whole * emit.vector_bytes, emit.first_lanes(rest))
-
-
-@inlined
-def copy_vectors(target: int, source: int, vectors: int) -> None:
-    move(target, source, vectors * LANES, COPY)
 
 
 class Transfer(Struct):
@@ -70,71 +43,103 @@ class Transfer(Struct):
     block_width: int
 
 
+@inlined
+def _move_steps(
+    op: Transfer,
+    begin: int,
+    end: int,
+    done: int,
+    piece: int,
+    action: int,
+    pads: bool,
+    part: int,
+    parts: int,
+) -> None:
+    """Move `piece` floats from column `done` of the rows, in the run's steps `begin` to `end`.
+
+    If it `pads`, it takes the rows that have ended instead.
+    """
+    chain, selection, layout, reads = op.chain, op.selection, op.format, op.reads
+    lane, starts, keys, pitch = chain.lane, chain.starts, chain.lane.keys, chain.lane.pitch
+    rows, stride = row_address(op.rows, chain, 0) + 4 * done, op.rows.stride
+    lowest, highest = portion(lane.rows, part, parts)
+
+    batch, column, row_bytes = lane.call.batch, op.column + done, 4 * op.width
+    time_stride = row_bytes * (lane.rows if layout == PRIVATE else batch)
+    block_n, block_bytes = 1, 4 * op.block_width
+    if layout == BATCH_MAJOR:
+        time_stride, row_bytes = row_bytes, row_bytes * lane.call.extent
+    elif layout == PACKED:
+        block_n = batch if batch % op.block_n else op.block_n
+        column += (column - column % op.block_width) * (block_n - 1)
+    origin = op.tensor + 4 * column + op.time * time_stride
+    if selection != EACH:
+        time_stride = 0
+    # Going in reverse, a row's time counts down from its own length.
+    length_stride = time_stride if chain.reverse and not pads else 0
+    time_stride -= 2 * length_stride
+    origin += chain.first_step * time_stride - length_stride
+
+    steps = chain.steps
+    for step in range(begin, end):
+        here = starts[min(step, steps) + 1]
+        first, last = 0, starts[min(step, steps) + 2] - here
+        if pads:
+            first, last = last, highest
+        elif selection >= INITIAL:
+            last = highest
+        elif selection >= LAST:
+            first = starts[step + 3] - starts[step + 2] if step + 1 < steps else chain.later_rows
+        for row in range(max(first, lowest), min(last, highest)):
+            key = keys[row * pitch]
+            n = row if layout == PRIVATE else ROW_MASK - (key & ROW_MASK)
+            there = origin + step * time_stride + (key >> ROW_BITS) * length_stride + n * row_bytes
+            if block_n > 1:
+                there += n % block_n * (block_bytes - row_bytes)
+            near = rows + (here + row) * stride
+            move(near if reads else there, there if reads else near, piece, action)
+
+
 @Kernel
 def run_transfer(op: Transfer, _: int, part: int, parts: int) -> None:
-    chain, selection, reads, tensor = op.chain, op.selection, op.reads, op.tensor
-    if selection in (INITIAL, OPENING) and not chain.opening:
+    chain, selection, count = op.chain, op.selection, op.count
+    begin, end = 0, chain.steps
+    if selection == LAST_OR_INITIAL and chain.first_step == 0:
+        begin = -1
+    elif selection == INITIAL:
+        begin, end = -1, -1 + chain.opening
+    elif selection >= OPENING:
+        end = chain.opening if selection == OPENING else chain.closing
+    if not (op.reads or op.tensor):
         return
-    if (selection == CLOSING and not chain.closing) or not (reads or tensor):
+    if LAST <= selection < INITIAL and chain.later_rows == chain.lane.rows:
         return
-    lane, starts, first_step, steps = chain.lane, chain.starts, chain.first_step, chain.steps
-    job, layout, count = lane.call, op.format, op.count
-    rows, stride = row_address(op.rows, chain, 0), op.rows.stride
-    action = CLEAR if not tensor else ADD if op.adds else COPY
+    action = CLEAR if not op.tensor else ADD if op.adds else FILL if op.reads else COPY
+    if op.reads and not op.tensor:
+        count = (count + LANES - 1) // LANES * LANES
+    in_pieces = op.format == PACKED and op.tensor != 0
+    if op.reads and in_pieces and (op.block_width | op.column) % LANES:
+        action = COPY
+        _move_steps(op, begin, end, (count - 1) // LANES * LANES, LANES, CLEAR, False, part, parts)
 
-    row_bytes = 4 * op.width
-    time_stride = row_bytes * (lane.rows if layout == PRIVATE else job.batch)
-    if layout == BATCH_MAJOR:
-        time_stride, row_bytes = row_bytes, row_bytes * job.extent
-    block_n = job.batch if layout == PACKED and job.batch % op.block_n else op.block_n
-    block_width = op.block_width
-
-    first, last = portion(lane.rows, part, parts)
-    for row in range(first, last):
-        length = 1 if chain.pooled else length_of(lane, row)
-        # The run's steps begin <= i < end move, step i at time + i * direction.
-        begin, end, time, direction = -1, 0, op.time, 0
-        if selection <= EACH_TO_ONE:
-            begin, end = 0, min(steps, length - first_step)
-            if selection == EACH:
-                time, direction = first_step, 1
-                if chain.reverse:
-                    time, direction = length - 1 - first_step, -1
-        elif selection <= LAST_OR_INITIAL:
-            end = length - first_step
-            begin = end - 1
-            stateless = selection == LAST_OR_INITIAL and length == 0 and first_step == 0
-            if not (0 < end <= steps or stateless):
-                continue
-        elif selection != INITIAL:
-            begin, end = 0, 1
-        pads = selection == EACH and chain.opening and not (reads or op.adds or chain.pooled)
-        if begin >= end and not pads:
-            continue
-
-        if reads and count % LANES:
-            for i in range(begin, end):
-                padding = rows + (starts[i + 1] + row) * stride + count // LANES * VECTOR_BYTES
-                move(padding, 0, LANES, CLEAR)
-
-        n = row if layout == PRIVATE else ROW_MASK - (lane.keys[row * lane.pitch] & ROW_MASK)
-        done = 0
-        while done < count:
-            column, piece = op.column + done, count - done
-            place = tensor + n * row_bytes + 4 * column
-            if layout == PACKED:
-                inner_n, inner = n % block_n, column % block_width
-                piece = min(piece, block_width - inner)
-                inside = (column - inner) * block_n + inner_n * block_width + inner
-                place = tensor + (n - inner_n) * row_bytes + 4 * inside
-            for i in range(begin, end):
-                there = place + (time + i * direction) * time_stride
-                here = rows + (starts[i + 1] + row) * stride + 4 * done
-                move(here if reads else there, there if reads else here, piece, action)
-            if pads and layout != PRIVATE:
-                for padded in range(length, job.steps):
-                    move(place + padded * time_stride, 0, piece, CLEAR)
-            done += piece
+    # A sequence that goes to the caller is zero past each row's length.
+    pads = selection == EACH and action == COPY and not op.reads and op.format != PRIVATE
+    pads = (
+        pads
+        and not chain.pooled
+        and length_of(chain.lane, chain.lane.rows - 1) < chain.lane.call.steps
+    )
+    done = 0
+    while done < count:
+        piece = count - done
+        if in_pieces:
+            piece = min(piece, op.block_width - (op.column + done) % op.block_width)
+        _move_steps(op, begin, end, done, piece, action, False, part, parts)
+        if pads:
+            last_run = chain.first_step + end == length_of(chain.lane, 0)
+            until = chain.lane.call.steps - chain.first_step if last_run else end
+            _move_steps(op, begin, until, done, piece, CLEAR, True, part, parts)
+        done += piece
 
 
 class Shift(Struct):

@@ -4,7 +4,7 @@ These objects exist only while a kernel is compiled. Their operators emit instru
 Python's own loops and conditions act as the template language.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +47,9 @@ class Emitter:
         first = self.builder.insert_element(self.vector_of(scalar.type)(None), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, self.integers(None))
 
+    def real(self, integer: "Word") -> "Vec":
+        return Vec(self, self.broadcast(self.builder.sitofp(integer.value, F32)))
+
     def first_lanes(self, count: "Word") -> "Mask":
         """The lanes below `count`, which may be any number that fits 32 bits."""
         limit = self.broadcast(self.builder.trunc(count.value, I32))
@@ -55,9 +58,38 @@ class Emitter:
 
     def range(self, start: "Word | int", stop: "Word | int") -> Iterator["Word"]:
         """A loop at run time: the body of `for` is emitted once."""
-        first, last = self.word(start).value, self.word(stop).value
-        with cgutils.for_range(self.builder, last, start=first) as loop:
-            yield Word(self, loop.index)
+        builder, first, last = self.builder, self.word(start).value, self.word(stop).value
+        before = builder.block
+        body, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
+        builder.cbranch(builder.icmp_signed("<", first, last), body, after)
+        builder.position_at_end(body)
+        index = builder.phi(I64)
+        index.add_incoming(first, before)
+        yield Word(self, index)
+        following = builder.add(index, I64(1), flags=["nsw"])
+        index.add_incoming(following, builder.block)
+        latch = builder.cbranch(builder.icmp_signed("<", following, last), body, after)
+        latch.set_metadata("llvm.loop", self._as_written())
+        builder.position_at_end(after)
+
+    def _as_written(self) -> Any:
+        """Loop metadata against unrolling, which would spill registers that are all spoken for."""
+        module = self.builder.module
+        hint = module.add_metadata(["llvm.loop.unroll.disable"])
+        node = ir.values.MDValue(module, [hint], name=str(len(module.metadata)))
+        node.operands = (node, hint)  # LLVM wants it to start with itself
+        return node
+
+    def cases(self, word: "Word", values: Iterable[int]) -> Iterator[int]:
+        """A switch at run time: the body of `for` is emitted once for each value."""
+        after = self.builder.append_basic_block("after")
+        switch = self.builder.switch(word.value, after)
+        for value in values:
+            self.builder.position_at_end(self.builder.append_basic_block("case"))
+            switch.add_case(I64(value), self.builder.block)
+            yield value
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
 
     def when(self, word: "Word") -> AbstractContextManager[Any]:
         """A block that runs if `word` is not zero."""
