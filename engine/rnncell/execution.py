@@ -57,7 +57,7 @@ def in_slots(program: Program, named: Mapping[str, Any]) -> Arrays:
 
 def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -> None:
     """`extent` is the number of steps that the sequences have room for."""
-    while status := runner.execute.compile()(arrays, steps, extent, batch):
+    while status := runner.execute.run(arrays, steps, extent, batch):
         if status == state.NEEDS_WORKERS:
             TEAM.hire(program.schedule.threads)
         elif status == state.BAD_LENGTH:

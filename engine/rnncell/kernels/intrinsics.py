@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from rnncell.kernels.cpu import TARGET
@@ -69,9 +69,12 @@ def _expand(_: Any, name: Any, *args: Any) -> Any:
 @emitted
 def call(emit: Emitter, address: Word, *words: Word) -> None:
     """Call the `Kernel` at an address."""
-    function = ir.FunctionType(ir.VoidType(), [I64] * len(words))
-    callee = emit.builder.inttoptr(address.value, function.as_pointer())
-    emit.builder.call(callee, [word.value for word in words])
+    builder, convention = emit.builder, cpu_target.target_context.call_conv
+    arguments = (types.int64,) * len(words)
+    function = convention.get_function_type(types.none, arguments)
+    callee = builder.inttoptr(address.value, function.as_pointer())
+    unread = [cgutils.alloca_once(builder, kind.pointee) for kind in function.args[:2]]
+    builder.call(callee, [*unread, *(word.value for word in words)])  # a result and an exception
 
 
 def _struct_at(_: Any, struct: Any, address: Any) -> Any:

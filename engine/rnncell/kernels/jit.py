@@ -7,10 +7,9 @@ import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_type_hints
+from typing import Any, ClassVar, TypeVar, cast, get_type_hints
 
 import numba
-from numba import types
 from numba.core.caching import FunctionCache
 
 from rnncell.kernels.cpu import TARGET
@@ -21,7 +20,13 @@ Compiled = TypeVar("Compiled")
 
 # Callees inherit unset options from their first caller, so all are set. No fast-math: it would
 # reorder sums and hide NaN. No reference counts: kernels see addresses, not arrays.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "fastmath": False, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {
+    "_nrt": False,
+    "fastmath": False,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
 
 _log = logging.getLogger("rnncell")
 _compiling = threading.RLock()
@@ -37,8 +42,7 @@ _MARK = "__rnncell_"
 
 def inlined(function: Function) -> Function:
     """A helper that is compiled into the kernels that call it."""
-    options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(forceinline=True, **options)(function))
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
 def _compile(
@@ -71,7 +75,9 @@ class Kernel:
     forms, where inlining would make it their product.
     """
 
-    def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
+    options: ClassVar = _OPTIONS
+
+    def __init__(self, function: Callable[..., int | None], name: str | None = None) -> None:
         self.function = function
         self.name = name or function.__name__
         self._compiled: Any = None
@@ -81,34 +87,32 @@ class Kernel:
         return self._compiled is not None
 
     def compile(self) -> Any:
+        """numba's record of the compiled function."""
         if self._compiled is None:
             with _compiling:
                 self._compiled = self._compiled or _compile(self.function, self.name, self._build)
         return self._compiled
 
-    @property
+    @functools.cached_property
     def address(self) -> int:
-        return int(self.compile().address)
-
-    @property
-    def _arguments(self) -> list[types.Type]:
-        hints = get_type_hints(self.function)
-        return [numba_type(hint) for name, hint in hints.items() if name != "return"]
+        """Under numba's own calling convention: its C wrapper doubles the cost of a call."""
+        compiled = self.compile()
+        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
     def _build(self, cache: bool) -> Any:
-        options = {"cache": cache, "forceinline": True, **_OPTIONS}  # into its C wrapper
-        return numba.cfunc(types.void(*self._arguments), **options)(self.function)
+        hints = get_type_hints(self.function, include_extras=True)
+        arguments = tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
+        dispatcher = numba.njit(cache=cache, **self.options)(self.function)
+        dispatcher.compile(arguments)
+        return dispatcher.overloads[arguments]
 
 
 class Entry(Kernel):
-    """A kernel that Python calls. `compile()` gives a function that runs without the GIL."""
+    """A kernel that Python calls."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: types.Type) -> None:
-        super().__init__(function)
-        self._signature = arguments
+    options: ClassVar = {**_OPTIONS, "nogil": True, "no_cpython_wrapper": False}
 
-    def _build(self, cache: bool) -> Any:
-        options = {"nogil": True, "cache": cache, "no_cfunc_wrapper": True, **_OPTIONS}
-        self._dispatcher = numba.njit(**options)(self.function)
-        # The entry point itself: the dispatcher would type the arguments on every call.
-        return self._dispatcher.compile(self._signature)
+    @functools.cached_property
+    def run(self) -> Callable[..., int]:
+        """The entry point itself: a dispatcher would type the arguments on every call."""
+        return cast(Callable[..., int], self.compile().entry_point)

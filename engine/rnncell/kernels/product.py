@@ -107,12 +107,13 @@ def emit_any_tile(
 ) -> None:
     """Call the tile of this shape, through a table."""
     builder, cpu = emit.builder, emit.cpu
-    functions = [
-        tile_function(emit, arithmetic, height, width)
-        for height in range(1, cpu.tile_rows + 1)
-        for width in range(1, 1 + (WIDE if height == 1 else cpu.panel))
-    ]
-    table = cgutils.global_constant(builder, "tiles", ir.Constant.literal_array(functions))
+    if (table := builder.module.globals.get("tiles")) is None:
+        functions = [
+            tile_function(emit, arithmetic, height, width)
+            for height in range(1, cpu.tile_rows + 1)
+            for width in range(1, 1 + (WIDE if height == 1 else cpu.panel))
+        ]
+        table = cgutils.global_constant(builder, "tiles", ir.Constant.literal_array(functions))
     wide = rows.equals(1) * (WIDE - cpu.panel)
     index = (rows - 1) * cpu.panel + vectors - wide + (WIDE - cpu.panel - 1)
     builder.call(builder.load(builder.gep(table, [I64(0), index.value])), [w.value for w in tile])
@@ -140,6 +141,27 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
         """out[rows, vectors] = start + a @ panels. If `turned`, the last panel comes first."""
         panel_stride = head + lines * line
         span = WIDE if rows == 1 else PANEL
+        if 0 < rows <= _TILE_ROWS and vectors <= span and lines <= DEPTH_BLOCK:
+            # One tile does it, in less time than it takes to set up the loops.
+            expand(
+                tile,
+                rows,
+                vectors,
+                a,
+                a_stride,
+                a_step,
+                panels,
+                panel_stride,
+                0,
+                lines,
+                start,
+                start_stride,
+                out,
+                out_stride,
+                a,
+                0,
+            )
+            return
         spans = (vectors + WIDE - 1) // WIDE if rows == 1 else (vectors + PANEL - 1) // PANEL
         tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
         # Each tile fetches its part of the weights that come next, so no tile waits for memory.

@@ -10,6 +10,7 @@ from rnncell.kernels.team import share
 # The step whose rows a phase multiplies, counted from its own; or all of the run's at once.
 EARLIER, SAME, LATER, WHOLE_RUN = -1, 0, 1, 2
 
+EVERY_STEP = -2
 _GROUP_VECTORS = 256  # sums that are still in L1 when the pointwise kernel comes for them
 
 
@@ -52,55 +53,57 @@ class Recurrence(Struct):
 
 
 @Kernel
-def run_phase(phase: Phase, step: int, part: int, parts: int) -> None:
-    chain = phase.chain
-    starts = chain.starts
-    if phase.timing == WHOLE_RUN:
-        row, rows = 0, chain.rows * phase.fan
-        if phase.by_rows:
-            row, last = portion(rows, part, parts)
-            rows = last - row
-        source_row = out_row = before = row
-        product_rows, turned = rows, 0
-    else:
-        row, before = starts[step + 1], starts[max(step, 0)]
-        rows = product_rows = starts[step + 2] - row
-        source_row, out_row = starts[step + 1 + phase.timing], 0
-        if phase.timing == LATER:
-            product_rows = starts[step + 3] - source_row
-            if step < 0:
-                rows = 0
-        # Turn round at each step, to begin with the weights that are still in the cache.
-        turned = (chain.first_step + step) & 1
-
-    first, last = 0, phase.blocks
-    shift = phase.bundle_shift
+def run_phase(phase: Phase, steps: int, part: int, parts: int) -> None:
+    """`steps` is one step, or EVERY_STEP. A small step takes less time than reading the fields."""
+    chain, timing, gates = phase.chain, phase.timing, phase.gates
+    first, last, least_shift = 0, phase.blocks, phase.bundle_shift
     if parts > 1 and not phase.by_rows:
-        first, last = portion(((last - 1) >> shift) + 1, part, parts)
-        first, last = first << shift, min(last << shift, phase.blocks)
+        first, last = portion(((last - 1) >> least_shift) + 1, part, parts)
+        first, last = first << least_shift, min(last << least_shift, phase.blocks)
         if first >= last:
             return
+    source, source_stride = row_address(phase.source, chain, 0), phase.source.stride
+    out, out_stride = row_address(phase.out, chain, 0), phase.out.stride
+    converted = phase.converted.address + part * phase.converted.advance
+    product, convert, pointwise = phase.product, phase.convert, phase.pointwise
+    starts, first_step, first_row = chain.starts, chain.first_step, chain.first_row
 
-    a, a_stride = row_address(phase.source, chain, source_row), phase.source.stride
-    if phase.convert:
-        converted = phase.converted
-        target = converted.address + part * converted.advance
-        call(phase.convert, a, a_stride, target, converted.stride, product_rows, phase.depth)
-        a, a_stride = target, converted.stride
+    step, stop, direction = steps, steps + 1, 1
+    if steps == EVERY_STEP:
+        step, stop, direction = (chain.steps - 1, -2, -1) if chain.backward else (0, chain.steps, 1)
+    while step != stop:
+        if timing == WHOLE_RUN:
+            row, rows = 0, chain.rows * phase.fan
+            if phase.by_rows:
+                row, end = portion(rows, part, parts)
+                rows = end - row
+            source_row = out_row = before = row
+            product_rows, turned = rows, 0
+        else:
+            row, before = starts[step + 1], starts[max(step, 0)]
+            rows = product_rows = starts[step + 2] - row
+            source_row, out_row = starts[step + 1 + timing], 0
+            if timing == LATER:
+                rows, product_rows = rows if step >= 0 else 0, starts[step + 3] - source_row
+            # Turn round at each step, to begin with the weights that are still in the cache.
+            turned = (first_step + step) & 1
 
-    gates, out = phase.gates, row_address(phase.out, chain, out_row)
-    size, groups = last - first, 1
-    if phase.pointwise and rows * gates * size > _GROUP_VECTORS:
-        while (rows * gates) << (shift + 1) <= _GROUP_VECTORS:
-            shift += 1
-        size, groups = 1 << shift, ((size - 1) >> shift) + 1
-    for index in range(groups):
-        block = first + (groups - 1 - index if turned else index) * size
-        end = min(block + size, last)
-        vector = block * gates
-        if product_rows:
+        a, a_stride = source + source_row * source_stride, source_stride
+        if convert:
+            call(convert, a, a_stride, converted, phase.converted.stride, product_rows, phase.depth)
+            a, a_stride = converted, phase.converted.stride
+
+        block, size, left = first, last - first, 1
+        if pointwise and rows * gates * size > _GROUP_VECTORS:
+            shift = least_shift
+            while (rows * gates) << (shift + 1) <= _GROUP_VECTORS:
+                shift += 1
+            size, left = 1 << shift, ((size - 1) >> shift) + 1
+            block += (left - 1) * size * turned
+        while left:
+            end, vector = min(block + size, last), block * gates
             call(
-                phase.product,
+                product,
                 a,
                 a_stride,
                 4,
@@ -110,12 +113,14 @@ def run_phase(phase: Phase, step: int, part: int, parts: int) -> None:
                 (end - block) * gates,
                 phase.start + vector * VECTOR_BYTES,
                 0,
-                out + vector * VECTOR_BYTES,
-                phase.out.stride,
+                out + out_row * out_stride + vector * VECTOR_BYTES,
+                out_stride,
                 turned,
             )
-        if phase.pointwise:
-            call(phase.pointwise, phase.operands, chain.first_row, row, before, rows, block, end)
+            if pointwise:
+                call(pointwise, phase.operands, first_row, row, before, rows, block, end)
+            block, left = block - size if turned else block + size, left - 1
+        step += direction
 
 
 @Kernel
@@ -127,6 +132,10 @@ def run_recurrence(op: Recurrence, _: int, part: int, parts: int) -> None:
     """
     chain, phases = op.chain, op.phases
     team, threads, starts = chain.lane.call.team, chain.threads, chain.starts
+    work = struct_at(Phase, phases[0]).work
+    if not phases[1] and shares_of(starts[2] - starts[1], work, threads) == 1:
+        call(op.task, phases[0], EVERY_STEP, 0, 1)
+        return
     for index in range(chain.steps + chain.backward):
         step = chain.steps - 1 - index if chain.backward else index
         rows = starts[step + 2] - starts[step + 1]

@@ -1,13 +1,7 @@
 """The one crossing: from Python's arrays to a program's lanes, chains and ops."""
 
-from typing import Any
-
-from numba import types
-from numba.core import cgutils
-from numba.extending import NativeValue, models, register_model, unbox
-
 from rnncell.kernels import system
-from rnncell.kernels.cpu import TARGET
+from rnncell.kernels.arrays import Addresses
 from rnncell.kernels.intrinsics import struct_at, words_at
 from rnncell.kernels.jit import Entry, Kernel, inlined
 from rnncell.kernels.state import (
@@ -24,7 +18,6 @@ from rnncell.kernels.state import (
 )
 from rnncell.kernels.structs import Struct
 from rnncell.kernels.team import disband, enlist, hired, share
-from rnncell.kernels.vector import I64, Emitter, Word
 
 # The first slots of a call's tensors. The rest are for programs to assign.
 PROGRAM_SLOT, TEAM_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)
@@ -153,7 +146,8 @@ def _sort_rows(keys: list[int], lengths: list[int], batch: int, steps: int) -> b
     return True
 
 
-def _execute(addresses: int, steps: int, extent: int, batch: int) -> int:
+@Entry
+def execute(addresses: Addresses, steps: int, extent: int, batch: int) -> int:
     tensors = words_at(addresses)
     job = struct_at(Call, tensors[SCRATCH_SLOT])
     job.program, job.tensors, job.team = tensors[PROGRAM_SLOT], addresses, tensors[TEAM_SLOT]
@@ -187,30 +181,3 @@ def _execute(addresses: int, steps: int, extent: int, batch: int) -> int:
     if workers:
         disband(job.team, workers)
     return job.status
-
-
-class _Addresses(types.Integer):
-    """A tuple of numpy arrays and Nones, seen as the address of their data pointers and zeros."""
-
-    def __init__(self) -> None:
-        super().__init__("addresses", bitwidth=64, signed=True)
-
-
-def _unbox(_: Any, arrays: Any, c: Any) -> Any:
-    # numba's own unboxing takes longer than a small step. This is numpy's PyArray_DATA.
-    builder, count = c.builder, c.pyapi.tuple_size(arrays)
-    emit, addresses = Emitter(builder, TARGET), builder.alloca(I64, size=count)
-    with cgutils.for_range(builder, count) as loop:
-        array = emit.call("PyTuple_GetItem", arrays.type, arrays, loop.index)
-        slot = builder.gep(addresses, [loop.index])
-        builder.store(I64(0), slot)
-        with builder.if_then(builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
-            data = Word(emit, builder.ptrtoint(array, I64)).pointer + object.__basicsize__
-            builder.store(data.word().value, slot)
-    return NativeValue(builder.ptrtoint(addresses, I64))
-
-
-register_model(_Addresses)(models.IntegerModel)
-unbox(_Addresses)(_unbox)
-
-execute = Entry(_execute, _Addresses(), types.int64, types.int64, types.int64)

@@ -83,6 +83,12 @@ def length_of(lane: Lane, row: int) -> int:
 
 
 @inlined
+def number_of(lane: Lane, row: int) -> int:
+    """Where the caller has this row in the batch."""
+    return ROW_MASK - (lane.keys[row * lane.pitch] & ROW_MASK)
+
+
+@inlined
 def portion(count: int, part: int, parts: int) -> tuple[int, int]:
     if parts == 1:
         return 0, count

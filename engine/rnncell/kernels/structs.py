@@ -6,7 +6,7 @@ struct, or a pointer to an array of words (`list[int]`).
 
 import functools
 from dataclasses import dataclass
-from typing import Any, dataclass_transform, get_origin, get_type_hints
+from typing import Annotated, Any, dataclass_transform, get_origin, get_type_hints
 
 from llvmlite import ir
 from numba import types
@@ -38,6 +38,8 @@ class StructPointer(types.Type):
 @functools.cache
 def numba_type(annotation: Any) -> types.Type:
     """The type under which compiled code sees a field or an argument."""
+    if get_origin(annotation) is Annotated:
+        return annotation.__metadata__[0]  # type: ignore[no-any-return]
     if isinstance(annotation, StructClass):
         fields = {name: numba_type(hint) for name, hint in get_type_hints(annotation).items()}
         return StructPointer(annotation.__name__, fields)

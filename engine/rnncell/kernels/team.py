@@ -11,7 +11,6 @@ import os
 import threading
 
 import numpy as np
-from numba import types
 
 from rnncell.kernels import system
 from rnncell.kernels.intrinsics import call, words_at
@@ -88,7 +87,8 @@ def share(team: int, threads: int, task: int, op: int, index: int, parts: int) -
                 system.give_way()  # the worker may be waiting for this very core
 
 
-def _serve(address: int) -> None:
+@Entry
+def serve(address: int) -> None:
     system.set_float_mode(system.KERNEL_FLOAT_MODE)
     box = words_at(address)
     needed = offered = rested = system.nanoseconds()
@@ -125,16 +125,13 @@ def _serve(address: int) -> None:
                 offered = rested = system.nanoseconds()
 
 
-def _dismiss(address: int) -> None:
+@Entry
+def dismiss(address: int) -> None:
     while not system.exchange(address, _IDLE, _DISMISSED):
         system.give_way()
     words_at(address)[_WANTED] = 1
     if system.exchange(address + 8 * _ASLEEP, 1, 0):
         system.signal(words_at(address)[_LOCK])
-
-
-serve = Entry(_serve, types.int64)
-dismiss = Entry(_dismiss, types.int64)
 
 
 class Team:
@@ -161,7 +158,7 @@ class Team:
                 box[_LOCK] = lock = allocate()
                 ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
                 name, args = f"rnncell-{worker}", (box.ctypes.data,)
-                thread = threading.Thread(None, serve.compile(), name, args, daemon=True)
+                thread = threading.Thread(None, serve.run, name, args, daemon=True)
                 thread.start()
                 self._threads.append(thread)
                 self._boxes[0, _WORKERS] = worker
@@ -169,7 +166,7 @@ class Team:
     def _dismiss_all(self) -> None:
         """No worker may be running compiled code when the interpreter frees it."""
         for worker, thread in enumerate(self._threads, 1):
-            dismiss.compile()(self._boxes[worker].ctypes.data)
+            dismiss.run(self._boxes[worker].ctypes.data)
             thread.join()
 
 

@@ -6,7 +6,16 @@ The other ops see only sorted, padded rows: formats, lengths and directions end 
 from rnncell.kernels.cpu import LANES
 from rnncell.kernels.jit import Kernel, inlined
 from rnncell.kernels.moving import ADD, CLEAR, COPY, FILL, copy_vectors, move
-from rnncell.kernels.state import ROW_BITS, ROW_MASK, Chain, Rows, length_of, portion, row_address
+from rnncell.kernels.state import (
+    ROW_BITS,
+    ROW_MASK,
+    Chain,
+    Rows,
+    length_of,
+    number_of,
+    portion,
+    row_address,
+)
 from rnncell.kernels.structs import Struct
 
 # A tensor's format. A private one belongs to the lane, and has its rows in the lane's order.
@@ -81,6 +90,15 @@ def _move_steps(
     origin += chain.first_step * time_stride - length_stride
 
     steps = chain.steps
+    if selection == EACH and not pads and highest - lowest < steps and block_n == 1:
+        for row in range(lowest, highest):  # the longer loop goes inside
+            length, n = length_of(lane, row), row if layout == PRIVATE else number_of(lane, row)
+            there = origin + length * length_stride + n * row_bytes
+            for step in range(min(steps, length - chain.first_step)):
+                near = rows + (starts[step + 1] + row) * stride
+                move(near if reads else there, there if reads else near, piece, action)
+                there += time_stride
+        return
     for step in range(begin, end):
         here = starts[min(step, steps) + 1]
         first, last = 0, starts[min(step, steps) + 2] - here
