@@ -14,6 +14,7 @@ from rnncell.errors import (
 )
 from rnncell.exchange import Quantization, Quantized
 from rnncell.layout import Layout
+from rnncell.loading import Report, inspect, load
 from rnncell.planning.memory import Region
 from rnncell.results import Gradients, Result
 from rnncell.threads import available_cpus, get_num_threads, set_num_threads
@@ -31,13 +32,16 @@ __all__ = [
     "Quantization",
     "Quantized",
     "Region",
+    "Report",
     "Result",
     "StateError",
     "TensorError",
     "UnsupportedError",
     "available_cpus",
     "get_num_threads",
+    "inspect",
     "is_compiled",
+    "load",
     "precompile",
     "set_num_threads",
 ]

@@ -1,0 +1,62 @@
+"""Tell a file's format from its contents, and open it with that format's reader."""
+
+import importlib
+import importlib.util
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from rnncell.errors import ModelFileError, UnsupportedError
+from rnncell.importers.source import Source
+
+
+class Format(NamedTuple):
+    name: str
+    module: str  # imported on demand, as it imports `library`
+    reader: str = "read"
+    library: str = "numpy"
+    extra: str = ""
+
+
+_SAFETENSORS = Format("safetensors", "tensor_files", "read_safetensors")
+_NPZ = Format("npz", "tensor_files", "read_npz")
+_PYTORCH = Format("PyTorch", "pytorch", library="torch", extra="torch")
+_ONNX = Format("ONNX", "onnx", library="onnx", extra="onnx")
+_KERAS = Format("Keras", "keras", "read_archive", library="h5py", extra="keras")
+_HDF5 = Format("Keras", "keras", "read_hdf5", library="h5py", extra="keras")
+
+
+def open_source(path: Path) -> Source:
+    format = _recognize(path)
+    if importlib.util.find_spec(format.library) is None:
+        raise UnsupportedError(
+            f"reading {format.name} files needs {format.library}: "
+            f"pip install 'rnnserve[{format.extra}]'"
+        )
+    module = importlib.import_module(f"rnncell.importers.{format.module}")
+    source: Source = getattr(module, format.reader)(path)
+    return source
+
+
+def _recognize(path: Path) -> Format:
+    with path.open("rb") as file:
+        head = file.read(48)
+    if head[4:9] == b"\0\0\0\0{":  # a 64-bit length, then JSON
+        return _SAFETENSORS
+    if head.startswith(b"\x89HDF"):
+        return _HDF5
+    if head.startswith(b"\x80"):  # a pickle
+        return _PYTORCH
+    if head.startswith(b"\x08"):  # protobuf's field 1, ir_version
+        return _ONNX
+    if head.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            members = archive.namelist()
+        if "config.json" in members:
+            return _KERAS
+        if any(member.endswith("/data.pkl") for member in members):
+            return _PYTORCH
+        if all(member.endswith(".npy") for member in members):
+            return _NPZ
+    found = f"a file that begins {head!r}" if head else "an empty file"
+    raise ModelFileError(f"expected safetensors, npz, PyTorch, ONNX or Keras, got {found}")

@@ -1,0 +1,94 @@
+"""The whole graph as a cell: which input is which, and which of x's axes is time."""
+
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+
+from rnncell.errors import ModelFileError
+from rnncell.importers.onnx import recurrent
+from rnncell.importers.onnx.fusions import fused
+from rnncell.importers.onnx.graph import Graph, Node, needed
+from rnncell.importers.onnx.trace import Inputs, Trace
+from rnncell.importers.source import Draft, listed
+
+# Steps and batch, where the graph leaves them open. A fixed index that happens to be the last
+# step at one size is not at the other.
+_PROBES = ((5, 3), (7, 2))
+
+
+def draft_model(graph: Graph) -> Draft:
+    nodes = fused(graph)
+    inputs = _sort_inputs(graph, nodes)
+    refusals = []
+    for axes in _readings(graph, nodes, inputs):
+        sizes = dict(zip(axes, inputs.x.dims, strict=False))
+        probes = [(sizes.get("t", 1) or t, sizes.get("n", 1) or n) for t, n in _PROBES]
+        drafts = []
+        try:
+            for steps, batch in dict.fromkeys(probes):
+                trace = Trace(graph, inputs, axes, steps, batch)
+                drafts.append(trace.run(nodes))
+        except ModelFileError as refusal:
+            refusals.append(((len(drafts), trace.axes_fit, trace.progress), refusal))
+            continue
+        if not _alike(drafts[0], drafts[-1]):
+            raise ModelFileError("what the graph computes depends on the size of its input")
+        return drafts[0]
+    raise max(refusals, key=lambda each: each[0])[1]  # of the reading that came furthest
+
+
+def _sort_inputs(graph: Graph, nodes: list[Node]) -> Inputs:
+    first = next((node for node in nodes if node.op in recurrent.OPERATORS), None)
+    if first is None:
+        counts = Counter(node.op for node in nodes).most_common(6)
+        raise ModelFileError(
+            "the graph has no recurrent node (LSTM, GRU or RNN). If it has a recurrence, that is "
+            f"unrolled into other operators ({', '.join(f'{n} {op}' for op, n in counts)}); "
+            "load the weights or the model that it was exported from"
+        )
+    used = {name for node in nodes for name in node.inputs}
+    inputs = [each for each in graph.inputs if each.name in used]
+    leading = needed(nodes, first.inputs[:1], shapes_count=False)
+    feeding = {first.inputs[0], *(name for node in leading for name in node.inputs)}
+    sources = [each for each in inputs if each.name in feeding]
+    if len(sources) > 1:  # packing sorts x by the lengths
+        sources = [each for each in sources if not (each.is_integer and len(each.dims) == 1)]
+    if len(sources) != 1:
+        names = listed(each.name for each in sources) or "none"
+        raise ModelFileError(f"{first} must be fed by one of the graph's inputs, got {names}")
+    others = [each for each in inputs if each is not sources[0]]
+    integers = [each for each in others if each.is_integer]
+    if len(integers) > 1 or any(len(each.dims) != 1 for each in integers):
+        names = listed(each.name for each in integers)
+        raise ModelFileError(f"a cell takes x, lengths and states, and the graph takes {names}")
+    return Inputs(sources[0], next(iter(integers), None), [e for e in others if not e.is_integer])
+
+
+def _readings(graph: Graph, nodes: list[Node], inputs: Inputs) -> list[str]:
+    """What x's first axes may be."""
+    x = inputs.x
+    readings = [
+        axes
+        for axes in ("tn", "nt", "t", "n")
+        if len(axes) <= len(x.dims) and None not in x.dims[len(axes) :]
+    ]
+    if not readings:
+        raise ModelFileError(
+            f"the input {x.name!r} must be steps and batch, then features of a stated size; "
+            f"its shape is {x.dims or 'not stated'}"
+        )
+    if x.dims[:2] == (1, 1):  # one step of one row fits either way round, so try more
+        trace = Trace(graph, inputs, "nt", *_PROBES[0])
+        with suppress(ModelFileError):
+            trace.run(nodes)
+        if trace.axes_fit:
+            readings.remove("tn")
+    return readings
+
+
+def _alike(one: Draft, other: Draft) -> bool:
+    ours, theirs = (draft.arrays | draft.layer_arrays for draft in (one, other))
+    return one.fields == other.fields and all(
+        np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours
+    )

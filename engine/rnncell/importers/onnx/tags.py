@@ -1,0 +1,122 @@
+"""Tags: numbers that stand for the elements of the tensors that the model computes.
+
+Each such tensor is a stage, and owns a run of tags: first + row * width + feature, where a row is
+step * batch + n, or n alone once time is pooled away. Transposes, reshapes and the like move tags
+as they would move values, so the tags that reach a node show which elements it really takes.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnncell.errors import ModelFileError
+from rnncell.importers.chain import Chain
+from rnncell.importers.source import Array
+
+
+class Stage(NamedTuple):
+    first: int
+    rows: int
+    width: int
+
+    @property
+    def tags(self) -> Array:
+        return self.first + np.arange(self.rows * self.width).reshape(self.rows, self.width)
+
+
+def same_elements(tags: Array, others: Array) -> bool:
+    return tags.size == others.size and np.array_equal(np.sort(tags, None), np.sort(others, None))
+
+
+def in_order(tags: Array) -> bool:
+    """Whether axes may have been swapped, split or joined, but none was shuffled or repeated."""
+    return all((np.diff(tags, axis=axis) > 0).all() for axis in range(tags.ndim))
+
+
+class Signal:
+    """The chain of layers found so far, and the tags of what its last one gives."""
+
+    def __init__(self, steps: int, batch: int, width: int) -> None:
+        self.steps, self.batch = steps, batch
+        self.chain = Chain(width)
+        self._unused_tag = 0
+        self.stage = self._new_stage(steps * batch, width)
+        self.lengths: Array | None = None  # where the recurrent layers take them
+        self.final_states: Array | None = None  # (N, D * K) tags, while the stage is y
+
+    def new_tags(self, shape: tuple[int, ...]) -> Array:
+        """For a tensor outside the chain."""
+        return self._new_stage(1, int(np.prod(shape))).tags.reshape(shape)
+
+    def advance(self, rows: int | None = None) -> Stage:
+        """Begin the stage that the chain's new last layer gives."""
+        self.stage = self._new_stage(rows or self.stage.rows, self.chain.frame.width)
+        self.final_states = None
+        return self.stage
+
+    def place(self, tags: Array) -> tuple[Array, Array]:
+        """The row and the feature of each element of a tensor that holds the whole stage.
+
+        A tensor that holds a selection which a layer can make, gets that layer.
+        """
+        if not same_elements(tags, self.stage.tags):
+            tags = self._select(tags)
+        return np.divmod(tags - self.stage.first, self.stage.width)
+
+    def frames(self, tags: Array, axes: int = 1) -> Array:
+        """The rows of a tensor whose last `axes` axes must hold one whole frame."""
+        rows, features = (a.reshape(*tags.shape[: tags.ndim - axes], -1) for a in self.place(tags))
+        whole = features.shape[-1] == self.stage.width
+        if not whole or (features != np.arange(self.stage.width)).any() or np.ptp(rows, -1).any():
+            raise ModelFileError(
+                "it acts across steps or rows, or on rearranged features, and a layer acts on the "
+                "features of one step"
+            )
+        return rows[..., 0]
+
+    def tags_of(self, rows: Array) -> Array:
+        return self.stage.tags[rows]
+
+    def _new_stage(self, rows: int, width: int) -> Stage:
+        stage = Stage(self._unused_tag, rows, width)
+        self._unused_tag += rows * width
+        return stage
+
+    def _select(self, tags: Array) -> Array:
+        pools = ((name, chosen) for name, chosen in self._pools() if same_elements(tags, chosen))
+        if pool := next(pools, None):
+            name, chosen = pool
+            self.chain.add(name)
+        elif (chosen := self._crop(tags)) is None:
+            raise ModelFileError(self._why_not_whole(tags))
+        order = np.argsort(chosen, axis=None)
+        places = order[np.searchsorted(chosen.ravel(), tags, sorter=order)]
+        return self.advance(len(chosen)).first + places
+
+    def _pools(self) -> Iterator[tuple[str, Array]]:
+        if self.chain.parts and self.stage.rows > self.batch:
+            last = (self.steps if self.lengths is None else self.lengths) - 1
+            yield "last_step", self.tags_of(last * self.batch + np.arange(self.batch))
+            if self.final_states is not None:
+                yield "final_states", self.final_states
+
+    def _crop(self, tags: Array) -> Any:
+        """Dropping a convolution's first positions is the same as padding less before it."""
+        match self.chain.layers[-2:]:
+            case [{"type": "reflect_pad"} as pad, {"type": "conv1d", "padding": 0} as conv]:
+                channels, length = self.chain.frame
+                dropped = length - tags.size // (self.stage.rows * channels)
+                kept = self.stage.tags.reshape(-1, channels, length)[..., dropped:]
+                if 0 < dropped * conv["stride"] <= pad["left"] and same_elements(tags, kept):
+                    pad["left"] -= dropped * conv["stride"]
+                    return kept.reshape(self.stage.rows, -1)
+        return None
+
+    def _why_not_whole(self, tags: Array) -> str:
+        if np.isin(tags, self.stage.tags).all():
+            return (
+                "it takes some of the steps or features, and a layer takes them all, each row's "
+                "last valid step, or the top layer's final h"
+            )
+        return "the graph branches here, or mixes in a state or another input; a cell is a chain"

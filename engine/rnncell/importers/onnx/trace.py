@@ -1,0 +1,227 @@
+"""One run of a graph on tags, at fixed sizes, which ends in the draft of a cell or a refusal."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from rnncell.errors import ModelFileError
+from rnncell.importers.onnx import recurrent
+from rnncell.importers.onnx.graph import Graph, Input, Node, is_integer
+from rnncell.importers.onnx.layers import LAYERS, Call, embedding
+from rnncell.importers.onnx.tags import Signal, in_order, same_elements
+from rnncell.importers.source import Array, Arrays, Draft
+
+# Operators that move the elements of their first input (Concat: of all) and change none.
+_MOVES = {
+    *("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile"),
+    *("Slice", "Split", "Concat", "Gather", "GatherElements", "GatherND"),
+}
+# What exporters do with sizes and lengths. Min, Less and their kin are left out: they could make
+# the graph act differently at other sizes than those tried.
+_ON_SIZES = _MOVES | {
+    *("Cast", "CastLike", "Add", "Sub", "Mul", "Div", "ReduceProd", "Equal", "Not", "Where"),
+    *("ConstantOfShape", "Range", "TopK", "ScatterElements", "ScatterND", "Shape", "Size"),
+}
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_TO_THE_END = 10**6  # a slice's bound from here up means "all"
+
+
+class Inputs(NamedTuple):
+    x: Input
+    lengths: Input | None
+    states: list[Input]
+
+
+class Trace:
+    """`axes` says what x's first axes are: "tn", "nt", "t" or "n". The rest are its features."""
+
+    def __init__(self, graph: Graph, inputs: Inputs, axes: str, steps: int, batch: int) -> None:
+        self._graph, self._axes, self._inputs = graph, axes, inputs
+        features = [size or 0 for size in inputs.x.dims[len(axes) :]]
+        self._signal = Signal(steps, batch, int(np.prod(features)))
+        x = self._signal.stage.tags.reshape(steps, batch, -1)
+        x = x.swapaxes(0, 1) if axes == "nt" else x
+        shape = [{"t": steps, "n": batch}[axis] for axis in axes] + features
+        self._tagged: Arrays = {inputs.x.name: x.reshape(shape)}
+        self._known = dict(graph.constants)
+        self._free_states = np.empty(0, int)
+        for state in inputs.states:
+            tags = self._signal.new_tags(tuple(size or batch for size in state.dims))
+            self._tagged[state.name] = tags
+            self._free_states = np.append(self._free_states, tags)
+        self._lengths = np.roll(steps - np.arange(batch) % steps, 1)  # ragged and unsorted
+        if inputs.lengths:
+            self._known[inputs.lengths.name] = self._lengths
+        self._final_states = np.empty(0, int)
+        self._y = np.empty(0, int)
+        self._cast_to_ids = False
+        self.progress = 0  # nodes run
+        self.axes_fit = False  # whether the first recurrent node took steps for steps
+
+    def run(self, nodes: Sequence[Node]) -> Draft:
+        self._run(nodes)
+        self._check_outputs()
+        chain = self._signal.chain
+        if self._cast_to_ids and [layer["type"] for layer in chain.before[:1]] != ["embedding"]:
+            raise ModelFileError("it casts its input to integers, and has no embedding")
+        if self._inputs.lengths and self._signal.lengths is None:
+            raise ModelFileError(
+                f"its recurrent nodes do not take the input {self._inputs.lengths.name!r} as "
+                "sequence_lens, and a cell has no other use for it"
+            )
+        return chain.draft(batch_first=self._axes == "nt")
+
+    def _run(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self.progress += 1
+            try:
+                self._step(Call(node, self._graph.opset, self._signal, self._tagged, self._known))
+            except ModelFileError as error:
+                raise ModelFileError(f"{node}: {error}") from None
+            except (ValueError, IndexError, TypeError, RuntimeError) as error:
+                raise ModelFileError(f"{node} does not fit its inputs: {error!s:.300}") from error
+
+    def _step(self, call: Call) -> None:
+        node = call.node
+        tagged = [name in self._tagged for name in node.inputs]
+        if node.op == "If":
+            self._if(call)
+        elif node.op in ("Shape", "Size") or (node.op == "CastLike" and not tagged[0]):
+            stand_ins = {n: self._tagged[n].astype("f4") for n in node.inputs if n in self._tagged}
+            self._known |= self._graph.evaluate(node, self._known | stand_ins)
+        elif not any(tagged) and node.op in _ON_SIZES:
+            self._known |= self._graph.evaluate(node, self._known)
+        elif node.op == "Gather" and tagged[1]:
+            self._tagged[node.outputs[0]] = embedding(call)
+        elif node.op in _MOVES:
+            self._move(call)
+        elif node.op in ("Cast", "Dropout"):
+            self._tagged[node.outputs[0]] = self._unchanged(call)
+        elif node.op in recurrent.OPERATORS:
+            self._recur(call)
+        elif node.op in LAYERS:
+            self._tagged[node.outputs[0]] = LAYERS[node.op](call)
+        else:
+            raise ModelFileError("a cell has no layer that does this")
+
+    def _if(self, call: Call) -> None:
+        """Exporters ask whether an axis has size 1 before they squeeze it."""
+        branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
+        nodes = self._graph.folded(branch)
+        self._known |= self._graph.constants
+        self._run(nodes)
+        for name, result in zip(call.node.outputs, branch.output, strict=True):
+            values = self._tagged if result.name in self._tagged else self._known
+            values[name] = values[result.name]
+
+    def _move(self, call: Call) -> None:
+        node = call.node
+        moved = len(node.inputs) if node.op == "Concat" else 1
+        values = {
+            name: call.tags(index) if index < moved else call.constant(index)
+            for index, name in enumerate(node.inputs)
+            if name
+        }
+        if node.op == "Slice" and None in self._inputs.x.dims:
+            _check_slice(call)
+        self._tagged |= self._graph.evaluate(node, values)
+
+    def _unchanged(self, call: Call) -> Array:
+        chain = self._signal.chain
+        if call.node.op == "Dropout" and call.optional(2):
+            raise ModelFileError("it is in training mode")
+        if call.node.op == "Cast" and call.attribute("to") not in _FLOATS:
+            is_first = not chain.before and not chain.parts
+            if not is_integer(call.attribute("to")) or not (is_first or chain.ends_in("argmax")):
+                raise ModelFileError("a cell computes in floating point")
+            self._cast_to_ids |= is_first
+        return call.tags()
+
+    def _recur(self, call: Call) -> None:
+        signal, node = self._signal, call.node
+        names = recurrent.named_inputs(node)
+        batch_first = bool(call.attribute("layout"))
+        rows = signal.frames(call.tags())
+        rows = rows.T if batch_first else rows
+        order = rows[0]  # packed sequences come sorted by length
+        steps = np.arange(signal.steps)[:, None] * signal.batch
+        if rows.shape != (signal.steps, signal.batch) or (rows != steps + order).any():
+            raise ModelFileError("it does not take the input's steps in their order")
+        self.axes_fit = True
+        self._take_lengths(call.optional(4), order)
+        for role in ("initial_h", "initial_c"):
+            if role in names:
+                self._take_state(role, names[role], 0 if batch_first else 1, order)
+
+        part = recurrent.draft(node, self._known)
+        signal.chain.add_recurrent(node.name, part)
+        size = part.fields["hidden_size"]
+        self._y = signal.advance().tags
+        y = self._y.reshape(signal.steps, signal.batch, -1, size)
+        h = y[self._lengths - 1 if signal.lengths is not None else -1, np.arange(signal.batch)]
+        if part.fields["direction"] != "forward":
+            h[:, -1] = y[0, :, -1]
+        signal.final_states = h.reshape(signal.batch, -1)
+        c = signal.new_tags(h.shape)
+        self._final_states = np.append(self._final_states, [h, c])
+        results = [y[:, order].swapaxes(0, 1), h[order], c[order]]  # as under layout 1
+        if not batch_first:
+            results = [np.moveaxis(each, 0, -2) for each in results]
+        self._tagged |= {n: tags for n, tags in zip(node.outputs, results, strict=False) if n}
+
+    def _take_lengths(self, lengths: Array | None, order: Array) -> None:
+        signal = self._signal
+        is_ragged = bool(self._inputs.lengths) and lengths is not None
+        expected = self._lengths[order] if is_ragged else signal.steps
+        if lengths is not None and (lengths != expected).any():
+            raise ModelFileError("its sequence_lens are not an input of the graph")
+        if signal.chain.parts and is_ragged != (signal.lengths is not None):
+            raise ModelFileError("some recurrent nodes take sequence_lens and some do not")
+        signal.lengths = self._lengths if is_ragged else None
+
+    def _take_state(self, role: str, name: str, batch_axis: int, order: Array) -> None:
+        if name in self._known:
+            if self._known[name].any():
+                raise ModelFileError(
+                    f"its {role} is a constant other than zero, and a cell starts from zero or "
+                    "from the state that it is given"
+                )
+            return
+        tags = self._tagged[name].take(np.argsort(order), batch_axis)
+        if not np.isin(tags, self._free_states).all() or not in_order(tags):
+            raise ModelFileError(f"its {role} is neither zero nor its own part of an input")
+        self._free_states = np.setdiff1d(self._free_states, tags)
+
+    def _check_outputs(self) -> None:
+        """One output may be `out`. Any others must be y or final states, which a cell gives too."""
+        signal, outputs = self._signal, self._graph.outputs
+        is_summed = signal.chain.parts[-1][1].fields["direction"] == "bidirectional_sum"
+        has_out = False
+        for name in outputs:
+            try:
+                if (tags := self._tagged.get(name)) is None:
+                    raise ModelFileError("it is nothing that a cell gives")
+                # A lone (batch, width) of final states is what the model answers with.
+                if np.isin(tags, self._final_states).all() and (outputs[1:] or tags.ndim > 2):
+                    continue
+                if is_summed or not same_elements(tags, self._y):
+                    if has_out:
+                        raise ModelFileError("a cell has one output besides y and its states")
+                    rows, features = signal.place(tags)
+                    tags, has_out = rows * signal.stage.width + features, True
+                if not in_order(tags):
+                    raise ModelFileError("its steps, rows or features are shuffled")
+            except ModelFileError as error:
+                raise ModelFileError(f"the output {name!r}: {error}") from None
+
+
+def _check_slice(call: Call) -> None:
+    """A bound past the end of an axis does nothing here, but would cut a longer input."""
+    starts, ends = (call.attribute(n) or call.constant(i) for i, n in ((1, "starts"), (2, "ends")))
+    axes = call.attribute("axes") or call.optional(3)
+    for index, bounds in enumerate(zip(starts, ends, strict=True)):
+        size = call.tags().shape[index if axes is None else axes[index]]
+        if cuts := [bound for bound in map(int, bounds) if size < abs(bound) < _TO_THE_END]:
+            raise ModelFileError(f"it cuts its input at {cuts[0]}, and a cell takes all of it")

@@ -1,0 +1,84 @@
+"""The descriptor that a user gives to `load`: any of a descriptor's fields, and two more."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from rnncell.descriptor import Descriptor
+from rnncell.errors import DescriptorError
+from rnncell.importers.source import Fields
+
+DescriptorLike = Descriptor | Mapping[str, Any] | str | os.PathLike[str]
+
+LAYER_LISTS = ("input_layers", "output_layers")
+# How a model is served, as opposed to what it computes.
+SERVING_FIELDS = frozenset(
+    {"dtype", "input_product_dtype", "activation_format", "weight_format"}
+    | {"block_n", "block_c", "block_k", "max_steps", "max_batch"}
+)
+
+
+class Request(BaseModel):
+    """The descriptor's own fields are checked later, once the file has filled in the rest."""
+
+    model_config = ConfigDict(extra="allow")
+
+    recurrent: (
+        Annotated[list[str], Field(min_length=1)]  # parts to stack, bottom first
+        | Annotated[dict[str, str], Field(min_length=1)]  # from a known name to the file's
+        | None
+    ) = None
+    mask: Literal["lengths"] | None = None
+    input_layers: list[Fields] | None = None
+    output_layers: list[Fields] | None = None
+
+    @property
+    def given(self) -> Fields:
+        """The descriptor's fields among those given."""
+        return self.model_dump(exclude={"recurrent", "mask"}, exclude_unset=True)
+
+    @property
+    def describes_model(self) -> bool:
+        return bool(self.given.keys() - SERVING_FIELDS)
+
+    def answers(self, field: str) -> bool:
+        """A descriptor that is complete by itself means its defaults too."""
+        complete = {"kind", "input_size", "hidden_size"} <= self.given.keys()
+        return field in self.model_fields_set or (complete and field in Descriptor.model_fields)
+
+
+def read_request(descriptor: DescriptorLike | None) -> Request:
+    if isinstance(descriptor, str | os.PathLike):
+        fields = _read_json(Path(descriptor))
+    elif isinstance(descriptor, Descriptor):
+        fields = descriptor.model_dump()
+    else:
+        fields = {} if descriptor is None else descriptor
+    if not isinstance(fields, Mapping):
+        raise DescriptorError(f"a descriptor must map fields to values, got {fields!r:.60}")
+    try:
+        return Request.model_validate(dict(fields))
+    except ValidationError as error:
+        raise DescriptorError.summarizing(error) from None
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise DescriptorError(f"cannot read the descriptor {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise DescriptorError(f"the descriptor {path} is not valid JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
+    fields: Fields = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"{key!r} stands twice in one object")
+        fields[key] = value
+    return fields

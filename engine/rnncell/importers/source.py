@@ -1,0 +1,41 @@
+"""What every reader hands back: a file's tensors, its recurrent parts and its whole model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Fields = dict[str, Any]
+
+
+@dataclass
+class Draft:
+    """A cell as far as a file tells: descriptor fields, and arrays under the cell's names."""
+
+    fields: Fields
+    arrays: Arrays  # of the recurrent layers
+    layer_arrays: Arrays = field(default_factory=dict)
+    recorded: bool = False  # the file states these fields; otherwise its shapes suggest them
+    questions: dict[str, str] = field(default_factory=dict)  # what to ask for each open field
+    sources: frozenset[str] = frozenset()  # the file's tensors in a part; empty for a model
+    lacks_biases: bool = False  # so b_x, if the cell turns out to have one, is zero
+
+
+@dataclass
+class Source:
+    """An opened file. Drafts are made on demand, since making one may end in a refusal."""
+
+    format: str
+    tensors: Arrays
+    parts: Mapping[str, Callable[[], Draft]]
+    model: Callable[[], Draft] | None = None  # where the file records an architecture
+    dense_is_transposed: bool | None = False  # None: the format has both orientations
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    quoted = [f"{name!r:.200}" for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
