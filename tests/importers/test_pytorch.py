@@ -1,0 +1,111 @@
+"""PyTorch's checkpoints, and what its two ONNX exporters make of common models."""
+
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rnncell
+from tests import optional
+
+torch = optional.module("torch")
+nn, F = torch.nn, torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_quiet():
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        yield
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    ("make", "descriptor"),
+    [
+        (lambda: nn.LSTM(4, 6, 2, bidirectional=True, proj_size=3), None),
+        (lambda: nn.GRU(4, 6, 2, bias=False), None),
+        (lambda: nn.RNN(4, 6, nonlinearity="relu"), {"activation": "relu"}),
+    ],
+)
+def test_a_training_checkpoint(tmp_path, make, descriptor, zipped):
+    module, x = make(), torch.randn(5, 2, 4)
+    optimizer = torch.optim.Adam(module.parameters())
+    (loss := module(x)[0].sum()).backward()
+    optimizer.step()
+    checkpoint = {"model": module.state_dict(), "optimizers": [optimizer.state_dict()]}
+    checkpoint |= {"epoch": 3, "loss": loss}
+    torch.save(checkpoint, tmp_path / "model.pt", _use_new_zipfile_serialization=zipped)
+    y = rnncell.load(tmp_path / "model.pt", descriptor=descriptor).forward(x.numpy()).y
+    assert_allclose(y, module(x)[0].detach(), atol=1e-5)
+
+
+def test_bfloat16_parameters(tmp_path):
+    module = nn.GRUCell(4, 6).bfloat16()
+    torch.save(dict(module.named_parameters()), tmp_path / "model.pt")
+    weights = rnncell.load(tmp_path / "model.pt").weights("torch")
+    assert np.array_equal(weights["weight_ih"], module.weight_ih.detach().float())
+
+
+def test_a_second_state_dict_is_not_dropped(tmp_path):
+    parts = {"rnn": nn.GRU(4, 6).state_dict(), "head": nn.Linear(6, 1).state_dict()}
+    torch.save(parts, tmp_path / "model.pt")
+    with pytest.raises(rnncell.ModelFileError, match=r"'head\.weight'"):
+        rnncell.load(tmp_path / "model.pt")
+
+
+def test_files_with_code_are_refused(tmp_path):
+    torch.save(nn.GRU(4, 6), tmp_path / "module.pt")
+    with pytest.raises(rnncell.ModelFileError, match=r"torch\.nn\.modules\.rnn\.GRU.*state_dict"):
+        rnncell.load(tmp_path / "module.pt")
+    torch.jit.trace(nn.GRU(4, 6), torch.ones(1, 1, 4)).save(tmp_path / "script.pt")
+    with pytest.raises(rnncell.ModelFileError, match=r"TorchScript.*state_dict"):
+        rnncell.load(tmp_path / "script.pt")
+
+
+class Model(nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 6, 2, batch_first=True)
+        self.gru = nn.GRU(4, 3, batch_first=True, bidirectional=True)
+        self.first, self.last, self.one = nn.Linear(4, 4), nn.Linear(6, 5), nn.Linear(6, 1)
+        self.norm, self.batch_norm = nn.LayerNorm(6), nn.BatchNorm1d(6)
+        for vector in (*self.norm.parameters(), self.batch_norm.running_mean):
+            nn.init.normal_(vector)
+        self.compute = compute
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+MODELS = {
+    "speaker embedding": lambda m, x: F.normalize(m.last(m.lstm(x)[1][0][-1]).relu()),
+    "forecaster": lambda m, x: m.one(m.lstm((x - 2) / 3)[0][:, -1]) * 3 + 2,
+    "tagger": lambda m, x: m.last(m.norm(m.gru(F.leaky_relu(m.first(x)))[0])).log_softmax(-1),
+    "mean": lambda m, x: m.last(m.batch_norm(m.gru(x)[0].mean(1))),
+    "both ends": lambda m, x: m.last(torch.cat([(y := m.gru(x)[0])[:, -1, :3], y[:, 0, 3:]], 1)),
+    "summed": lambda m, x: (y := m.gru(x)[0])[..., :3] + y[..., 3:],
+    "squeezed": lambda m, x: m.one(m.lstm(x)[0]).sigmoid().squeeze(-1),
+    "flattened": lambda m, x: m.last(m.lstm(x)[0].reshape(-1, 6)).view(x.shape[0], -1, 5),
+}
+EXPORTERS = {
+    "fixed sizes": {"dynamo": False},
+    "open sizes": {"dynamo": False, "dynamic_axes": {"x": {0: "N", 1: "T"}}},
+    "opset 11": {"dynamo": False, "dynamic_axes": {"x": {0: "N", 1: "T"}}, "opset_version": 11},
+    "dynamo": {"dynamo": True, "verbose": False},
+}
+
+
+@pytest.mark.parametrize(
+    "exporter", [*list(EXPORTERS)[:3], pytest.param("dynamo", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("name", MODELS)
+def test_onnx_exports_serve_other_sizes_than_exported(tmp_path, name, exporter):
+    if exporter == "dynamo":
+        optional.module("onnxscript")
+    model, path = Model(MODELS[name]).eval(), tmp_path / "model.onnx"
+    torch.onnx.export(model, (torch.ones(1, 3, 4),), path, input_names=["x"], **EXPORTERS[exporter])
+    x = torch.randn(4, 9, 4)
+    out, expected = rnncell.load(path).forward(x.numpy()).out, model(x).detach().numpy()
+    assert_allclose(out[..., 0] if name == "squeezed" else out, expected, atol=1e-5)
