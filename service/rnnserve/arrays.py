@@ -1,0 +1,56 @@
+"""Between a message's tensors and the engine's arrays. Only finite numbers pass, either way."""
+
+from typing import Any
+
+import numpy as np
+
+import rnncell
+from rnncell.exchange import as_float32, narrow
+from rnnserve.problems import Problem
+from rnnserve.wire.requests import OutputDType, Quantization
+from rnnserve.wire.tensors import Array, Quantized
+
+
+def for_engine(tensor: Array | Quantized) -> Array | rnncell.Quantized:
+    if isinstance(tensor, Quantized):
+        return rnncell.Quantized(tensor.values, tensor.scale, tensor.shift)
+    return tensor
+
+
+def shape_of(tensor: Array | Quantized) -> tuple[int, ...]:
+    return (tensor.values if isinstance(tensor, Quantized) else tensor).shape
+
+
+def floats(name: str, tensor: Array | Quantized) -> Array:
+    return as_float32(name, for_engine(tensor))
+
+
+def finite_floats(name: str, tensor: Array | Quantized) -> Array:
+    array = floats(name, tensor)
+    if not np.isfinite(array).all():
+        raise not_finite(name)
+    return array
+
+
+def not_finite(name: str) -> Problem:
+    return Problem("invalid_tensor", f"{name} holds NaN, infinity or a value beyond float32")
+
+
+def finite_result(name: str, array: Array) -> Array:
+    if not np.isfinite(array).all():
+        raise overflowed(name)
+    return array
+
+
+def overflowed(name: str) -> Problem:
+    return Problem("result_not_finite", f"{name} overflowed: it holds infinity or NaN")
+
+
+def narrowed(array: Array, dtype: OutputDType) -> Any:
+    """A result in the type that the caller asked for. Ids stay as they are."""
+    if dtype is None or array.dtype.kind == "i":
+        return array
+    if not isinstance(dtype, Quantization):
+        return narrow(array, dtype)
+    codes = rnncell.Quantization(dtype.dtype, dtype.scale, dtype.shift).encode(array)
+    return Quantized(codes, dtype.scale, dtype.shift)

@@ -1,0 +1,195 @@
+"""Cells by name. The store says which version is current; this process keeps them loaded."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+
+import rnncell
+from rnncell import saved
+from rnncell.weights import Weights, weight_shapes
+from rnnserve.compiler import Compiler
+from rnnserve.model import Model
+from rnnserve.problems import Problem
+from rnnserve.settings import Settings
+from rnnserve.stores.base import CellRecord, Store
+from rnnserve.wire.replies import CellInfo
+
+log = logging.getLogger(__name__)
+
+Key = tuple[str, str]  # a cell's name and one of its versions
+
+
+@lru_cache(maxsize=256)
+def _outline(descriptor: str) -> rnncell.Cell:
+    return rnncell.Cell(rnncell.Descriptor.model_validate_json(descriptor))
+
+
+def cell_not_found(name: str) -> Problem:
+    return Problem("cell_not_found", f"there is no cell named {name!r}")
+
+
+def check_size(descriptor: rnncell.Descriptor, settings: Settings) -> None:
+    size = 4 * sum(map(math.prod, weight_shapes(descriptor).values()))
+    if size > (limit := settings.max_weight_bytes):
+        raise Problem(
+            "limit_exceeded",
+            f"this cell's weights take {size} bytes; the limit (max_weight_bytes) is {limit}",
+        )
+
+
+class Catalogue:
+    def __init__(self, store: Store, compiler: Compiler, settings: Settings) -> None:
+        self._store, self._compiler, self._settings = store, compiler, settings
+        self._models: dict[Key, Model] = {}
+        self._loading: dict[Key, asyncio.Task[Model]] = {}
+        self._reported: set[Key] = set()
+
+    async def create(self, name: str, descriptor: rnncell.Descriptor) -> CellInfo:
+        check_size(descriptor, self._settings)
+        record = CellRecord(name, descriptor.model_dump_json())
+        _outline(record.descriptor)  # refuses what only a cell can tell is wrong
+        if not await self._store.create_cell(record):
+            raise Problem("cell_exists", f"a cell named {name!r} exists already")
+        return await self._describe(record)
+
+    async def put(self, name: str, data: bytes) -> tuple[CellInfo, bool]:
+        """Create or replace a cell from a saved one, and say whether it is new."""
+        descriptor, arrays = await asyncio.to_thread(saved.parse, data)
+        check_size(descriptor, self._settings)
+        _outline(text := descriptor.model_dump_json())
+        model = await self._build(descriptor, arrays) if arrays else None
+        try:
+            earlier = await self._store.read_cell(name)
+            is_new, file_version = earlier is None, earlier and earlier.file_version
+        except Problem as problem:
+            if problem.code != "cell_damaged":
+                raise
+            is_new, file_version = False, None
+        record = CellRecord(name, text, model.version if model else None, file_version or None)
+        await self._store.replace_cell(record, data if model else None)
+        return await self._installed(record, model), is_new
+
+    async def set_weights(self, name: str, arrays: Mapping[str, object]) -> CellInfo:
+        earlier = await self.record(name)
+        model = await self._build(_outline(earlier.descriptor).descriptor, arrays)
+        data = await asyncio.to_thread(model.cell.to_bytes)
+        record = earlier._replace(version=model.version)
+        if not await self._store.replace_cell(record, data, same_descriptor=True):
+            raise Problem("version_conflict", f"{name!r} was replaced or deleted during the upload")
+        return await self._installed(record, model)
+
+    async def delete(self, name: str) -> None:
+        if not await self._store.delete_cell(name):
+            raise cell_not_found(name)
+        await self.unload_unused(name)
+
+    async def record(self, name: str) -> CellRecord:
+        if (record := await self._store.read_cell(name)) is None:
+            raise cell_not_found(name)
+        return record
+
+    async def outline(self, name: str) -> rnncell.Cell:
+        """The cell without its weights, which answers every query."""
+        return _outline((await self.record(name)).descriptor)
+
+    async def show(self, name: str) -> CellInfo:
+        return await self._describe(await self.record(name))
+
+    async def show_all(self) -> list[CellInfo]:
+        return [await self._describe(record) for record in await self._store.list_cells()]
+
+    async def current(self, name: str, expected: str | None = None) -> Model:
+        """The version that serves now, which must be `expected` if that is given."""
+        record = await self.record(name)
+        if record.version is None:
+            raise Problem("no_weights", f"{name!r} has no weights yet: upload them first")
+        if expected not in (None, record.version):
+            raise Problem(
+                "version_conflict",
+                f"the current version of {name!r} is {record.version}, not {expected!r}",
+                {"version": record.version},
+            )
+        try:
+            return await self.model(name, record.version)
+        except Problem:
+            if await self._store.read_cell(name) == record:
+                raise
+        return await self.current(name, expected)  # it was replaced while it loaded
+
+    async def model(self, name: str, version: str) -> Model:
+        """Any version that the store still holds."""
+        key = name, version
+        if model := self._models.get(key):
+            return model
+        if key not in self._loading:
+            self._loading[key] = asyncio.create_task(self._load(name, version))
+            self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
+        return await asyncio.shield(self._loading[key])
+
+    async def refresh(self) -> None:
+        """Load what other workers stored, before it is asked for, and drop what they removed."""
+        for name in {name for name, _ in self._models}:
+            await self.unload_unused(name)
+        for record in await self._store.list_cells():
+            if record.version is None:
+                with suppress(rnncell.Error):  # the upload of its weights will report it
+                    await self._compiler.prepare(_outline(record.descriptor).descriptor)
+            elif (key := (record.name, record.version)) not in self._reported:
+                try:
+                    await self.current(record.name)
+                except Problem as problem:
+                    if problem.code == "cell_damaged":
+                        self._reported.add(key)
+                        log.error("%s", problem)
+
+    async def close(self) -> None:
+        for task in (tasks := list(self._loading.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _build(self, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]) -> Model:
+        def build() -> Model:
+            cell = rnncell.Cell(descriptor, device=self._settings.device)
+            cell.set_weights(arrays)
+            return Model(cell, self._settings)
+
+        if not rnncell.is_compiled(descriptor):
+            await asyncio.to_thread(Weights, descriptor, arrays)  # refuse before the long wait
+            await self._compiler.prepare(descriptor)
+        return await asyncio.to_thread(build)
+
+    async def _load(self, name: str, version: str) -> Model:
+        data = await self._store.read_version(name, version)
+        try:
+            if data is None:
+                raise rnncell.ModelFileError("its weights are missing")
+            descriptor, arrays = await asyncio.to_thread(saved.parse, data)
+            model = await self._build(descriptor, arrays or {})
+        except rnncell.Error as error:
+            raise Problem("cell_damaged", f"{name!r} cannot be loaded: {error}") from None
+        self._models[name, version] = model
+        return model
+
+    async def _installed(self, record: CellRecord, model: Model | None) -> CellInfo:
+        if model:
+            self._models[record.name, model.version] = model
+        await self.unload_unused(record.name)
+        return await self._describe(record)
+
+    async def unload_unused(self, name: str) -> None:
+        loaded = [version for each, version in self._models if each == name]
+        for version in set(loaded).difference(await self._store.list_versions(name)):
+            self._models.pop((name, version), None)
+
+    async def _describe(self, record: CellRecord) -> CellInfo:
+        cell = _outline(record.descriptor)
+        return {
+            "name": record.name,
+            "descriptor": cell.descriptor.model_dump(mode="json"),
+            "warnings": cell.warnings,
+            "version": record.version,
+            "versions": await self._store.list_versions(record.name),
+        }

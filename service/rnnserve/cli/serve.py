@@ -1,0 +1,95 @@
+"""rnnserve serve"""
+
+import asyncio
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rnnserve.cli.common import DescriptorFile, DType, Prefix, fail, load
+
+if TYPE_CHECKING:
+    from rnnserve.settings import Settings
+
+
+def _option(name: str, help: str) -> Any:
+    return typer.Option(envvar=f"RNNSERVE_{name.upper()}", help=help)
+
+
+def serve(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(exists=True, dir_okay=False, help="Models to serve, named by their stems."),
+    ] = None,
+    name: Annotated[str | None, _option("name", "The cell's name, for one file.")] = None,
+    prefix: Prefix = None,
+    descriptor: DescriptorFile = None,
+    dtype: DType = None,
+    replace: Annotated[bool, _option("replace", "Let files replace uploaded weights.")] = False,
+    host: Annotated[str | None, _option("host", "127.0.0.1 by default.")] = None,
+    port: Annotated[int | None, _option("port", "8000 by default.")] = None,
+    data_dir: Annotated[Path | None, _option("data_dir", "Where cells and streams stay.")] = None,
+    workers: Annotated[int | None, _option("workers", "Processes; 1 by default.")] = None,
+    threads: Annotated[int | None, _option("threads", "Per worker; its share of CPUs.")] = None,
+    store: Annotated[str | None, _option("store", "embedded by default.")] = None,
+    device: Annotated[str | None, _option("device", "cpu by default.")] = None,
+    sync: Annotated[bool | None, _option("sync", "Make steps safe from power loss.")] = None,
+) -> None:
+    """Run the service."""
+    settings = _settings(
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        workers=workers,
+        threads=threads,
+        store=store,
+        device=device,
+        sync=sync,
+    )
+    named = _named(files or [], name)
+
+    import rnncell
+    from rnnserve import startup
+    from rnnserve.http import server
+    from rnnserve.problems import Problem
+
+    cells = {name: load(file, prefix, descriptor, dtype) for name, file in named.items()}
+    try:
+        for note in asyncio.run(startup.prepare(settings, cells, replace=replace)):
+            typer.echo(note, err=True)
+    except (Problem, rnncell.Error) as error:
+        fail(str(error))
+    del cells  # the workers load their own
+    server.run(settings)
+
+
+def _settings(**flags: object) -> "Settings":
+    from pydantic import ValidationError
+
+    from rnnserve.settings import ENV_PREFIX, Settings
+    from rnnserve.wire.encodings import invalid
+
+    for flag, value in flags.items():  # through the environment, they reach the workers too
+        if value is not None:
+            os.environ[ENV_PREFIX + flag.upper()] = str(value)
+    try:
+        return Settings()
+    except ValidationError as error:
+        fail(str(invalid(error.errors())))
+
+
+def _named(files: list[Path], name: str | None) -> dict[str, Path]:
+    from rnnserve.wire.requests import NAME_PATTERN
+
+    if name is not None and len(files) != 1:
+        fail(f"--name needs exactly one file, got {len(files)}")
+    named: dict[str, Path] = {}
+    for file in files:
+        cell = name or file.stem
+        if not re.fullmatch(NAME_PATTERN, cell):
+            fail(f"{cell!r} cannot name a cell: pass a --name that matches {NAME_PATTERN}")
+        if named.setdefault(cell, file) != file:
+            fail(f"{named[cell]} and {file} would both be named {cell!r}")
+    return named

@@ -1,0 +1,27 @@
+"""The one place where any exception becomes a refusal that a caller can read."""
+
+import logging
+
+import rnncell
+from rnnserve.problems import Problem
+
+log = logging.getLogger(__name__)
+
+_CODE_OF_ERROR = {
+    rnncell.DescriptorError: "invalid_descriptor",
+    rnncell.TensorError: "invalid_tensor",
+    rnncell.ModelFileError: "invalid_file",
+    rnncell.UnsupportedError: "unsupported",
+}
+
+
+def as_problem(error: Exception) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    for kind, code in _CODE_OF_ERROR.items():
+        if isinstance(error, kind):
+            return Problem(code, str(error))
+    if isinstance(error, MemoryError):
+        return Problem("overloaded", "the server has too little memory for this request now")
+    log.error("a request failed unexpectedly", exc_info=error)
+    return Problem("internal_error", "the server failed unexpectedly; its log has the cause")

@@ -1,0 +1,77 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+import rnncell
+from rnnserve.failures import as_problem
+from rnnserve.http import openapi
+from rnnserve.http.exchange import refusal
+from rnnserve.http.gate import ASSETS, Gate
+from rnnserve.http.routes import cells, health, inference, streams
+from rnnserve.problems import Problem
+from rnnserve.service import running
+from rnnserve.settings import Settings
+from rnnserve.wire import encodings
+from rnnserve.wire.replies import ProblemDetails
+
+_DESCRIPTION = """Recurrent networks (RNN, LSTM, GRU) over HTTP.
+
+The examples run as they stand, from the top down. Every message is JSON or MessagePack.
+Steps also travel over a WebSocket at `/v1/cells/{name}/ws`."""
+
+# In the order in which their examples run.
+CELL_ROUTERS = cells.router, inference.router, streams.router, streams.teardown, cells.teardown
+
+
+def release() -> str:
+    try:
+        return version("rnnserve")
+    except PackageNotFoundError:  # run from a source tree
+        return "0"
+
+
+def create_app(settings: Settings) -> ASGIApp:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
+        async with running(settings) as service:
+            yield {"service": service}
+
+    app = FastAPIOffline(
+        title="rnnserve",
+        version=release(),
+        description=_DESCRIPTION,
+        lifespan=lifespan,
+        openapi_tags=[{"name": router.tags[0]} for router in CELL_ROUTERS],
+        redoc_url=None,
+        static_url=ASSETS,
+        swagger_ui_parameters={"validatorUrl": None},  # or the page asks an outside service
+        generate_unique_id_function=lambda route: route.name,
+        responses={"default": {"model": ProblemDetails, "description": "A refusal."}},
+    )
+    for router in CELL_ROUTERS:
+        app.include_router(router, prefix="/v1/cells")
+    app.include_router(health.router)
+    for kind in Problem, rnncell.Error, HTTPException, RequestValidationError, Exception:
+        app.add_exception_handler(kind, _refuse)
+    openapi.complete(app, needs_key=settings.admin_key is not None)
+    return Gate(app, settings)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        return refusal(encodings.invalid(error.errors()))
+    if not isinstance(error, HTTPException):
+        return refusal(as_problem(error))
+    code = "method_not_allowed" if error.status_code == 405 else "not_found"
+    reply = refusal(Problem(code, f"nothing answers {request.method} {request.scope['path']:.200}"))
+    reply.headers.update(error.headers or {})
+    return reply

@@ -1,0 +1,1 @@
+"""Thin handlers over the service."""

@@ -1,0 +1,134 @@
+"""Cells, their weights and their layouts."""
+
+import asyncio
+import secrets
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Response
+
+from rnncell import Descriptor
+from rnnserve import arrays, layouts
+from rnnserve.http import examples
+from rnnserve.http.exchange import OCTET_STREAM, Admitted, Exchange, Reply
+from rnnserve.http.openapi import FILE, CellName, takes
+from rnnserve.settings import MIB
+from rnnserve.wire import archives, replies
+from rnnserve.wire.requests import Name, Naming, Weights
+
+router = APIRouter(tags=["cells"])
+teardown = APIRouter(tags=["destroying cells"])
+
+Size = Annotated[int | None, Query(ge=0, le=2**24)]
+TensorName = Annotated[str, Path(openapi_examples={"w": {"value": "w"}})]
+
+
+class NewCell(Descriptor):
+    """A descriptor's fields, and a name, which is made up if it is absent."""
+
+    name: Name | None = None
+
+
+def _file_limit(exchange: Exchange) -> int:
+    return 2 * exchange.service.settings.max_weight_bytes + MIB  # float64, and a header
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=replies.CellInfo,
+    openapi_extra=takes(NewCell, examples.NEW_CELL),
+)
+async def create_cell(exchange: Admitted) -> Response:
+    """Create a cell, which serves once it has weights."""
+    fields = dict(await exchange.read(NewCell))
+    name = fields.pop("name") or f"cell-{secrets.token_hex(6)}"
+    reply = await exchange.reply(
+        await exchange.service.catalogue.create(name, Descriptor(**fields)), 201
+    )
+    reply.headers["location"] = f"/v1/cells/{name}"
+    return reply
+
+
+@router.put(
+    "/{name}/weights",
+    response_model=replies.CellInfo,
+    openapi_extra=takes(Weights, examples.WEIGHTS, file=True),
+)
+async def upload_weights(exchange: Admitted, name: CellName) -> Response:
+    """Replace all weights, from a message, safetensors or npz. Live streams keep theirs."""
+    catalogue = exchange.service.catalogue
+    await catalogue.record(name)  # before a long body is read in vain
+    if exchange.sent:
+        tensors = (await exchange.read(Weights)).root
+    else:
+        limit = _file_limit(exchange)
+        tensors = await asyncio.to_thread(archives.read, await exchange.body(limit), limit)
+    weights = {key: arrays.for_engine(tensor) for key, tensor in tensors.items()}
+    return await exchange.reply(await catalogue.set_weights(name, weights))
+
+
+@router.get("/{name}/weights", response_model=Weights, responses={200: {"content": FILE}})
+async def download_weights(
+    exchange: Admitted,
+    name: CellName,
+    naming: Naming = "native",
+    format: archives.Format | None = None,
+) -> Response:
+    """The weights as safetensors, unless `format` or `Accept` asks otherwise."""
+    model = await exchange.service.catalogue.current(name)
+    weights = await asyncio.to_thread(model.cell.weights, naming)
+    if format is None and exchange.accepted:
+        reply = await exchange.reply(weights)
+    else:
+        file = await asyncio.to_thread(archives.write, weights, format or "safetensors")
+        reply = Reply(file, OCTET_STREAM)
+    reply.headers["etag"] = f'W/"{model.version}"'
+    return reply
+
+
+@router.put(
+    "/{name}",
+    response_model=replies.CellInfo,
+    responses={201: {"model": replies.CellInfo}},
+    openapi_extra=takes(None, file=True),
+)
+async def put_cell(exchange: Admitted, name: CellName) -> Response:
+    """Create or replace a cell from the file that `Cell.save` writes."""
+    data = await exchange.body(_file_limit(exchange))
+    info, is_new = await exchange.service.catalogue.put(name, data)
+    return await exchange.reply(info, 201 if is_new else 200)
+
+
+@router.get("", response_model=replies.CellList)
+async def list_cells(exchange: Admitted) -> Response:
+    return await exchange.reply({"cells": await exchange.service.catalogue.show_all()})
+
+
+@router.get("/{name}", response_model=replies.CellInfo)
+async def show_cell(exchange: Admitted, name: CellName) -> Response:
+    return await exchange.reply(await exchange.service.catalogue.show(name))
+
+
+@router.get("/{name}/layouts", response_model=replies.Layouts)
+async def list_layouts(
+    exchange: Admitted, name: CellName, steps: Size = None, batch: Size = None
+) -> Response:
+    """Every tensor's layout. Sequences, states and memory sizes need `steps` and `batch`."""
+    cell = await exchange.service.catalogue.outline(name)
+    return await exchange.reply(await asyncio.to_thread(layouts.describe_all, cell, steps, batch))
+
+
+@router.get("/{name}/layouts/{tensor:path}", response_model=replies.LayoutInfo)
+async def show_layout(
+    exchange: Admitted, name: CellName, tensor: TensorName, steps: Size = None, batch: Size = None
+) -> Response:
+    cell = await exchange.service.catalogue.outline(name)
+    return await exchange.reply(
+        await asyncio.to_thread(layouts.describe, cell, tensor, steps, batch)
+    )
+
+
+@teardown.delete("/{name}", status_code=204)
+async def delete_cell(exchange: Admitted, name: CellName) -> None:
+    """Destroy the cell and end its streams."""
+    await exchange.service.catalogue.delete(name)

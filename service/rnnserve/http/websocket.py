@@ -1,0 +1,88 @@
+"""Steps over a WebSocket: text frames are JSON and binary ones MessagePack."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from rnnserve.failures import as_problem
+from rnnserve.problems import Problem
+from rnnserve.service import Service
+from rnnserve.streams.steps import Ticket
+from rnnserve.wire import encodings
+from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
+from rnnserve.wire.requests import SocketStep, StepMany
+
+MAX_UNANSWERED = 1024  # past it, the connection is not read until replies have left
+
+
+def _parse(encoding: Encoding, body: bytes) -> tuple[Any, SocketStep | StepMany | Problem]:
+    """A message's id, as far as it can be read, and its request or what is wrong with it."""
+    id = None
+    try:
+        fields = encoding.decode(body)
+        if type(fields) is not dict:
+            raise Problem("invalid_request", "a message must be a map")
+        if not isinstance(fields.get("id"), int | str | None):
+            raise Problem("invalid_request", "id must be an integer or a text")
+        id = fields.pop("id", None)
+        if "streams" in fields:
+            return id, encodings.validate(StepMany, fields)
+        return id, encodings.validate(SocketStep, fields)
+    except Problem as problem:
+        return id, Problem(*problem.args)
+
+
+class StepSocket:
+    def __init__(self, service: Service, cell: str) -> None:
+        self._steps, self._offload, self._cell = service.steps, service.offload, cell
+        self._answers: set[asyncio.Task[None]] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        await send({"type": "websocket.accept"})
+        loop = asyncio.get_running_loop()
+        while (event := await receive())["type"] == "websocket.receive":
+            text = event.get("text")
+            encoding, body = (MSGPACK, event["bytes"]) if text is None else (JSON, text.encode())
+            answer = loop.create_task(
+                self._answer(send, encoding, *await self._take(encoding, body))
+            )
+            self._answers.add(answer)
+            answer.add_done_callback(self._answers.discard)
+            if len(self._answers) >= MAX_UNANSWERED:
+                await asyncio.wait(self._answers, return_when=asyncio.FIRST_COMPLETED)
+        if self._answers:
+            await asyncio.wait(self._answers)
+
+    async def _take(self, encoding: Encoding, body: bytes) -> tuple[Any, Ticket | Problem]:
+        """Queue a message before the next is read, so that a stream's steps keep their order."""
+        id = None
+        try:
+            id, request = await self._offload.parse(_parse, encoding, body)
+            if type(request) is SocketStep:
+                return id, await self._steps.submit(self._cell, request.stream, request)
+            if type(request) is StepMany:
+                return id, await self._steps.submit_many(self._cell, request)
+            assert isinstance(request, Problem)
+            return id, request
+        except Exception as error:
+            return id, as_problem(error)
+
+    async def _answer(
+        self, send: Send, encoding: Encoding, id: Any, ticket: Ticket | Problem
+    ) -> None:
+        try:
+            if isinstance(ticket, Problem):
+                raise Problem(*ticket.args)
+            reply = await self._steps.reply(ticket)
+            body = await self._offload.encode(encoding, {"id": id, **reply})
+        except Exception as error:
+            body = encoding.encode({"id": id, "error": as_problem(error).details()})
+        # The client has gone, or the server has closed the socket on its way down.
+        with suppress(OSError, RuntimeError):
+            if encoding is JSON:
+                await send({"type": "websocket.send", "text": body.decode()})
+            else:
+                await send({"type": "websocket.send", "bytes": body})

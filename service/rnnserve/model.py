@@ -1,0 +1,65 @@
+"""One version of a cell, loaded, with what the service must know before it runs a request."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import rnncell
+from rnnserve.offload import LOOP_COST
+from rnnserve.problems import Problem
+from rnnserve.settings import Settings
+from rnnserve.streams.records import StateLayout
+
+# What a row's step through one layer costs however small the cell, in multiply-adds.
+_COST_OF_STEP = 4096
+
+
+def _frame(width: int | None) -> np.dtype[Any]:
+    return np.dtype(np.int64 if width is None else (np.float32, (width,)))
+
+
+class Model:
+    def __init__(self, cell: rnncell.Cell, settings: Settings) -> None:
+        assert cell.version is not None
+        descriptor = cell.descriptor
+        self.cell, self.descriptor, self.version = cell, descriptor, cell.version
+        self.output_name = "out" if descriptor.output_layers else "y"
+        self.x_axes = cell.layout("x", 0, 0).axes
+        # One row's step of x and of out. With ids there is no width.
+        self.input_width = None if descriptor.takes_ids else descriptor.x_size
+        self.input_frame = _frame(self.input_width)
+        self.output_frame = _frame(None if descriptor.gives_ids else descriptor.out_size)
+        sizes = (getattr(layer, "vocabulary_size", None) for layer in descriptor.input_layers)
+        self.vocabulary_size: int | None = next(sizes, None)
+        self._settings = settings
+        self._cost_of_frame = cell.work(1, 1) + _COST_OF_STEP * len(descriptor.sweeps)
+
+    @cached_property
+    def states(self) -> StateLayout:
+        d = self.descriptor
+        return StateLayout(d.num_layers, d.state_size, d.hidden_size if d.kind == "lstm" else 0)
+
+    def cost(self, steps: int, batch: int) -> int:
+        """A forward's multiply-adds. An empty axis counts as one: the other still costs."""
+        return (steps or 1) * (batch or 1) * self._cost_of_frame
+
+    def check_limits(self, steps: int, batch: int, *, keeps_gates: bool = False) -> None:
+        cost, limits, d = self.cost(steps, batch), self._settings, self.descriptor
+        if cost > limits.max_work:
+            raise Problem(
+                "limit_exceeded",
+                f"{steps} steps of {batch} rows take {cost:.3g} multiply-adds; "
+                f"the limit (max_work) is {limits.max_work:.3g}",
+            )
+        if cost <= LOOP_COST:
+            return
+        state = len(d.sweeps) * d.hidden_size
+        # Gates and their gradients are at most 16 values a unit; deep stacks keep two layers.
+        frame = d.x_size + 3 * d.y_size + d.out_size + (16 * state if keeps_gates else 0)
+        if (size := 4 * batch * (steps * frame + 4 * state)) > limits.max_request_bytes:
+            raise Problem(
+                "limit_exceeded",
+                f"{steps} steps of {batch} rows may take {size} bytes of memory; "
+                f"the limit (max_request_bytes) is {limits.max_request_bytes}",
+            )

@@ -1,0 +1,76 @@
+"""Small work runs on the event loop, where it is cheapest, and large work beside it."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from anyio import CapacityLimiter, to_process
+
+from rnnserve.problems import Problem
+from rnnserve.wire import encodings
+from rnnserve.wire.encodings import MSGPACK, Encoding
+from rnnserve.wire.tensors import values_in
+
+Result = TypeVar("Result")
+
+# Costs are counted in multiply-adds. Each of these is a millisecond or two.
+LOOP_COST = 2**26
+LOOP_BODY_BYTES = 2**19
+LOOP_JSON_VALUES = 2**16
+
+COST_OF_VALUE = 64  # to convert, check or copy one number
+
+
+class Offload:
+    """Threads for work that releases the GIL, and processes for parsers, which do not."""
+
+    def __init__(self, threads: int, max_jobs: int) -> None:
+        # More threads than CPUs, so that a short job need not wait for long ones to end.
+        self._threads = ThreadPoolExecutor(max(4, 2 * threads), "rnnserve-job")
+        self._processes = CapacityLimiter(max(2, threads))
+        self._max_jobs = max_jobs
+        self.jobs = 0
+
+    def admit(self, cost: int) -> None:
+        """Refuse large work while the queue is full. What was admitted is always finished."""
+        if cost > LOOP_COST and self.jobs >= self._max_jobs:
+            raise Problem("overloaded", f"{self.jobs} large requests are waiting already")
+
+    async def run(self, cost: int, function: Callable[..., Result], *args: Any) -> Result:
+        if cost <= LOOP_COST:
+            return function(*args)
+        self.jobs += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+        finally:
+            self.jobs -= 1
+
+    async def parse(
+        self, parser: Callable[[Encoding, bytes], Result], encoding: Encoding, body: bytes
+    ) -> Result:
+        """`parser` must be picklable."""
+        if len(body) <= LOOP_BODY_BYTES:
+            return parser(encoding, body)
+        self.admit(LOOP_COST + 1)
+        if encoding is MSGPACK and encodings.is_mostly_bytes(body):
+            return await self.run(len(body) * COST_OF_VALUE // 4, parser, encoding, body)
+        return await self._in_process(parser, encoding, body)
+
+    async def encode(self, encoding: Encoding, message: Mapping[str, Any]) -> bytes:
+        values = values_in(message.values())
+        if values <= LOOP_JSON_VALUES:
+            return encoding.encode(message)
+        if encoding is MSGPACK:
+            return await self.run(values * COST_OF_VALUE, encoding.encode, message)
+        return await self._in_process(encoding.encode, message)
+
+    async def _in_process(self, function: Callable[..., Result], *args: Any) -> Result:
+        self.jobs += 1
+        try:
+            return await to_process.run_sync(function, *args, limiter=self._processes)
+        finally:
+            self.jobs -= 1
+
+    def close(self) -> None:
+        self._threads.shutdown()

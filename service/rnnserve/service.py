@@ -1,0 +1,72 @@
+"""The service without a transport: its parts, wired together, and their lifetime."""
+
+import asyncio
+import logging
+import time
+import warnings
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import rnncell
+from rnnserve.catalogue import Catalogue
+from rnnserve.compiler import Compiler
+from rnnserve.inference import Inference
+from rnnserve.offload import Offload
+from rnnserve.settings import Settings
+from rnnserve.stores import open_store
+from rnnserve.stores.base import Store
+from rnnserve.streams.lifecycle import Streams
+from rnnserve.streams.steps import Steps
+
+log = logging.getLogger(__name__)
+
+CHORE_INTERVAL = 2.0  # seconds
+
+
+class Service:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        compiler = Compiler()
+        self.settings, self.store = settings, store
+        self.offload = Offload(rnncell.get_num_threads(), settings.max_queued_jobs)
+        self.catalogue = Catalogue(store, compiler, settings)
+        self.inference = Inference(self.catalogue, compiler, self.offload)
+        self.streams = Streams(store, self.catalogue, settings)
+        self.steps = Steps(store, self.catalogue, self.offload, settings)
+        self.ready = False  # until every stored cell has been loaded once
+
+    async def refresh(self) -> None:
+        await self.catalogue.refresh()
+        self.ready = True
+
+    async def sweep(self) -> None:
+        await self.store.sweep(time.time())
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[Service]:
+    rnncell.set_num_threads(
+        settings.threads or max(1, rnncell.available_cpus() // settings.workers)
+    )
+    warnings.simplefilter("ignore", rnncell.BlockingWarning)  # callers get them in replies
+    async with AsyncExitStack() as stack:
+        service = Service(settings, await stack.enter_async_context(open_store(settings)))
+        stack.callback(service.offload.close)
+        stack.push_async_callback(service.catalogue.close)
+        stack.push_async_callback(service.steps.drain)
+        for chore in service.refresh, service.sweep:
+            stack.push_async_callback(_stop, asyncio.create_task(_repeat(chore)))
+        yield service
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception:
+            log.exception("the periodic %s failed", chore.__name__)
+        await asyncio.sleep(CHORE_INTERVAL)
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

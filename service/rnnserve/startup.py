@@ -1,0 +1,39 @@
+"""What happens once, before any worker starts: checks, and storing the operator's model files."""
+
+import rnncell
+from rnnserve.catalogue import check_size
+from rnnserve.problems import Problem
+from rnnserve.settings import Settings
+from rnnserve.stores import open_store
+from rnnserve.stores.base import CellRecord, Store
+
+
+async def prepare(
+    settings: Settings, cells: dict[str, rnncell.Cell], *, replace: bool = False
+) -> list[str]:
+    """Returns what the operator should be told."""
+    # Fail here, in one line, on what every worker would fail on.
+    smallest = rnncell.Descriptor(kind="rnn", input_size=1, hidden_size=1)
+    rnncell.Cell(smallest, settings.threads, settings.device)
+    async with open_store(settings) as store:
+        return [await _install(store, settings, *item, replace) for item in cells.items()]
+
+
+async def _install(
+    store: Store, settings: Settings, name: str, cell: rnncell.Cell, replace: bool
+) -> str:
+    check_size(cell.descriptor, settings)
+    earlier = None if replace else await store.read_cell(name)
+    if earlier and earlier.version not in (None, earlier.file_version, cell.version):
+        if earlier.file_version == cell.version:  # a restart, with the same file as before
+            return (
+                f"serving {name!r} with the weights uploaded since; --replace restores the file's"
+            )
+        raise Problem(
+            "cell_exists",
+            f"{name!r} has uploaded weights that differ from the file's: pass --replace to "
+            "discard them, or --name to serve the file beside them",
+        )
+    record = CellRecord(name, cell.descriptor.model_dump_json(), cell.version, cell.version)
+    await store.replace_cell(record, cell.to_bytes())
+    return f"serving {name!r} at /v1/cells/{name}"

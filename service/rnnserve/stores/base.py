@@ -1,0 +1,68 @@
+"""What every store does. Each call is atomic for all the workers that share the store.
+
+A call that returns has lasted. One that cannot raises `storage_full` or `store_unavailable`.
+A stream is the bytes that `streams.records` describes.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+REMEMBER_EXPIRED = 3600.0  # seconds for which an expired stream is told from an unknown one
+
+Fate = Literal["expired", "lost"]
+Opening = Literal["opened", "exists", "no_version", "full"]
+
+
+class CellRecord(NamedTuple):
+    name: str
+    descriptor: str  # JSON
+    version: str | None = None  # None before it has weights
+    file_version: str | None = None  # the latest that came from the operator's command line
+
+
+class Store(Protocol):
+    async def create_cell(self, record: CellRecord) -> bool:
+        """False if the name is taken."""
+
+    async def replace_cell(
+        self, record: CellRecord, saved: bytes | None, *, same_descriptor: bool = False
+    ) -> bool:
+        """Keep the saved cell as `record.version`, make it current, and drop unused versions.
+
+        With `same_descriptor`, do nothing and return False unless the cell has that descriptor.
+        """
+
+    async def read_cell(self, name: str) -> CellRecord | None: ...
+
+    async def list_cells(self) -> list[CellRecord]:
+        """In the order of their names."""
+
+    async def delete_cell(self, name: str) -> bool:
+        """Remove it with its versions and streams. False if there is none."""
+
+    async def read_version(self, name: str, version: str) -> bytes | None: ...
+
+    async def list_versions(self, name: str) -> list[str]: ...
+
+    async def open_stream(self, cell: str, id: str, record: bytes, now: float) -> Opening:
+        """Add a stream, in place of an expired one if need be. It keeps its version stored."""
+
+    async def read_streams(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
+        """A record may be past its deadline."""
+
+    async def commit_streams(
+        self, cell: str, ids: Sequence[str], before: Sequence[bytes], after: Sequence[bytes]
+    ) -> list[int]:
+        """Replace each record whose header is still `before`'s. Returns the others' positions."""
+
+    async def close_stream(self, cell: str, id: str, before: bytes) -> bool:
+        """Remove the record if its header is still `before`'s."""
+
+    async def list_streams(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
+        """Ids in order, with their headers."""
+
+    async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
+        """Why streams that have no record are gone, where that is known."""
+
+    async def sweep(self, now: float) -> None:
+        """Remove expired streams, and the versions that are neither current nor in use."""

@@ -1,0 +1,126 @@
+"""Cells as files, each written whole by fsync and rename: a folder per cell, a file per version."""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+
+from rnncell.saved import write
+from rnnserve.problems import Problem
+from rnnserve.stores.base import CellRecord
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_RECORD, _WEIGHTS = "cell.json", ".safetensors"
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Exclude other threads and processes. The lock ends with its process, however that dies."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@lru_cache(maxsize=1024)
+def _parse(data: bytes) -> CellRecord:
+    fields = json.loads(data)
+    if (format := fields.pop("format")) != FORMAT:
+        raise ValueError(f"it is in format {format}, and this release reads format {FORMAT}")
+    return CellRecord(**fields)
+
+
+class CellFiles:
+    """Reading needs no lock. Whoever changes anything holds `locked(root)`."""
+
+    def __init__(self, root: Path) -> None:
+        root.mkdir(mode=0o700, exist_ok=True)
+        self.root = root
+        self._record_path = lru_cache(1024)(lambda name: self._folder(name) / _RECORD)
+        self._reported: set[str] = set()
+
+    def _folder(self, name: str) -> Path:
+        # The checksum keeps "a" and "A" apart where the file system does not.
+        return self.root / f"{name}-{zlib.crc32(name.encode()):08x}"
+
+    def weights_path(self, name: str, version: str) -> Path:
+        return self._folder(name) / (version + _WEIGHTS)
+
+    def exists(self, name: str) -> bool:
+        return self._record_path(name).exists()
+
+    def names(self) -> list[str]:
+        return sorted(path.parent.name[:-9] for path in self.root.glob(f"[!.]*/{_RECORD}"))
+
+    def versions(self, name: str) -> list[str]:
+        return sorted(path.stem for path in self._folder(name).glob("*" + _WEIGHTS))
+
+    def read(self, name: str) -> CellRecord | None:
+        try:
+            with self._record_path(name).open("rb", buffering=0) as file:
+                return _parse(file.read())
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise Problem("cell_damaged", f"the record of {name!r} is damaged: {error}") from None
+
+    def read_all(self) -> list[CellRecord]:
+        """The records that are intact."""
+        records = []
+        for name in self.names():
+            try:
+                records.append(self.read(name))
+            except Problem as problem:
+                if name not in self._reported:
+                    self._reported.add(name)
+                    log.error("%s", problem)
+        return [record for record in records if record]
+
+    def read_weights(self, name: str, version: str) -> bytes | None:
+        try:
+            return self.weights_path(name, version).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write(self, record: CellRecord, saved: bytes | None) -> None:
+        """The record goes last, so a crash leaves the earlier version current."""
+        self._folder(record.name).mkdir(exist_ok=True)
+        sync_folder(self.root)
+        if saved is not None and record.version is not None:
+            write(self.weights_path(record.name, record.version), saved)
+        fields = {"format": FORMAT, **record._asdict()}
+        write(self._record_path(record.name), json.dumps(fields).encode())
+
+    def discard_version(self, name: str, version: str) -> None:
+        """Quick, like `discard`: `clean` frees the space."""
+        self.weights_path(name, version).replace(self._folder(name) / f".{version}")
+
+    def discard(self, name: str) -> None:
+        self._folder(name).replace(self.root / f".{os.urandom(8).hex()}")
+
+    def clean(self) -> None:
+        """Remove what was discarded, and what a crash left half written."""
+        for folder in list(self.root.iterdir()):
+            if folder.name.startswith(".") and folder.is_dir():
+                sync_folder(self.root)
+                shutil.rmtree(folder)
+        for path in list(self.root.glob("*/.*")):
+            path.unlink()

@@ -1,0 +1,1 @@
+"""Live streams: state that the server keeps from one request to the next."""

@@ -1,0 +1,108 @@
+"""Chooses which waiting steps run together. It has no timer: what waits runs at once.
+
+Steps on one stream run in the order of their arrival. Chunks of very different lengths take
+separate lanes, so that a short one is neither padded to a long one nor kept waiting by it.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from rnnserve.streams.rows import Row
+
+MAX_ROWS = 256  # of a batch, which then stays in the processor's cache
+MAX_FRAMES = 32_768  # rows times steps
+
+Run = Callable[[str, list[Row]], Awaitable[None]]
+
+
+class _Request(NamedTuple):
+    rows: list[Row]
+    ids: list[str]
+    lane: int
+    done: asyncio.Future[None]
+
+
+class _Queue:
+    """One cell's."""
+
+    def __init__(self) -> None:
+        self.waiting: list[_Request] = []
+        self.running_ids: set[str] = set()
+        self.lanes: dict[int, asyncio.Task[None]] = {}
+        self.is_scheduled = False
+
+    def take(self) -> dict[int, list[_Request]]:
+        """For each idle lane, the requests that no earlier step on their streams holds up."""
+        taken: dict[int, list[_Request]] = {}
+        left, held_up = [], set[str]()
+        for request in self.waiting:
+            _, ids, lane, _ = request
+            if (
+                lane in self.lanes
+                or not self.running_ids.isdisjoint(ids)
+                or (held_up and not held_up.isdisjoint(ids))
+            ):
+                left.append(request)
+                held_up.update(ids)
+            else:
+                taken.setdefault(lane, []).append(request)
+                self.running_ids.update(ids)
+        self.waiting = left
+        return taken
+
+
+class Batcher:
+    """`run` gets a cell's name and rows on distinct streams. It settles each and never raises."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._queues: dict[str, _Queue] = {}
+        self._loop = asyncio.get_running_loop()
+
+    def submit(self, cell: str, rows: list[Row]) -> asyncio.Future[None]:
+        """A future that is done when all these rows are settled."""
+        if (queue := self._queues.get(cell)) is None:
+            queue = self._queues[cell] = _Queue()
+        lane = (max(rows[0].form.steps - 1, 0) >> 4).bit_length()
+        lane = (lane + 3) // 4  # up to 16 steps, 256, 4096 ...
+        done = self._loop.create_future()
+        queue.waiting.append(_Request(rows, [row.id for row in rows], lane, done))
+        self._schedule(cell, queue)
+        return done
+
+    async def drain(self) -> None:
+        while self._queues:
+            await asyncio.sleep(0.01)
+
+    def _schedule(self, cell: str, queue: _Queue) -> None:
+        # The other requests that the same poll brought in run first, and so join the batch.
+        if not queue.is_scheduled:
+            queue.is_scheduled = True
+            self._loop.call_soon(self._dispatch, cell, queue)
+
+    def _dispatch(self, cell: str, queue: _Queue) -> None:
+        queue.is_scheduled = False
+        for lane, requests in queue.take().items():
+            queue.lanes[lane] = self._loop.create_task(self._run_lane(cell, queue, requests))
+
+    async def _run_lane(self, cell: str, queue: _Queue, requests: list[_Request]) -> None:
+        rows = [row for request in requests for row in request.rows]
+        longest = max(request.rows[0].form.steps for request in requests)
+        size = max(1, min(MAX_ROWS, MAX_FRAMES // (longest or 1)))
+        settled = needed = 0
+        for request in requests:
+            needed += len(request.rows)
+            while settled < needed:
+                if settled:
+                    await asyncio.sleep(0)  # lets the earlier batch's replies leave
+                await self._run(cell, rows[settled : settled + size])
+                settled += size
+            queue.running_ids.difference_update(request.ids)
+            if not request.done.cancelled():
+                request.done.set_result(None)
+        del queue.lanes[requests[0].lane]
+        if queue.waiting:
+            self._schedule(cell, queue)
+        elif not queue.lanes:
+            del self._queues[cell]

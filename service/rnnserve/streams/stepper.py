@@ -1,0 +1,110 @@
+"""One batch against the store: read, compute, and commit the streams that are still as read."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from rnnserve.catalogue import Catalogue
+from rnnserve.failures import as_problem
+from rnnserve.model import Model
+from rnnserve.offload import Offload
+from rnnserve.problems import Problem
+from rnnserve.stores.base import Store
+from rnnserve.streams import compute, records, refusals
+from rnnserve.streams.rows import Row
+
+Group = tuple[list[Row], list[bytes]]  # rows on one version, and the records that they start from
+
+
+class Stepper:
+    def __init__(self, store: Store, catalogue: Catalogue, offload: Offload) -> None:
+        self._store, self._catalogue, self._offload = store, catalogue, offload
+
+    async def run(self, cell: str, rows: list[Row]) -> None:
+        """Settle every row. One whose stream another worker moved is judged afresh."""
+        while rows:
+            try:
+                groups = await self._read(cell, rows)
+            except Exception as error:
+                _refuse(rows, error)
+                return
+            rows = []
+            for version, group in groups.items():
+                try:
+                    rows += await self._advance(cell, version.decode(), *group)
+                except Exception as error:
+                    _refuse(group[0], error)
+
+    async def _read(self, cell: str, rows: list[Row]) -> dict[bytes, Group]:
+        found = await self._store.read_streams(cell, [row.id for row in rows])
+        groups: dict[bytes, Group] = defaultdict(lambda: ([], []))
+        absent = []
+        now, peek = time.time(), records.peek
+        for row, record in zip(rows, found, strict=True):
+            if record is None:
+                absent.append(row)
+                continue
+            seq, digest, deadline, version = peek(record)
+            if deadline <= now:
+                row.error = refusals.expired(row.id)
+                continue
+            if row.epoch is not None and row.epoch != (header := records.header(record)).epoch:
+                row.error = refusals.wrong_epoch(row.id, header)
+                continue
+            if row.seq != seq + 1 and not isinstance(row.seq, str):
+                if not (row.seq == seq > 0 and row.digest == digest):
+                    row.error = refusals.wrong_seq(row.id, seq, row.seq)
+                    continue
+                row.is_repeat, record = True, records.rewound(record)
+            row.reached = seq if row.is_repeat else seq + 1
+            group = groups[version]
+            group[0].append(row)
+            group[1].append(record)
+        if absent:
+            problems = await refusals.missing(self._store, cell, [row.id for row in absent])
+            for row, problem in zip(absent, problems, strict=True):
+                row.error = problem
+        return groups
+
+    async def _advance(
+        self, cell: str, version: str, rows: list[Row], before: list[bytes]
+    ) -> list[Row]:
+        """Returns the rows whose commit found the stream changed."""
+        model = await self._catalogue.model(cell, version)
+        if not _all_fit(model, rows):
+            kept = [i for i, row in enumerate(rows) if not row.error]
+            rows, before = [rows[i] for i in kept], [before[i] for i in kept]
+            if not rows:
+                return []
+        cost = model.cost(max([row.length for row in rows]), len(rows))
+        after = await self._offload.run(cost, compute.advance, model, rows, before, time.time())
+        moving = [i for i, row in enumerate(rows) if not (row.error or row.is_repeat)]
+        if len(moving) < len(rows):
+            rows = [rows[i] for i in moving]
+            before, after = [before[i] for i in moving], [after[i] for i in moving]
+            if not rows:
+                return []
+        try:
+            conflicts = await self._store.commit_streams(cell, [r.id for r in rows], before, after)
+        except Exception as error:  # the repeats among the batch have their answers all the same
+            _refuse(rows, error)
+            return []
+        return [rows[i] for i in conflicts]
+
+
+def _all_fit(model: Model, rows: list[Row]) -> bool:
+    all_fit = True
+    for form in dict.fromkeys([row.form for row in rows]):
+        try:
+            compute.check_fit(model, form)
+        except Problem as problem:
+            _refuse((row for row in rows if row.form is form), problem)
+            all_fit = False
+    return all_fit
+
+
+def _refuse(rows: Iterable[Row], error: Exception) -> None:
+    problem = Problem(*as_problem(error).args)  # without the traceback, which holds the batch
+    for row in rows:
+        if not row.error:
+            row.error = row.form.refusal = problem

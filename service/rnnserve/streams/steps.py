@@ -1,0 +1,75 @@
+"""The one way in for steps, whatever carried them."""
+
+import asyncio
+from typing import Any, NamedTuple
+
+from rnnserve.catalogue import Catalogue
+from rnnserve.offload import COST_OF_VALUE, Offload
+from rnnserve.problems import Problem
+from rnnserve.settings import Settings
+from rnnserve.stores.base import Store
+from rnnserve.streams import rows as row_codec
+from rnnserve.streams.batcher import Batcher
+from rnnserve.streams.rows import Row
+from rnnserve.streams.stepper import Stepper
+from rnnserve.wire.requests import Step, StepMany
+from rnnserve.wire.tensors import values_in
+
+_VALUES_PER_PLACE = 4096  # a long chunk takes more places in the queue, which bounds its memory
+
+
+class Ticket(NamedTuple):
+    """A request that has its place in the queue. Hand it to `Steps.reply`."""
+
+    cell: str
+    rows: list[Row]
+    is_many: bool
+    places: int
+    done: asyncio.Future[None]
+
+
+class Steps:
+    def __init__(
+        self, store: Store, catalogue: Catalogue, offload: Offload, settings: Settings
+    ) -> None:
+        self._catalogue, self._offload, self._limit = catalogue, offload, settings.max_queued_steps
+        self._batcher = Batcher(Stepper(store, catalogue, offload).run)
+        self.queued = 0
+
+    async def submit(self, cell: str, id: str, request: Step) -> Ticket:
+        values = values_in((request.x,))
+        rows = await self._offload.run(values * COST_OF_VALUE, row_codec.row_of, id, request)
+        return self._enqueue(cell, rows, values, is_many=False)
+
+    async def submit_many(self, cell: str, request: StepMany) -> Ticket:
+        values = values_in((request.x,))
+        rows = await self._offload.run(values * COST_OF_VALUE, row_codec.rows_of, request)
+        return self._enqueue(cell, rows, values, is_many=True)
+
+    async def reply(self, ticket: Ticket) -> dict[str, Any]:
+        """The members of `replies.Stepped` or `replies.SteppedMany`, once they are committed."""
+        cell, rows, is_many, places, done = ticket
+        try:
+            await done
+        finally:
+            self.queued -= places
+        if not is_many:
+            return row_codec.reply_to_one(rows)
+        form = rows[0].form
+        if form.refusal and all(row.error for row in rows):
+            raise Problem(*form.refusal.args)
+        if (model := form.model) is None:  # no stream ran, but the zeros need a shape
+            model = await self._catalogue.current(cell)
+            model.check_limits(form.steps, form.streams)
+        cost = form.steps * form.streams * model.output_frame.itemsize // 4 * COST_OF_VALUE
+        return await self._offload.run(cost, row_codec.reply_to_many, rows, model)
+
+    async def drain(self) -> None:
+        await self._batcher.drain()
+
+    def _enqueue(self, cell: str, rows: list[Row], values: int, *, is_many: bool) -> Ticket:
+        if self.queued >= self._limit:
+            raise Problem("overloaded", "too many steps are waiting (max_queued_steps)")
+        places = len(rows) + values // _VALUES_PER_PLACE
+        self.queued += places
+        return Ticket(cell, rows, is_many, places, self._batcher.submit(cell, rows))

@@ -1,0 +1,55 @@
+"""Named tensors as a file: safetensors or npz."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from rnnserve.problems import Problem
+from rnnserve.wire.tensors import DTYPES, Array
+
+Format = Literal["safetensors", "npz"]
+
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def read(data: bytes, max_bytes: int) -> dict[str, Array]:
+    """`max_bytes` bounds what a compressed file may grow to."""
+    if data.startswith(b"PK\x03\x04"):
+        return _read_npz(data, max_bytes)
+    try:
+        entries = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        raise Problem("invalid_file", f"expected safetensors or npz: {error}") from None
+    arrays = {}
+    for name, entry in entries:  # safetensors' numpy reader knows no bfloat16
+        if entry["dtype"] not in _FLOATS:
+            raise Problem("invalid_tensor", f"{name:.200} must hold floats, got {entry['dtype']}")
+        arrays[name] = np.ndarray(entry["shape"], DTYPES[_FLOATS[entry["dtype"]]], entry["data"])
+    return arrays
+
+
+def write(arrays: Mapping[str, Any], format: Format) -> bytes:
+    if format == "safetensors":
+        return safetensors.numpy.save(dict(arrays))
+    file = io.BytesIO()
+    np.savez(file, **arrays)
+    return file.getvalue()
+
+
+def _read_npz(data: bytes, max_bytes: int) -> dict[str, Array]:
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            if (size := sum(entry.file_size for entry in archive.zip.infolist())) > max_bytes:
+                raise Problem(
+                    "body_too_large", f"the npz file holds {size} bytes; the limit is {max_bytes}"
+                )
+            return dict(archive)
+    # RuntimeError is zipfile's for encryption, and MemoryError numpy's for an absurd shape.
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, MemoryError) as e:
+        raise Problem("invalid_file", f"the npz file cannot be read: {e}") from None

@@ -1,0 +1,88 @@
+"""The two encodings of a message, and its way to and from a model."""
+
+import codecs
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import orjson
+from pydantic import BaseModel, ValidationError
+
+from rnnserve.problems import Problem
+from rnnserve.wire import tensors
+
+Message = TypeVar("Message", bound=BaseModel)
+
+
+class Encoding(NamedTuple):
+    media_type: str
+    decode: Callable[[bytes], Any]
+    encode: Callable[[Mapping[str, Any]], bytes]
+
+
+def _decode_json(body: bytes) -> Any:
+    try:
+        return orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        there = error.doc[error.pos : error.pos + 20]  # shows a NaN for what it is
+        raise Problem("malformed_body", f"invalid JSON: {error}, at {there!r}") from None
+
+
+def _encode_json(message: Mapping[str, Any]) -> bytes:
+    return orjson.dumps(message, tensors.to_listable, orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _decode_msgpack(body: bytes) -> Any:
+    try:
+        return msgspec.msgpack.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Problem("malformed_body", f"invalid MessagePack: {error}") from None
+
+
+_MSGPACK_ENCODER = msgspec.msgpack.Encoder(enc_hook=tensors.to_map)
+
+
+def _encode_msgpack(message: Mapping[str, Any]) -> bytes:
+    return _MSGPACK_ENCODER.encode(message)
+
+
+JSON = Encoding("application/json", _decode_json, _encode_json)
+MSGPACK = Encoding("application/msgpack", _decode_msgpack, _encode_msgpack)
+
+
+def validate(model: type[Message], fields: Any) -> Message:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise invalid(error.errors(include_url=False)) from None
+
+
+def invalid(faults: Iterable[Mapping[str, Any]]) -> Problem:
+    """A refusal that names the fields in pydantic's first few complaints."""
+    causes = []
+    for fault, _ in zip(faults, range(5), strict=False):
+        field = ".".join(map(str, fault["loc"]))
+        cause = fault["msg"].removeprefix("Value error, ")
+        causes.append(f"{field:.200}: {cause}" if field else cause)
+    return Problem("invalid_request", "; ".join(causes))
+
+
+def parse(model: type[Message], encoding: Encoding, body: bytes) -> Message:
+    """An empty body is a message without fields."""
+    return validate(model, encoding.decode(body) if body else {})
+
+
+class _Bulk(msgspec.Struct):
+    data: memoryview
+
+
+def is_mostly_bytes(body: bytes) -> bool:
+    """Whether MessagePack's large fields are all tensors in bytes, which decode at once."""
+    try:
+        fields = msgspec.msgpack.decode(body, type=dict[str, msgspec.Raw])
+        for field in fields.values():
+            if len(field) > 2**16:
+                msgspec.msgpack.decode(field, type=_Bulk)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,110 @@
+"""The messages that the server sends. They are plain dicts, since nothing needs checking."""
+
+from typing import Any, NotRequired
+
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+from rnnserve.wire.requests import Epoch, Tensor
+
+
+@with_config(ConfigDict(extra="allow"))
+class ProblemDetails(TypedDict):
+    """RFC 9457. A conflict also gives the current `seq`, `epoch` or `version`."""
+
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+class CellInfo(TypedDict):
+    """`versions` lists the current version and those that live streams still use."""
+
+    name: str
+    descriptor: dict[str, Any]
+    warnings: list[str]
+    version: str | None
+    versions: list[str]
+
+
+class CellList(TypedDict):
+    cells: list[CellInfo]
+
+
+class LayoutInfo(TypedDict):
+    name: str
+    shape: list[int]
+    axes: list[str]
+    dtype: str
+    format: str
+    gates: list[str]
+    blocks: dict[str, int]
+    warnings: list[str]
+    plain_shape: list[int]
+    nbytes: int
+
+
+class Layouts(TypedDict):
+    """The sizes, in bytes, come where steps and batch are known."""
+
+    layouts: dict[str, LayoutInfo]
+    scratch_size: NotRequired[dict[str, int]]
+    workspace_size: NotRequired[int]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Outputs(TypedDict):
+    """Gate activations come under their own names."""
+
+    y: NotRequired[Tensor]
+    out: NotRequired[Tensor]
+    h_n: NotRequired[Tensor]
+    c_n: NotRequired[Tensor]
+    version: str
+
+
+class Gradients(TypedDict):
+    dx: NotRequired[Tensor]
+    dh0: NotRequired[Tensor]
+    dc0: NotRequired[Tensor]
+    dattention: NotRequired[Tensor]
+    weights: NotRequired[dict[str, Tensor]]
+    version: str
+
+
+class StreamInfo(TypedDict):
+    """`expires_at` is in seconds since 1970. A list of streams leaves the states out."""
+
+    id: str
+    seq: int
+    epoch: Epoch
+    version: str
+    owner: str
+    ttl: float
+    expires_at: float
+    h_n: NotRequired[Tensor]
+    c_n: NotRequired[Tensor]
+
+
+class StreamPage(TypedDict):
+    """Pass `next` as `after` for the following page; it is null on the last."""
+
+    streams: list[StreamInfo]
+    next: str | None
+
+
+class Stepped(TypedDict):
+    y: NotRequired[Tensor]
+    out: NotRequired[Tensor]
+    seq: int
+
+
+class SteppedMany(TypedDict):
+    """A stream that failed has a null `seq`, zero output and an entry in `errors`, by index."""
+
+    y: NotRequired[Tensor]
+    out: NotRequired[Tensor]
+    seq: list[int | None]
+    errors: dict[str, ProblemDetails]

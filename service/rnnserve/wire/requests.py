@@ -1,0 +1,141 @@
+"""The messages that callers send."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    RootModel,
+    StrictInt,
+    WithJsonSchema,
+    model_validator,
+)
+
+from rnnserve.wire import tensors
+
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+MAX_STREAMS_PER_STEP = 16_384
+
+_TENSOR_SCHEMA = {
+    "anyOf": [
+        {"type": "array", "items": {"type": ["array", "number"]}, "description": "Nested lists."},
+        {
+            "type": "object",
+            "required": ["shape", "dtype", "data"],
+            "additionalProperties": False,
+            "properties": {
+                "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
+                "dtype": {"enum": list(tensors.DTYPES)},
+                "data": {"type": "string", "description": "Little-endian bytes; base64 in JSON."},
+                "scale": {"type": "number", "description": "value = (code - shift) / scale"},
+                "shift": {"type": "number"},
+            },
+        },
+    ]
+}
+
+Tensor = Annotated[Any, PlainValidator(tensors.decode), WithJsonSchema(_TENSOR_SCHEMA)]
+Name = Annotated[str, Field(strict=True, pattern=f"^{NAME_PATTERN}$")]
+Version = Annotated[str, Field(strict=True, max_length=64)]
+Naming = Literal["native", "torch"]
+Seq = StrictInt | Literal["any"]
+Epoch = (
+    Annotated[int, Field(strict=True, ge=0, lt=2**64)]
+    | Annotated[str, Field(strict=True, pattern=r"^[A-Za-z0-9._-]{1,64}$")]
+)
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Quantization(Request):
+    """Eight-bit codes: q = saturate(round_even(value * scale + shift))."""
+
+    dtype: Literal["uint8", "int8"]
+    scale: float = Field(ge=1e-37, le=1e38)
+    shift: float = Field(0.0, ge=-1e38, le=1e38)
+
+
+OutputDType = Literal["float32", "bfloat16", "float16"] | Quantization | None
+
+
+class Weights(RootModel[dict[str, Tensor]]):
+    """Tensors by their native or PyTorch names."""
+
+
+class Inputs(Request):
+    x: Tensor = Field(description="(T, N, C) in the cell's format; (T, N) ids with an embedding.")
+    h0: Tensor | None = Field(None, description="(layers * directions, N, K); zero if absent.")
+    c0: Tensor | None = None
+    lengths: Tensor | None = Field(None, description="The real steps of each row; T if absent.")
+    attention: Tensor | None = None
+
+
+class Forward(Inputs):
+    outputs: list[str] | None = Field(
+        None, max_length=2048, description="Any of y, out, h_n, c_n and the gate activations."
+    )
+    output_dtype: OutputDType = Field(None, description="Of y and out.")
+    version: Version | None = Field(None, description="Refuse unless this is the current version.")
+
+
+class Backward(Inputs):
+    version: Version = Field(description="The version that the gradients are meant for.")
+    dy: Tensor | None = None
+    dout: Tensor | None = Field(None, description="In place of dy, with output layers.")
+    dh_n: Tensor | None = None
+    dc_n: Tensor | None = None
+    kind: Literal["all", "data", "weights"] = "all"
+    naming: Naming = "native"
+
+
+class OpenStream(Request):
+    h0: Tensor | None = Field(None, description="(layers, K); zero if absent.")
+    c0: Tensor | None = None
+    fork_of: Name | None = Field(None, description="Begin with this stream's state and version.")
+    version: Version | None = Field(None, description="The current version if absent.")
+    ttl: float | None = Field(None, strict=True, gt=0, le=1e9, description="Idle seconds.")
+    epoch: Epoch | None = Field(None, description="Give one to make the request safe to repeat.")
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.fork_of is not None and (self.h0 is not None or self.c0 is not None):
+            raise ValueError("give either fork_of or a state, not both")
+        return self
+
+
+class Step(Request):
+    x: Tensor = Field(description="(T, C); (T) ids with an embedding.")
+    seq: Seq = Field(description="1 for the first step, then one more each time.")
+    epoch: Epoch | None = None
+    attention: Tensor | None = None
+    output_dtype: OutputDType = None
+
+
+class StepMany(Request):
+    streams: list[Name] = Field(min_length=1, max_length=MAX_STREAMS_PER_STEP)
+    x: Tensor = Field(description="(T, S, C); (T, S) ids with an embedding.")
+    seq: list[Seq] | Literal["any"]
+    epoch: list[Epoch | None] | None = None
+    lengths: Tensor | None = None
+    attention: Tensor | None = None
+    output_dtype: OutputDType = None
+
+    @model_validator(mode="after")
+    def _one_entry_per_stream(self) -> Self:
+        count = len(self.streams)
+        if len(set(self.streams)) != count:
+            raise ValueError("streams must be distinct")
+        for field, entries in ("seq", self.seq), ("epoch", self.epoch):
+            if isinstance(entries, list) and len(entries) != count:
+                raise ValueError(f"{field} has {len(entries)} entries for {count} streams")
+        return self
+
+
+class SocketStep(Step):
+    """On a WebSocket, a step on one stream names it."""
+
+    stream: Name

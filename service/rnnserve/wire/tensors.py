@@ -1,0 +1,130 @@
+"""A tensor in a message: nested lists, or a map of its shape, type and little-endian bytes."""
+
+import base64
+import math
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+MAX_AXES = 8
+_NUMPY_TYPES = "float32 float64 float16 int8 uint8 int16 uint16 int32 uint32 int64 uint64"
+DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMPY_TYPES.split()}
+DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
+_NAME_OF_DTYPE = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` is slow
+_FLOAT32, _INT64 = DTYPES["float32"], DTYPES["int64"]
+_PLAIN_KEYS = {"shape", "dtype", "data"}
+
+
+class Quantized:  # no dataclass, which the encoders would write field by field
+    """A uint8 or int8 array that stands for (values - shift) / scale."""
+
+    def __init__(self, values: Array, scale: float, shift: float = 0.0) -> None:
+        self.values, self.scale, self.shift = values, scale, shift
+
+
+def decode(value: Any) -> Array | Quantized:
+    """The tensor that a decoded message holds, or a ValueError that says what is wrong."""
+    if type(value) is dict:
+        return _from_map(value)
+    if type(value) is list:
+        return _from_lists(value)
+    if isinstance(value, np.ndarray | Quantized):
+        return value
+    raise ValueError(f"expected nested lists or a map of shape, dtype and data, got {value!r:.40}")
+
+
+def to_map(tensor: Array | Quantized) -> dict[str, Any]:
+    if isinstance(tensor, Quantized):
+        return to_map(tensor.values) | {"scale": tensor.scale, "shift": tensor.shift}
+    data = tensor.ravel().view(np.uint8).data
+    return {"shape": tensor.shape, "dtype": _NAME_OF_DTYPE[tensor.dtype], "data": data}
+
+
+def to_listable(tensor: Array | Quantized) -> Array:
+    """The same numbers in an array that the JSON encoder can write as nested lists."""
+    array = tensor.values if isinstance(tensor, Quantized) else tensor
+    return np.ascontiguousarray(array, _FLOAT32 if array.dtype == DTYPES["bfloat16"] else None)
+
+
+def values_in(tensors: Iterable[object]) -> int:
+    """How many numbers the tensors among these objects hold, those in maps included."""
+    count = 0
+    for each in tensors:
+        if isinstance(each, np.ndarray):
+            count += each.size
+        elif isinstance(each, Quantized):
+            count += each.values.size
+        elif type(each) is dict:
+            count += values_in(each.values())
+    return count
+
+
+def _from_lists(items: list[Any]) -> Array:
+    """int64 if all are integers, else float32. numpy would also take text and null as numbers."""
+    shape = [len(items)]
+    while items and type(items[0]) is list:
+        size = len(items[0])
+        if len(items) == 1:
+            items = items[0]
+        elif all(type(item) is list and len(item) == size for item in items):
+            items = list(chain.from_iterable(items))
+        else:
+            raise ValueError(f"the lists at depth {len(shape) + 1} differ in length")
+        shape.append(size)
+        if len(shape) > MAX_AXES:
+            raise ValueError(f"a tensor has at most {MAX_AXES} axes")
+    if items and type(items[0]) is not float:
+        if type(items[0]) is bool:
+            raise ValueError("expected numbers, got true or false")
+        with suppress(struct.error):
+            return np.ndarray(shape, _INT64, struct.pack(f"<{len(items)}q", *items))
+    try:
+        return np.ndarray(shape, _FLOAT32, struct.pack(f"<{len(items)}f", *items))
+    except (struct.error, OverflowError):
+        for item in items:
+            if not isinstance(item, int | float):
+                raise ValueError(f"expected numbers, got {item!r:.40}") from None
+        raise ValueError("a value overflows float32") from None
+
+
+def _from_map(fields: dict[str, Any]) -> Array | Quantized:
+    if fields.keys() != _PLAIN_KEYS:
+        return _quantized(fields)
+    shape, name, data = fields["shape"], fields["dtype"], fields["data"]
+    if type(name) is not str or name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {name!r:.40}")
+    if type(shape) is not list or len(shape) > MAX_AXES:
+        raise ValueError(f"shape must be a list of at most {MAX_AXES} sizes, got {shape!r:.80}")
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 2**31:
+            raise ValueError(f"a size must be an integer from 0 to 2^31 - 1, got {size!r:.40}")
+    if type(data) is str:
+        try:
+            data = base64.b64decode(data, validate=True)
+        except ValueError as error:
+            raise ValueError(f"data is not base64: {error}") from None
+    elif type(data) is not bytes:
+        raise ValueError(f"data must be bytes, or base64 in JSON, got {type(data).__name__}")
+    dtype = DTYPES[name]
+    if len(data) != (needed := math.prod(shape) * dtype.itemsize):
+        raise ValueError(f"{name} of shape {shape} takes {needed} bytes, but data has {len(data)}")
+    return np.ndarray(shape, dtype, data)
+
+
+def _quantized(fields: dict[str, Any]) -> Quantized:
+    if fields.keys() - {"shift"} != _PLAIN_KEYS | {"scale"}:
+        raise ValueError(
+            "expected the keys shape, dtype and data, and perhaps scale and shift, "
+            f"got {list(fields)!r:.120}"
+        )
+    values = _from_map({key: fields[key] for key in _PLAIN_KEYS})
+    assert isinstance(values, np.ndarray)
+    return Quantized(values, fields["scale"], fields.get("shift", 0.0))

@@ -1,0 +1,74 @@
+"""Real server processes on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+
+from tests.service.api import Api
+
+SERVE = [sys.executable, "-m", "rnnserve", "serve"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def environment(**settings):
+    """This process's, with no settings but the given ones."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("RNNSERVE_")}
+    return kept | {f"RNNSERVE_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {seconds} s in vain"
+        time.sleep(0.02)
+
+
+class Server:
+    """`rnnserve serve ARGS` in a process group of its own. It restarts on the same port."""
+
+    def __init__(self, data_dir, *args, env=(), **settings):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log = data_dir.parent / f"server-{self.port}.log"
+        self.api = Api(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
+        self._command = [*SERVE, *map(str, args)]
+        self._env = environment(data_dir=data_dir, port=self.port, **settings) | dict(env)
+        self.process = None
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command, env=self._env, stdout=log, stderr=log, start_new_session=True
+            )
+        wait_until(self._is_ready, 120)
+        return self
+
+    def _is_ready(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with contextlib.suppress(httpx.TransportError):
+            return self.api.http.get("/readyz").is_success
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(30)
+
+    def kill(self):
+        """kill -9 the server with all its workers."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        wait_until(self.has_left_the_port)
+
+    def has_left_the_port(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) != 0

@@ -1,0 +1,125 @@
+import re
+
+import pytest
+from pydantic import TypeAdapter, ValidationError
+from starlette.testclient import WebSocketDenialResponse
+
+from rnnserve.http.app import CELL_ROUTERS
+from rnnserve.settings import Settings
+from tests.service.api import JSON, MSGPACK, ok, pack, refused
+from tests.service.servers import wait_until
+
+FORWARD = "/v1/cells/a/forward"
+
+
+def test_probes(api):
+    ok(api.http.get("/healthz"))
+    wait_until(lambda: api.http.get("/readyz").is_success)
+
+
+def test_unknown_routes_and_methods_are_problems(api):
+    refused(api.http.get("/v1/nothing"), 404, "not_found")
+    response = api.http.get(FORWARD)
+    refused(response, 405, "method_not_allowed")
+    assert response.headers["allow"] == "POST"
+    refused(api.http.post("/v1/cells/-a/forward", json={}), 422, "invalid_request", "name")
+
+
+@pytest.mark.parametrize(
+    ("body", "media_type", "status", "code", "cause"),
+    [
+        (b'{"x": [[[1.0', JSON, 400, "malformed_body", "JSON"),
+        (b'{"x": [[[NaN]]]}', JSON, 400, "malformed_body", "NaN"),
+        ('{"x": []}'.encode("utf-16"), JSON, 400, "malformed_body", "UTF-8"),
+        (b"[" * 100_000, JSON, 400, "malformed_body", "JSON"),
+        (b"\x91" * 100_000, MSGPACK, 400, "malformed_body", "MessagePack"),
+        (pack({"x": [1.0]})[:-1], MSGPACK, 400, "malformed_body", "truncated"),
+        (b"[]", JSON, 422, "invalid_request", "dictionary"),
+        (b"", JSON, 422, "invalid_request", "x: Field required"),
+        (b"x=1", "text/plain", 415, "unsupported_media_type", "text/plain"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_bad_bodies(api, body, media_type, status, code, cause):
+    response = api.http.post(FORWARD, content=body, headers={"content-type": media_type})
+    refused(response, status, code, cause)
+
+
+def test_the_body_limit_holds_with_and_without_a_declared_length(start_app):
+    api = start_app(max_body_bytes=100)
+    refused(api.http.post(FORWARD, content=b" " * 101), 413, "body_too_large", "100 bytes")
+    refused(api.http.post(FORWARD, content=iter([b" " * 60] * 2)), 413, "body_too_large")
+    refused(api.http.post(FORWARD, content=b" " * 100), 400, "malformed_body")
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "example.org"])
+def test_beyond_loopback_needs_a_key(host, monkeypatch):
+    monkeypatch.setenv("RNNSERVE_ADMIN_KEY", "")
+    with pytest.raises(ValidationError, match="RNNSERVE_ADMIN_KEY"):
+        Settings(host=host)
+    monkeypatch.setenv("RNNSERVE_ADMIN_KEY", "secret")
+    assert "secret" not in repr(Settings(host=host))
+
+
+def test_the_key_guards_every_way_in(start_app):
+    api = start_app(admin_key="secret")
+    paths = ok(api.http.get("/openapi.json"))["paths"]
+    guarded = [(m, re.sub("{.*?}", "a", p)) for p in paths if "v1" in p for m in paths[p]]
+    assert len(guarded) > 15
+    for authorization in "", "Bearer wrong", "Basic secret", "secret":
+        for method, path in guarded:
+            response = api.http.request(method, path, headers={"authorization": authorization})
+            refused(response, 401, "unauthorized")
+            assert response.headers["www-authenticate"] == "Bearer"
+    with (
+        pytest.raises(WebSocketDenialResponse) as denial,
+        api.http.websocket_connect("/v1/cells/a/ws"),
+    ):
+        pass
+    assert denial.value.status_code == 401
+    ok(api.http.get("/healthz"))
+
+    api.http.headers["authorization"] = "Bearer secret"
+    api.serve("a")
+    assert ok(api.open("a", "s"))["owner"] == "admin"
+
+
+def test_the_docs_page_needs_nothing_from_elsewhere(api):
+    page = api.http.get("/docs").text
+    links = re.findall(r'(?:src|href)="(.*?)"', page)
+    assert len(links) >= 2
+    assert "://" not in page
+    for link in links:
+        assert api.http.get(link).is_success
+
+
+def test_the_examples_run_from_the_top_and_replies_match_their_models(api):
+    document = ok(api.http.get("/openapi.json"))
+    for name in re.findall(r"#/components/schemas/([^']+)", str(document)):
+        assert name in document["components"]["schemas"]
+    models = {
+        route.name: route.response_model for router in CELL_ROUTERS for route in router.routes
+    }
+    sections = {tag["name"]: [] for tag in document["tags"]}  # as the page shows them
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            if operation["operationId"] in models:
+                sections[operation["tags"][0]].append((method, path, operation))
+
+    ran = set()
+    for method, path, operation in (each for section in sections.values() for each in section):
+        bodies = operation.get("requestBody", {"content": {JSON: {}}})["content"]
+        if JSON not in bodies:
+            continue  # it takes a file
+        names = [p for p in operation.get("parameters", []) if p["in"] == "path"]
+        url = path.format(**{p["name"]: next(iter(p["examples"].values()))["value"] for p in names})
+        response = api.http.request(
+            method, url, json=bodies[JSON].get("example"), headers={"accept": JSON}
+        )
+        assert response.is_success, (method, url, response.text)
+        assert str(response.status_code) in operation["responses"]
+        if model := models[operation["operationId"]]:
+            TypeAdapter(model).validate_python(response.json(), extra="forbid")
+        assert not (response.content and response.json().get("errors"))
+        ran.add(operation["operationId"])
+    assert models.keys() - ran == {"put_cell"}

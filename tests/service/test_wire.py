@@ -1,0 +1,68 @@
+import subprocess
+import sys
+
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from rnnserve.wire import tensors
+from rnnserve.wire.encodings import JSON, MSGPACK
+from tests.service.api import packed
+
+SHAPES = arrays.array_shapes(min_side=1, max_side=3, max_dims=4)
+ONE = packed(np.ones(1, np.float32)) | {"shape": [1]}
+
+
+def test_the_wire_format_loads_neither_engine_nor_framework():
+    modules = "archives", "encodings", "replies", "requests", "tensors"
+    code = "; ".join(f"import rnnserve.wire.{module}" for module in modules)
+    code += "; import sys; print({'numba', 'rnncell', 'fastapi', 'starlette'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@given(arrays.arrays(np.float32, SHAPES, elements={"allow_nan": False, "allow_infinity": False}))
+def test_float32_keeps_its_bits_in_both_encodings(array):
+    for encoding in JSON, MSGPACK:
+        back = tensors.decode(encoding.decode(encoding.encode({"a": array.T}))["a"])
+        assert (back.shape, back.tobytes()) == (array.T.shape, array.T.tobytes())
+
+
+@given(st.sampled_from(sorted(tensors.DTYPES)), arrays.array_shapes(min_side=0, max_side=3))
+def test_messagepack_agrees_with_another_implementation(dtype, shape):
+    array = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+    assert MSGPACK.encode({"a": array}) == msgpack.packb({"a": packed(array)})
+    back = tensors.decode(MSGPACK.decode(msgpack.packb(packed(array))))
+    assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, shape, array.tobytes())
+
+
+def test_lists_are_integers_only_if_all_are():
+    assert tensors.decode([[1], [2**40]]).tolist() == [[1], [2**40]]
+    assert tensors.decode([1, 0.5]).dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ([[1.0], [1.0, 2.0]], "differ in length"),
+        ([[1.0], 2.0], "differ in length"),
+        ([1.0, [2.0]], "expected numbers"),
+        ([1.0, None], "got None"),
+        (["1.5"], "got '1.5'"),
+        ([True], "true or false"),
+        ([1e39], "overflows float32"),
+        ([[[[[[[[[1.0]]]]]]]]], "at most 8 axes"),
+        (3.0, "nested lists"),
+        (ONE | {"dtype": "object"}, "dtype must be"),
+        (ONE | {"shape": [-1, -1]}, "a size must be"),
+        (ONE | {"shape": [2**30, 2**30]}, "data has 4"),
+        (ONE | {"data": "not base64"}, "base64"),
+        (ONE | {"data": [1.0]}, "data must be bytes"),
+        (ONE | {"shift": 1}, "expected the keys"),
+    ],
+)
+def test_bad_tensors_are_refused_by_cause(value, cause):
+    with pytest.raises(ValueError, match=cause):
+        tensors.decode(value)
