@@ -3,13 +3,15 @@
 import argparse
 import json
 import logging
+import os
 import re
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import chart, machine, page
+from benchmarks import chart, machine, page, real_models
 from benchmarks.options import Options
-from benchmarks.suites import SUITES
+from benchmarks.suites import NEED_REAL_MODELS, SUITES
 from benchmarks.table import Table
 from benchmarks.timing import log
 
@@ -27,6 +29,15 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite is called {min(unknown)}; choose from {', '.join(SUITES)}")
+    possible = [
+        s for s in SUITES if s not in NEED_REAL_MODELS or real_models.VARIABLE in os.environ
+    ]
+    if impossible := [s for s in arguments.suites or SUITES if s not in possible]:
+        need = f"the real models need {real_models.VARIABLE}, the folder that holds models/"
+        if arguments.suites:
+            parser.error(need)
+        print(f"leaving out {' and '.join(impossible)}: {need}", file=sys.stderr)
+    arguments.suites = arguments.suites or possible
     if not all(1 <= threads <= machine.cores() for threads in arguments.threads):
         parser.error(f"--threads must be from 1 to {machine.cores()}, the number of cores")
     if arguments.seconds <= 0:
@@ -56,7 +67,7 @@ def main() -> None:
     setup = Table("Hardware and software", [machine.describe()])
     print(setup.markdown(), end="\n\n", flush=True)
     results: dict[str, list[Table]] = {"machine": [setup]}
-    for suite in arguments.suites or SUITES:
+    for suite in arguments.suites:
         tables = results[suite] = []
         for table in SUITES[suite](options):
             if table.rows:

@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterator
 
 from benchmarks.options import Options
-from benchmarks.suites import binding, contention, formats, forward, precision, startup, training
+from benchmarks.suites import (
+    accuracy,
+    binding,
+    contention,
+    formats,
+    forward,
+    models,
+    precision,
+    startup,
+    training,
+)
 from benchmarks.table import Table
 
 SUITES: dict[str, Callable[[Options], Iterator[Table]]] = {
@@ -11,10 +21,13 @@ SUITES: dict[str, Callable[[Options], Iterator[Table]]] = {
     "tiny": forward.tiny,
     "random": forward.random,
     "ragged": forward.ragged,
+    "models": models.models,
     "training": training.training,
     "binding": binding.binding,
     "formats": formats.formats,
     "precision": precision.precision,
+    "accuracy": accuracy.accuracy,
     "contention": contention.contention,
     "startup": startup.startup,
 }
+NEED_REAL_MODELS = ("models", "accuracy")
