@@ -19,13 +19,15 @@ ASSETS = "/docs/assets"
 _PUBLIC = re.compile(rf"/healthz|/readyz|/openapi\.json|/docs|{ASSETS}/[^/]+")
 
 _CELL = f"/v1/cells/({NAME_PATTERN})"
+_STREAM = f"{_CELL}/streams/({NAME_PATTERN})"
 _SOCKET = re.compile(f"{_CELL}/ws")
-# FastAPI's routing costs more than a step does, so these POSTs go straight to their handlers.
-_SHORTCUTS: dict[re.Pattern[str], Callable[..., Awaitable[Response]]] = {
-    re.compile(f"{_CELL}/streams/({NAME_PATTERN})/step"): streams.step,
-    re.compile(f"{_CELL}/step"): streams.step_many,
-    re.compile(f"{_CELL}/forward"): inference.forward,
-}
+# FastAPI's routing costs more than a step does, so these go straight to their handlers.
+_SHORTCUTS: list[tuple[str, re.Pattern[str], Callable[..., Awaitable[Response]]]] = [
+    ("POST", re.compile(f"{_STREAM}/step"), streams.step),
+    ("POST", re.compile(f"{_CELL}/step"), streams.step_many),
+    ("POST", re.compile(f"{_CELL}/forward"), inference.forward),
+    ("PUT", re.compile(_STREAM), streams.open_stream),
+]
 
 
 class Gate:
@@ -59,9 +61,8 @@ class Gate:
                 raise Problem("not_found", "WebSockets are served at /v1/cells/{name}/ws")
             await exchange.service.catalogue.record(match[1])
             return StepSocket(exchange.service, match[1])
-        if scope["method"] == "POST":
-            for pattern, handler in _SHORTCUTS.items():
-                if match := pattern.fullmatch(path):
-                    return await handler(exchange, *match.groups())
+        for method, pattern, handler in _SHORTCUTS:
+            if method == scope["method"] and (match := pattern.fullmatch(path)):
+                return await handler(exchange, *match.groups())
         scope["exchange"] = exchange
         return self._app

@@ -1,0 +1,98 @@
+"""Both servers on one core, with the same LSTM."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import httpx
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import rnncell
+
+SIZE = 128  # of the input and of the state
+
+
+class Servers(NamedTuple):
+    ours: int  # ports
+    baseline: int
+    cell: rnncell.Cell
+
+
+def _cell() -> rnncell.Cell:
+    rng = np.random.default_rng(0)
+    cell = rnncell.Cell(rnncell.Descriptor(kind="lstm", input_size=SIZE, hidden_size=SIZE))
+    cell.set_weights({n: rng.uniform(-0.09, 0.09, cell.layout(n).shape) for n in ("w", "r", "b")})
+    return cell
+
+
+def _graph(cell: rnncell.Cell) -> onnx.ModelProto:
+    order = np.arange(4 * SIZE).reshape(4, SIZE)[[0, 3, 2, 1]].ravel()  # i, g, f, o to i, o, f, g
+    w, r, b = (cell.weights()[name].T[order][None] for name in ("w", "r", "b"))
+    weights = {"w": w, "r": r, "b": np.concatenate([b, np.zeros_like(b)], axis=1)}
+    inputs, outputs = ["x", "w", "r", "b", "", "h0", "c0"], ["y", "h_n", "c_n"]
+    graph = helper.make_graph(
+        [helper.make_node("LSTM", inputs, outputs, hidden_size=SIZE)],
+        "step",
+        [
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [first, "N", SIZE])
+            for name, first in (("x", "T"), ("h0", 1), ("c0", 1))
+        ],
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in weights.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+
+
+@contextmanager
+def _server(core: int, *arguments: object) -> Iterator[int]:
+    """`python -m ARGUMENTS PORT`, until the block ends."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = subprocess.Popen(
+        [sys.executable, "-m", *map(str, arguments), str(port)],
+        preexec_fn=lambda: os.sched_setaffinity(0, {core}),
+    )
+    try:
+        while process.poll() is None and not _is_ready(port):
+            time.sleep(0.05)
+        yield port
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _is_ready(port: int) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False).is_success
+    return False
+
+
+@contextmanager
+def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _server(core, "rnnserve", "serve", "--data-dir", folder, "--port") as port,
+    ):
+        url = f"http://127.0.0.1:{port}/v1/cells/lstm"
+        httpx.put(url, content=cell.to_bytes(), timeout=120, trust_env=False).raise_for_status()
+        yield port
+
+
+@contextmanager
+def running(core: int) -> Iterator[Servers]:
+    cell = _cell()
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as model:
+        onnx.save(_graph(cell), model.name)
+        with (
+            ours(core, cell) as port,
+            _server(core, "benchmarks.load.baseline", model.name) as baseline,
+        ):
+            yield Servers(port, baseline, cell)

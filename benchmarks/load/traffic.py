@@ -1,0 +1,137 @@
+"""The requests of each scenario. Ours carry real sequence numbers, and every reply is checked."""
+
+import json
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import count, repeat
+
+import msgspec
+import numpy as np
+
+from benchmarks.load.driver import Traffic, drive
+from benchmarks.load.servers import SIZE
+
+JSON, MSGPACK = "application/json", "application/msgpack"
+CELL = "/v1/cells/lstm"
+X = np.random.default_rng(1).standard_normal((1, 64, SIZE), np.float32)  # a step of 64 streams
+
+Groups = Sequence[Sequence[str]]  # the streams of each connection
+
+_HANDSHAKE = (
+    f"GET {CELL}/ws HTTP/1.1\r\nHost: 127.0.0.1\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    "Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
+).encode()
+
+
+def _http(path: str, media_type: str, body: bytes, method: str = "POST") -> bytes:
+    head = f"{method} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: {media_type}\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def _http_body(data: bytes) -> bytes | None:
+    head, complete, body = data.partition(b"\r\n\r\n")
+    if not complete or len(body) < int(head.partition(b"content-length: ")[2].split(b"\r")[0]):
+        return None
+    if not head.startswith(b"HTTP/1.1 20"):
+        raise RuntimeError(f"a request failed: {data!r}")
+    return body
+
+
+def _many_body(data: bytes) -> bytes | None:
+    if (body := _http_body(data)) and not body.endswith(b"errors\x80"):  # an empty map
+        raise RuntimeError(f"a stream failed: {msgspec.msgpack.decode(body)['errors']}")
+    return body
+
+
+def _frame(payload: bytes) -> bytes:
+    return struct.pack(">BBHI", 0x82, 0x80 | 126, len(payload), 0) + payload  # masked with zeros
+
+
+def _frame_body(data: bytes) -> bytes | None:
+    if data[1] != 126:  # shorter than any output
+        raise RuntimeError(f"a step failed: {data!r}")
+    if len(data) < 4 + int.from_bytes(data[2:4]):
+        return None
+    if b"\xa5error" in data[:16]:
+        raise RuntimeError(f"a step failed: {data!r}")
+    return data[4:]
+
+
+def _tensor(array: np.ndarray) -> dict[str, object]:
+    return {"shape": array.shape, "dtype": "float32", "data": array.tobytes()}
+
+
+def _before_seq(**fields: object) -> bytes:
+    """MessagePack that lacks only the value of its last field, `seq`."""
+    return msgspec.msgpack.encode({**fields, "seq": None})[:-1]
+
+
+def open_streams(port: int, groups: Groups) -> None:
+    requests = [
+        iter([_http(f"{CELL}/streams/{id}", JSON, b"{}", "PUT") for id in ids]) for ids in groups
+    ]
+    drive(Traffic(port, requests, _http_body), float("inf"))
+
+
+def binary(port: int, groups: Groups) -> Traffic:
+    start = _before_seq(x=_tensor(X[:, 0]))
+
+    def requests(ids: Sequence[str]) -> Iterator[bytes]:
+        for seq in count(1):
+            body = start + msgspec.msgpack.encode(seq)
+            for id in ids:
+                yield _http(f"{CELL}/streams/{id}/step", MSGPACK, body)
+
+    return Traffic(port, list(map(requests, groups)), _http_body)
+
+
+def text(port: int, groups: Groups) -> Traffic:
+    x = json.dumps(X[:, 0].tolist()).encode()
+
+    def requests(id: str) -> Iterator[bytes]:
+        for seq in count(1):
+            yield _http(f"{CELL}/streams/{id}/step", JSON, b'{"x": %s, "seq": %d}' % (x, seq))
+
+    return Traffic(port, [requests(id) for (id,) in groups], _http_body)
+
+
+def websocket(port: int, groups: Groups) -> Traffic:
+    def requests(id: str) -> Iterator[bytes]:
+        start = _before_seq(id=0, stream=id, x=_tensor(X[:, 0]))
+        return (_frame(start + msgspec.msgpack.encode(seq)) for seq in count(1))
+
+    return Traffic(port, [requests(id) for (id,) in groups], _frame_body, _HANDSHAKE)
+
+
+def many(port: int, groups: Groups) -> Traffic:
+    def requests(ids: Sequence[str]) -> Iterator[bytes]:
+        start = _before_seq(streams=ids, x=_tensor(X))
+        for seq in count(1):
+            yield _http(f"{CELL}/step", MSGPACK, start + msgspec.msgpack.encode([seq] * len(ids)))
+
+    return Traffic(port, list(map(requests, groups)), _many_body)
+
+
+def baseline_binary(port: int, groups: Groups) -> Traffic:
+    body, media_type = X[:, 0].tobytes(), "application/octet-stream"
+    requests = [repeat(_http(f"/binary/{id}", media_type, body)) for (id,) in groups]
+    return Traffic(port, requests, _http_body)
+
+
+def baseline_text(port: int, groups: Groups) -> Traffic:
+    body = json.dumps({"x": X[:, 0].tolist()}).encode()
+    return Traffic(port, [repeat(_http(f"/json/{id}", JSON, body)) for (id,) in groups], _http_body)
+
+
+def baseline_many(port: int, groups: Groups) -> Traffic:
+    bodies = (msgspec.msgpack.encode([ids, X.tobytes()]) for ids in groups)
+    return Traffic(port, [repeat(_http("/many", MSGPACK, body)) for body in bodies], _http_body)
+
+
+def output_in(body: bytes, size: int) -> np.ndarray:
+    """The `size` numbers of y in either server's reply."""
+    if len(body) != 4 * size:
+        if body.startswith(b"{"):
+            return np.ravel(json.loads(body)["y"])
+        body = msgspec.msgpack.decode(body)["y"]["data"]
+    return np.frombuffer(body, np.float32)
