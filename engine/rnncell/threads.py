@@ -4,6 +4,8 @@ import math
 import os
 from pathlib import Path
 
+import numpy as np
+
 from rnncell.errors import TensorError
 
 MAX_THREADS = 256
@@ -34,9 +36,9 @@ def available_cpus() -> int:
 
 
 def checked(threads: int) -> int:
-    if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+    if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
         raise TensorError(f"threads must be an integer from 1 to {MAX_THREADS}, got {threads!r}")
-    return threads
+    return int(threads)
 
 
 default = available_cpus()

@@ -89,7 +89,7 @@ def test_int8_spends_all_its_codes_on_a_one_sided_row():
     assert_allclose(summing(256, np.eye(256), dtype="int8").forward(x).y, x, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("value", [0.0, 3.0, 1e-37, 1e30])
+@pytest.mark.parametrize("value", [0.0, 3.0, 1e-37, 1e37])
 def test_int8_takes_constant_rows_and_zero_columns(value):
     cell = summing(4, np.ones((4, 1)) * [1, 0], dtype="int8")
     y = cell.forward(np.full((1, 1, 4), value)).y

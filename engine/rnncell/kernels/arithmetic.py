@@ -131,7 +131,7 @@ class DotBFloat16(_Dotted):
 
 
 class DotInt8(_Dotted):
-    """A row is `scale * code + offset`, with 256 codes spread over its range and zero exact.
+    """A row is `scale * (code + offset)`, with 256 codes spread over its range and zero exact.
 
     A block of the depth is far too short for its sum of 8-bit products to overflow 32 bits.
     """
@@ -149,7 +149,7 @@ class DotInt8(_Dotted):
         scale, offset = (row + -ROW_HEAD).splat(), (row + (4 - ROW_HEAD)).splat() * opening
         column_sums = (head + emit.cpu.panel * emit.vector_bytes).load()
         codes = Vec(emit, emit.builder.sitofp(total.bits, emit.floats))
-        return codes.fma(scale, offset * column_sums).fma(head.load(), start)
+        return (offset.fma(column_sums, codes) * head.load()).fma(scale, start)
 
     def convert(self, source: Pointer, target: Pointer, width: Word) -> None:
         emit = source.emit
@@ -170,7 +170,7 @@ class DotInt8(_Dotted):
         lowest_code = -128 if self.dot.signed else 0
         zero = (-lowest).fma(inverse, rounder + lowest_code)
         (target + -ROW_HEAD).write(scale.first)
-        (target + (4 - ROW_HEAD)).write(((rounder - zero) * scale).first)
+        (target + (4 - ROW_HEAD)).write((rounder - zero).first)
 
         def quantize(index: Word, values: Vec) -> None:
             codes = values.fma(inverse, zero).at_least(rounder + lowest_code)

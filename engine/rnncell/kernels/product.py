@@ -1,6 +1,7 @@
 """The one matrix product: a register tile, and the loops that cover a matrix with it."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -15,6 +16,8 @@ from rnncell.kernels.vector import I64, Emitter, Variable, Word
 WIDE = 8  # vectors in a one-row tile: it takes that many independent sums to hide FMA latency
 DEPTH_BLOCK = 512  # lines of a panel that stay in L2, beside the next ones, while rows pass over
 _TILE_ROWS = CPU.tile_rows
+_L1_BYTES = 48 * 1024
+_STREAM_LINE = 256  # bytes that L2 delivers within the latency of one multiply-add
 
 
 class Tile(NamedTuple):
@@ -57,12 +60,17 @@ def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, ti
     inside = [v % cpu.panel for v in range(vectors)]
     totals = [[Variable(emit.vec(0)) for _ in range(vectors)] for _ in range(rows)]
 
+    starts = [tile.start.pointer + tile.start_stride * row for row in range(rows)]
+    with emit.when(tile.start_stride):  # running sums, which are seldom in the cache
+        for start, offset in itertools.product(starts, range(0, vectors * emit.vector_bytes, CACHE_LINE)):
+            (start + offset).prefetch()
+
     for k in emit.range(tile.first, tile.last):
         weights = [
             arithmetic.weights(panel + k * line + (head + v * line // cpu.panel))
             for panel, v in zip(panels, inside, strict=True)
         ]
-        if rows > 2:
+        if rows >= cpu.tile_rows - 1:  # shorter tiles need all the bandwidth that there is
             ahead = tile.ahead.pointer + (k - tile.first) * tile.ahead_step
             for offset in range(0, line // 2, CACHE_LINE):
                 (ahead + offset).prefetch()
@@ -72,8 +80,7 @@ def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, ti
                 total.set(arithmetic.accumulate(total.get(), operand, weight))
 
     opening = emit.real(tile.first.equals(0))
-    for row in range(rows):
-        start = tile.start.pointer + tile.start_stride * row
+    for row, start in enumerate(starts):
         out = tile.out.pointer + tile.out_stride * row
         results = [
             arithmetic.finish(
@@ -140,7 +147,9 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
     ) -> None:
         """out[rows, vectors] = start + a @ panels. If `turned`, the last panel comes first."""
         panel_stride = head + lines * line
-        span = WIDE if rows == 1 else PANEL
+        # Beyond L1, two streams of weights come slower than one that is wide enough by itself.
+        wide = rows == 1 and (line < _STREAM_LINE or lines * vectors * (line // PANEL) <= _L1_BYTES)
+        span = WIDE if wide else PANEL
         if 0 < rows <= _TILE_ROWS and vectors <= span and lines <= DEPTH_BLOCK:
             # One tile does it, in less time than it takes to set up the loops.
             expand(
@@ -162,10 +171,10 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
                 0,
             )
             return
-        spans = (vectors + WIDE - 1) // WIDE if rows == 1 else (vectors + PANEL - 1) // PANEL
+        spans = (vectors + WIDE - 1) // WIDE if wide else (vectors + PANEL - 1) // PANEL
         tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
         # Each tile fetches its part of the weights that come next, so no tile waits for memory.
-        ahead_step = line if tiles == 1 else line // 2 if tiles < 4 else line // 4
+        ahead_step = (line + tiles - 1) // tiles if tiles > 1 else 0
         for index in range(spans):
             column = (spans - 1 - index if turned else index) * span
             width = min(span, vectors - column)
@@ -176,14 +185,12 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
                 ahead = panel + head + last * line
                 if turned and last == lines:
                     ahead = panel - panel_stride
-                fetched = ahead + min(lines, DEPTH_BLOCK) * line
                 row = 0
                 while row < rows:
                     left = rows - row
                     height = min(left, _TILE_ROWS)
                     if _TILE_ROWS < left < 2 * _TILE_ROWS:
                         height = (left + 1) // 2  # two even tiles beat a full and a thin one
-                    step = ahead_step if ahead < fetched else 0
                     expand(
                         tile,
                         height,
@@ -200,9 +207,9 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
                         out + row * out_stride + column * VECTOR_BYTES,
                         out_stride,
                         ahead,
-                        step,
+                        ahead_step,
                     )
-                    ahead += step * (last - first)
+                    ahead += ahead_step * (last - first)
                     row += height
                 if last == lines:
                     break
