@@ -50,7 +50,7 @@ def training(problem: Problem, threads: int) -> list[Contender]:
 
 
 def saved_bytes(problem: Problem) -> int:
-    """What autograd keeps for backward by default, apart from weights, inputs and outputs."""
+    """What autograd keeps for backward by default, with the inputs but not the weights."""
     _configure(threads=1, onednn=True, gradients=True)
     module, x, states = _load(problem, "float32")
     saved = []
@@ -62,7 +62,7 @@ def saved_bytes(problem: Problem) -> int:
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         outputs = module.forward(x.requires_grad_(), states)
     sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
-    for tensor in *module.parameters(), *_flatten((x, states)), *_flatten(outputs):
+    for tensor in *module.parameters(), *_flatten(outputs):
         sizes.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(sizes.values())
 

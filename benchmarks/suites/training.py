@@ -41,8 +41,9 @@ def _time(shape: Shape, threads: int, options: Options) -> Row:
 
 
 def _memory(shape: Shape) -> Row:
-    kept = rnncell.Cell(shape.descriptor).workspace_size(steps=shape.steps, batch=shape.batch)
-    saved = pytorch.saved_bytes(Problem.random(shape))
+    problem = Problem.random(shape)
+    workspace = rnncell.Cell(shape.descriptor).workspace_size(steps=shape.steps, batch=shape.batch)
+    kept, saved = workspace + problem.x.nbytes, pytorch.saved_bytes(problem)
     return {
         "shape": str(shape),
         f"{ours.NAME} KiB": kept / 1024,

@@ -36,7 +36,7 @@ class _Ready(NamedTuple):
 
 class Binding:
     """One thread's tensors for one batch size. Unbound states and gradients count as zero, and
-    unbound outputs are left out. Backward reads x, attention and lengths again."""
+    unbound outputs are left out. Backward reads x and attention again."""
 
     def __init__(self, needs: Needs, current_weights: Callable[[], Packed], train: bool) -> None:
         network = needs.planner.network
@@ -50,9 +50,10 @@ class Binding:
         self._bound: dict[str, NDArray[Any]] = {}
         self._own: dict[str, Bytes] = {}
         self._ready: dict[str, _Ready] = {}
-        # The weights and the steps of the forward that the workspace holds.
+        # The weights, steps and lengths of the forward that the workspace holds.
         self._taped: Packed | None = None
         self._taped_steps = 0
+        self._lengths: NDArray[np.int64] | None = None  # a copy, as they shape the workspace
 
     @property
     def batch(self) -> int:
@@ -131,6 +132,8 @@ class Binding:
         self.release(name)
         self._bound[key] = array
         self._own.pop(key, None)
+        if key == "lengths":
+            self._lengths = array.copy()
 
     def get(self, name: str) -> NDArray[Any] | None:
         return self._bound.get(self._key(name))
@@ -140,6 +143,8 @@ class Binding:
         self._ready.clear()
         if name in ("workspace", "lengths"):
             self._taped = None
+        if name == "lengths":
+            self._lengths = None
 
     def execute(self, kind: Kind = "forward", accumulate: bool = False) -> None:
         """`accumulate` adds to the weights' gradients, which are otherwise overwritten."""
@@ -148,14 +153,17 @@ class Binding:
         ready = self._ready.get(kind)
         if ready is None or ready.packed is not packed:
             ready = self._ready[kind] = self._prepare(kind, packed)
-        needs = self._needs
+        needs, (_, program, arrays, gradients) = self._needs, ready
         if forward:
             self._taped = None
-        run(ready.program, ready.arrays, self._steps, needs.steps, needs.batch)
+            if self._lengths is not None:
+                self._lengths[:] = self._bound["lengths"]
+        run(program, arrays, self._steps, needs.steps, needs.batch)
         if forward:
             self._taped, self._taped_steps = packed, self._steps
-        for parts, target, form in ready.gradients:
-            store_gradient(parts, target, form, accumulate)
+        else:
+            for parts, target, form in gradients:
+                store_gradient(parts, target, form, accumulate)
 
     def _taped_weights(self, kind: str) -> Packed:
         if kind not in self._ready:
@@ -211,6 +219,8 @@ class Binding:
         program = self._needs.program(kind, self._train, observe)
         named |= {name: aligned(buffer) for name, buffer in buffers.items()}
         named["weights"] = packed.memory
+        if self._lengths is not None:
+            named["lengths"] = self._lengths
         if kind != "forward":
             named["transposed"] = packed.transposed
         gradients = []

@@ -225,6 +225,9 @@ class Cell:
     def save(self, path: str | os.PathLike[str]) -> None:
         saved.write(path, self.to_bytes())
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.from_bytes, (self.to_bytes(), self._threads, self.device)
+
     @classmethod
     def from_bytes(cls, data: bytes, threads: int | None = None, device: str = "cpu") -> Self:
         descriptor, arrays = saved.parse(data)

@@ -45,10 +45,6 @@ class Tape:
     packed: Packed
     tensors: dict[str, NDArray[Any] | None]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.tensors.values() if array is not None)
-
 
 class Passes:
     def __init__(self, descriptor: Descriptor) -> None:
@@ -120,9 +116,9 @@ class Passes:
 
         scratch = borrow_scratch(program.scratch_bytes)
         arrays: tuple[Any, ...] = (
-            *(program.image, TEAM.memory, scratch, lengths, workspace, packed.memory),
-            *(x, attention, h0, c0, y, out, h_n, c_n),
-        )
+            program.image, TEAM.memory, scratch, lengths, workspace, packed.memory,
+            x, attention, h0, c0, y, out, h_n, c_n,
+        )  # fmt: skip
         if observe:
             names = self.planner.network.slots[len(SLOTS) :]
             result.gates = {n: np.empty(self._shapes.of(n, steps, batch), _FLOAT32) for n in names}

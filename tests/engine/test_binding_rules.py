@@ -208,3 +208,16 @@ def test_backward_needs_the_workspace_that_its_forward_filled(binding, spoil):
     spoil(binding)
     with pytest.raises(StateError, match="forward"):
         binding.execute("backward_data")
+
+
+def test_backward_uses_the_lengths_that_its_forward_used(cell, binding):
+    x, dy, dx = binding.get("x"), np.ones((6, 3, 7), np.float32), np.empty((6, 3, 7), np.float32)
+    lengths = np.zeros(3, np.int64)
+    for name, array in {"dy": dy, "dx": dx, "lengths": lengths}.items():
+        binding.bind(name, array)
+    lengths[:] = 1, 2, 1
+    binding.execute("forward")
+    expected = cell.backward(cell.forward(x, lengths=lengths, train=True), dy).dx
+    lengths[:] = 6
+    binding.execute("backward_data")
+    assert_array_equal(dx, expected)

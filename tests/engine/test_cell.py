@@ -1,5 +1,7 @@
 """The handle: its life cycle, its queries and its refusals."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -159,3 +161,10 @@ def test_backward_needs_a_training_result_of_its_own_cell():
 def test_other_wrong_calls_are_refused_by_name(call, cause):
     with pytest.raises(rnncell.Error, match=cause):
         call()
+
+
+def test_a_cell_can_be_pickled_for_another_process():
+    cell = factories.cell(factories.descriptor(), threads=np.int64(2))
+    copy, x = pickle.loads(pickle.dumps(cell)), factories.inputs(cell.descriptor)["x"]
+    assert (copy.version, copy.threads) == (cell.version, 2)
+    np.testing.assert_array_equal(copy.forward(x).y, cell.forward(x).y)

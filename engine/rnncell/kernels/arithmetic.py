@@ -163,8 +163,8 @@ class DotInt8(_Dotted):
         _each_vector(source, width, measure)
         lowest = (low.get() + poison.get()).across(lambda a, b: a.at_most(b) + (b - b))
         highest = high.get().across(Vec.at_least)
-        # Each end is divided first, so that a huge range cannot overflow.
-        scale = highest.fma(1 / 255, lowest * (-1 / 255)).at_least(1e-30)
+        # Each end is halved first, so that a huge range cannot overflow.
+        scale = (highest.fma(0.5, lowest * -0.5) / 127.5).at_least(1e-30)
         inverse = emit.vec(1) / scale
         rounder = 1.5 * 2**23  # adding it rounds to even, and leaves the integer in the low bits
         lowest_code = -128 if self.dot.signed else 0

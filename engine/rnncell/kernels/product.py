@@ -62,7 +62,9 @@ def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, ti
 
     starts = [tile.start.pointer + tile.start_stride * row for row in range(rows)]
     with emit.when(tile.start_stride):  # running sums, which are seldom in the cache
-        for start, offset in itertools.product(starts, range(0, vectors * emit.vector_bytes, CACHE_LINE)):
+        for start, offset in itertools.product(
+            starts, range(0, vectors * emit.vector_bytes, CACHE_LINE)
+        ):
             (start + offset).prefetch()
 
     for k in emit.range(tile.first, tile.last):

@@ -25,17 +25,20 @@ CALL_BYTES = 128  # scratch starts with the `Call`, and its keys follow
 
 
 class Program(Struct):
-    """An image of linked structs, a `Lane` first, of which each lane takes its own copy."""
+    """The head of an image of structs, a `Lane` first, of which each lane links its own copy.
 
-    image: int
+    The links are a word, a slot and the bytes per lane, for each word that is an address.
+    """
+
+    image: int  # this and `links` count bytes from the head
     image_words: int
-    links: int  # word, slot and bytes per lane, for each word of the image that is an address
+    links: int
     link_count: int
     copy: int  # where in scratch the first lane's copy goes
     lane_bytes: int
     lanes: int
     threads: int
-    alone: int  # a program that is better when the team is not to be had, or 0
+    alone: int  # bytes to a program that is better when the team is not to be had, or 0
     run_lane: int
 
 
@@ -110,7 +113,8 @@ def run_lane(job: Call, _: int, part: int, parts: int) -> None:
     """A stage is (task, the number of chains that run side by side, those chains); 0 ends them."""
     program, tensors = struct_at(Program, job.program), words_at(job.tensors)
     address = tensors[SCRATCH_SLOT] + program.copy + part * program.lane_bytes
-    copy, image, links = words_at(address), words_at(program.image), words_at(program.links)
+    copy = words_at(address)
+    image, links = words_at(job.program + program.image), words_at(job.program + program.links)
     for index in range(program.image_words):
         copy[index] = image[index]
     for index in range(0, 3 * program.link_count, 3):
@@ -163,7 +167,7 @@ def execute(addresses: Addresses, steps: int, extent: int, batch: int) -> int:
             return NEEDS_WORKERS
         workers = enlist(job.team, program.threads - 1)
         if workers == 0 and program.alone:
-            job.program = program.alone
+            job.program += program.alone
             program = struct_at(Program, job.program)
     lanes = program.lanes
     if not lengths:

@@ -154,21 +154,20 @@ class Program:
                 word = offset + int(word)
             words.append(word)
         head = len(fields(runner.Program))
-        image = np.array([0] * head + words + links, np.int64)
         header = runner.Program(
-            image=image[head:].ctypes.data,
+            image=8 * head,
             image_words=len(words),
-            links=image[head:].ctypes.data + 8 * len(words),
+            links=8 * (head + len(words)),
             link_count=len(links) // 3,
             copy=self._places[_SCRATCH, "program"][0],
             lane_bytes=self._scratch.nbytes,
             lanes=self.schedule.lanes,
             threads=self.schedule.threads,
-            alone=self._alone.image.ctypes.data if self._alone else 0,
+            alone=8 * (head + len(words) + len(links)) if self._alone else 0,
             run_lane=runner.run_lane.address,
         )
-        image[:head] = list(vars(header).values())
-        return image
+        alone = self._alone.image.tolist() if self._alone else []
+        return np.array([*vars(header).values(), *words, *links, *alone], np.int64)
 
     def gradient_parts(self, scratch: Bytes) -> dict[str, list[Floats]]:
         """For each weight, the views of scratch that add up to its gradient."""

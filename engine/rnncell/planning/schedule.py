@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from rnncell.kernels.state import LEAST_ROWS, SHARE_UNIT
 
 # Work counts float32 multiply-adds, of which a core does some 50,000 to 100,000 a microsecond.
-MIN_SHARE = 60_000  # less is not worth handing to another thread
-_SHARES_TO_WAKE = 16  # a call with less does not repay waking the team
-_CACHE_BYTES = 768 * 1024  # weights that stay in a core's own cache
-_ROWS_PER_READ = 24  # with this many rows, a thread hardly waits for weights wherever they are
+MIN_SHARE = 50_000  # less is not worth handing to another thread
+_SHARES_TO_WAKE = 8  # a thread that would get fewer in the whole call is not worth waking
+_CACHE_BYTES = 768 << 10  # weights that stay in a core's own cache
+_NEAR_BYTES = 8 << 20  # weights that stay in the shared cache
+_BYTES_PER_ROW = 128 << 10  # a thread that reads all weights needs a row for each of these ...
+_MOST_ROWS = 48  # ... up to so many, with which it does not wait even for memory
 
 
 @dataclass(frozen=True)
@@ -53,22 +55,26 @@ def schedule(load: Load, steps: int, batch: int, threads: int) -> Schedule:
     """Threads that never meet beat threads that meet at every step, unless dividing the units is
     what lets each core keep its weights in its cache."""
     steps, batch = max(steps, 1), max(batch, 1)
-    rows = max(batch, LEAST_ROWS)
-    shares = max(steps * batch, LEAST_ROWS) * load.work // max(MIN_SHARE, 1)
-    threads = max(1, min(threads, 2 * shares // _SHARES_TO_WAKE if MIN_SHARE else threads))
+    if MIN_SHARE:
+        shares = max(steps * batch, LEAST_ROWS) * load.work // MIN_SHARE
+        threads = max(1, min(threads, shares // _SHARES_TO_WAKE))
 
-    units_divide = rows * load.step_work >= min(threads, 4) * MIN_SHARE
-    cached = (load.step_bytes if steps > 1 else load.run_bytes) <= _CACHE_BYTES
-    side_by_side = load.directions == 2 and threads > 1 and (threads == 2 or not units_divide)
-    by_rows = not units_divide or batch >= threads * (LEAST_ROWS if cached else _ROWS_PER_READ)
-    lanes = min(threads, batch) if by_rows else 1
-    if side_by_side and lanes <= 2 and batch < 2 * _ROWS_PER_READ:
-        lanes = 1
+    read = load.step_bytes if steps > 1 else load.run_bytes
+    rows_per_lane = min(max(read // _BYTES_PER_ROW, LEAST_ROWS), _MOST_ROWS)
+    units_divide = max(batch, LEAST_ROWS) * load.step_work >= min(threads, 4) * MIN_SHARE
+    lanes, side_by_side = 1, False
+    if batch >= threads * rows_per_lane:
+        lanes = threads
+    elif units_divide:
+        side_by_side = load.directions == threads == 2 and read <= _CACHE_BYTES
+    elif load.directions == 2 and min(threads, batch) <= 2:
+        side_by_side = True
+    else:
+        lanes = min(threads, batch)
 
     # A run is long enough to repay reading the weights again, and short enough for its sums to
     # be in the cache when the recurrence comes for them.
     lane_rows = -(-batch // lanes)
-    run_rows = 48 if load.run_bytes <= _CACHE_BYTES else 240
-    run_rows = min(run_rows, max(1, (8 << 20) // load.row_bytes))
+    run_rows = min(96 if load.run_bytes <= _NEAR_BYTES else 240, _NEAR_BYTES // load.row_bytes)
     run_rows = min(steps * lane_rows, max(lane_rows, run_rows))
-    return Schedule(steps, batch, threads, lanes, side_by_side and lanes == 1, run_rows)
+    return Schedule(steps, batch, threads, lanes, side_by_side, run_rows)

@@ -1,0 +1,67 @@
+"""The NEON row cannot run on every machine, but its code can be generated and read."""
+
+import re
+
+import pytest
+from llvmlite import binding, ir
+
+from rnncell.kernels import activations, equations
+from rnncell.kernels.arithmetic import arithmetic_for
+from rnncell.kernels.cpu import Target
+from rnncell.kernels.product import tile_function
+from rnncell.kernels.vector import I64, Emitter, Word
+
+ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
+ARM_WITH_DOTS = Target(ARM.triple, ARM.model, "+neon,+dotprod,+bf16")
+
+
+def assembly(target, body):
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "kernel")
+    emit = Emitter(ir.IRBuilder(function.append_basic_block()), target)
+    body(emit, Word(emit, function.args[0]).pointer)
+    emit.builder.ret_void()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(target.triple).create_target_machine(
+        target.model, target.feature_list, opt=3
+    )
+    parsed = binding.parse_assembly(str(module))
+    parsed.triple = target.triple
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+    passes.getModulePassManager().run(parsed, passes)
+    return machine.emit_assembly(parsed)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction"),
+    [
+        (ARM, "float32", "fmla"),
+        (ARM, "float16", "fmla"),
+        (ARM, "bfloat16", "fmla"),
+        (ARM, "int8", "fmla"),
+        (ARM_WITH_DOTS, "bfloat16", "bfdot"),
+        (ARM_WITH_DOTS, "int8", "sdot"),
+    ],
+)
+def test_the_full_tile_is_one_vector_instruction_a_sum(target, dtype, instruction):
+    cpu = target.cpu
+    assert cpu.name == "neon"
+
+    def tile(emit, _):
+        tile_function(emit, arithmetic_for(dtype, target), cpu.tile_rows, cpu.panel).linkage = ""
+
+    [(_, loop)] = re.findall(r"(?ms)^(\.LBB\w+):(.*?)b\.\w+\s+\1$", assembly(target, tile))
+    assert len(re.findall(rf"{instruction}\s+v\d+\.4s", loop)) == cpu.tile_rows * cpu.panel
+    assert "[sp" not in loop  # nothing is spilled
+
+
+def test_the_gates_are_vector_code_without_calls():
+    def lstm(emit, at):
+        i, g, f, o, c = ((at + 16 * n).load() for n in range(5))
+        sigmoid, tanh = activations.sigmoid, activations.tanh
+        at.store(equations.lstm(sigmoid, tanh, tanh, (i, g, f, o), c, None)[0])
+
+    code = assembly(ARM, lstm)
+    assert len(re.findall(r"fdiv\s+v\d+\.4s", code)) == 5
+    assert not re.search(r"\b(bl\s|f(add|mul|madd|div)\s+s\d)", code)
