@@ -64,7 +64,8 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
 
-    setup = Table("Hardware and software", [machine.describe()])
+    parts = [{"part": part, "here": text} for part, text in machine.describe().items()]
+    setup = Table("Hardware and software", parts)
     print(setup.markdown(), end="\n\n", flush=True)
     results: dict[str, list[Table]] = {"machine": [setup]}
     for suite in arguments.suites:

@@ -27,7 +27,7 @@ def draw(tables: Sequence[Table], path: Path) -> None:
     axes.set_xlabel("times as fast as the fastest of PyTorch, ONNX Runtime and OpenVINO")
     axes.set_title(f"rnncell in float32 on {machine.cpu_name()}")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(tables), frameon=False)
     # Text stays text, and the same figures give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         figure.savefig(path, metadata={"Date": None})
