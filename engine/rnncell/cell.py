@@ -10,14 +10,14 @@ from rnncell import saved
 from rnncell import threads as cpus
 from rnncell.binding import Binding
 from rnncell.descriptor import Descriptor
-from rnncell.errors import BlockingWarning, StateError, TensorError, UnsupportedError
+from rnncell.devices import Backend, Feature, backend_type
+from rnncell.errors import BlockingWarning, StateError, TensorError
 from rnncell.exchange import Floats, OutputDType, narrow
 from rnncell.execution import Packed
 from rnncell.layout import Layout, blocking_warnings, layout, layouts
-from rnncell.passes import Passes
 from rnncell.planning.memory import Region
 from rnncell.planning.needs import Needs
-from rnncell.planning.planner import Kind, Planner
+from rnncell.planning.planner import Kind
 from rnncell.results import Gradients, Result
 from rnncell.tensors import tensor_table
 from rnncell.weights import Naming, Weights
@@ -25,14 +25,14 @@ from rnncell.weights import Naming, Weights
 _BACKWARD_KINDS = {"data": "backward_data", "weights": "backward_weights", "all": "backward"}
 
 
-def precompile(descriptor: Descriptor, backward: bool = False) -> None:
+def precompile(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> None:
     """Compile every kernel that such a cell needs, or load it from the disk cache."""
-    Planner(descriptor).compile(backward)
+    backend_type(descriptor, device)(descriptor).compile(backward)
 
 
-def is_compiled(descriptor: Descriptor, backward: bool = False) -> bool:
+def is_compiled(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> bool:
     """Whether this process has every kernel that such a cell needs."""
-    return all(kernel.is_compiled for kernel in Planner(descriptor).kernels(backward))
+    return backend_type(descriptor, device)(descriptor).is_compiled(backward)
 
 
 class Cell:
@@ -43,8 +43,7 @@ class Cell:
     ) -> None:
         if not isinstance(descriptor, Descriptor):
             raise TensorError(f"expected a Descriptor, got {type(descriptor).__name__}")
-        if device != "cpu":
-            raise UnsupportedError(f"device must be 'cpu', got {device!r}")
+        self._backend_type = backend_type(descriptor, device)
         tensor_table(descriptor)  # refuses layers whose tensors' names clash
         self._descriptor = descriptor
         self._threads = None if threads is None else cpus.checked(threads)
@@ -63,18 +62,23 @@ class Cell:
         return self._threads or cpus.default
 
     @cached_property
-    def _passes(self) -> Passes:
-        return Passes(self._descriptor)
+    def _passes(self) -> Backend:
+        return self._backend_type(self._descriptor)
 
     @cached_property
-    def _time_major(self) -> Passes:
+    def _time_major(self) -> Backend:
+        self.require("streams")
         # The packed weights do not depend on the fields that change here.
-        return Passes(self._descriptor.replace(activation_format="tnc", max_batch=None))
+        return self._backend_type(self._descriptor.replace(activation_format="tnc", max_batch=None))
 
     def _current(self) -> Packed:
         if (packed := self._packed) is None:
             raise StateError("this cell has no weights yet: call set_weights first")
         return packed
+
+    def require(self, feature: Feature) -> None:
+        """Raise UnsupportedError unless this cell has the feature on its device."""
+        self._passes.require(feature)
 
     @property
     def has_weights(self) -> bool:
@@ -87,9 +91,9 @@ class Cell:
 
     def set_weights(self, arrays: Mapping[str, object]) -> None:
         """Replace all weights, given by native or by PyTorch's names. A refusal changes nothing."""
-        weights, planner = Weights(self._descriptor, arrays), self._passes.planner
-        planner.compile(backward=False)
-        self._packed = Packed(planner.network, weights)
+        weights = Weights(self._descriptor, arrays)
+        self._passes.compile(backward=False)
+        self._packed = self._passes.pack(weights)
 
     def weights(self, naming: Naming = "native") -> dict[str, Floats]:
         return self._current().weights.named(naming)
@@ -153,7 +157,7 @@ class Cell:
         With output layers, the second argument is the gradient of `out`. `accumulate` names
         earlier gradients, to whose weights' these are added in place.
         """
-        self._passes.planner.check_backward()
+        self.require("backward")
         tape = result.tape if isinstance(result, Result) else None
         if tape is None or tape.passes.descriptor != self._descriptor:
             raise StateError("backward needs the result of this cell's forward(..., train=True)")
@@ -174,7 +178,7 @@ class Cell:
 
     def compile_backward(self) -> None:
         """Have the first `backward` not wait for the compiler."""
-        self._passes.planner.compile(backward=True)
+        self._passes.compile(backward=True)
 
     def binding(
         self, batch: int | None = None, max_steps: int | None = None, *, train: bool = True
@@ -184,7 +188,7 @@ class Cell:
 
     def _needs(self, steps: int | None, batch: int | None) -> Needs:
         steps, batch = layout(self._descriptor, "y", steps, batch).plain_shape[:2]
-        return Needs(self._passes.planner, steps, batch, self.threads)
+        return self._passes.needs(steps, batch, self.threads)
 
     def layout(self, name: str, steps: int | None = None, batch: int | None = None) -> Layout:
         return layout(self._descriptor, name, steps, batch)
@@ -212,12 +216,12 @@ class Cell:
 
     def work(self, steps: int, batch: int) -> int:
         """About how many multiply-adds a forward of this size takes."""
-        return steps * batch * self._passes.planner.network.load.work
+        return steps * batch * self._passes.work
 
     @property
     def packed_nbytes(self) -> int:
         """The size of the weights as forward reads them."""
-        return self._passes.planner.network.store.arena.nbytes
+        return self._passes.packed_nbytes
 
     def to_bytes(self) -> bytes:
         return saved.dump(self._descriptor, packed.weights if (packed := self._packed) else None)

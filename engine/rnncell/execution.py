@@ -14,6 +14,7 @@ from rnncell.layout import Layout
 from rnncell.planning.memory import Bytes, allocate
 from rnncell.planning.network import Network
 from rnncell.planning.program import Program
+from rnncell.shapes import check_lengths
 from rnncell.threads import available_cpus
 from rnncell.weights import Weights
 
@@ -61,9 +62,7 @@ def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -
         if status == state.NEEDS_WORKERS:
             TEAM.hire(program.schedule.threads)
         elif status == state.BAD_LENGTH:
-            lengths = arrays[runner.LENGTHS_SLOT]
-            wrong = lengths[(lengths < 0) | (lengths > steps)][:8].tolist()
-            raise TensorError(f"lengths must be from 0 to the {steps} steps of x, got {wrong}")
+            check_lengths(arrays[runner.LENGTHS_SLOT], steps)
         else:
             size = program.network.descriptor.vocabulary_size
             ids = arrays[program.network.slots.index("x")]

@@ -13,11 +13,13 @@ from rnncell.exchange import Floats, as_float32, as_indices
 from rnncell.execution import Packed, borrow_scratch, in_slots, return_scratch, run, store_gradient
 from rnncell.kernels.team import TEAM
 from rnncell.planning.memory import SLOTS, allocate
+from rnncell.planning.needs import Needs
 from rnncell.planning.planner import BACKWARD_KINDS, Planner
 from rnncell.planning.program import Program
 from rnncell.results import Gradients, Result
 from rnncell.shapes import Shape, Shapes, floats, row_lengths
 from rnncell.tensors import weight_shapes
+from rnncell.weights import Weights
 
 _FLOAT32 = np.dtype(np.float32)
 _BACKWARD_SLOTS = (None,) * (len(SLOTS) - SLOTS.index("transposed"))
@@ -55,6 +57,30 @@ class Passes:
         self._as_x: Any = as_indices if descriptor.takes_ids else as_float32
         self._out_type = np.dtype(np.int64) if descriptor.gives_ids else _FLOAT32
         self._call = lru_cache(512)(self._prepare)
+
+    def require(self, feature: str) -> None:
+        if feature == "backward":
+            self.planner.check_backward()
+
+    def compile(self, backward: bool) -> None:
+        self.planner.compile(backward)
+
+    def is_compiled(self, backward: bool) -> bool:
+        return all(kernel.is_compiled for kernel in self.planner.kernels(backward))
+
+    def needs(self, steps: int, batch: int, threads: int) -> Needs:
+        return Needs(self.planner, steps, batch, threads)
+
+    @property
+    def work(self) -> int:
+        return self.planner.network.load.work
+
+    @property
+    def packed_nbytes(self) -> int:
+        return self.planner.network.store.arena.nbytes
+
+    def pack(self, weights: Weights) -> Packed:
+        return Packed(self.planner.network, weights)
 
     def _prepare(self, x_shape: Shape, threads: int, train: bool, observe: bool) -> _Call:
         descriptor, (steps, batch) = self.descriptor, self._shapes.sizes(x_shape)

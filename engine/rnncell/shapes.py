@@ -1,5 +1,6 @@
 """The shapes of one call's tensors, worked out from the shape of x, and the checks against them."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -56,11 +57,16 @@ def check_sizes(descriptor: Descriptor, steps: int, batch: int) -> None:
             raise TensorError(f"{name} is {size}, but max_{name} is {limit or _MAX_SIZE}")
 
 
-def floats(name: str, value: object, shape: Shape | None) -> Floats:
+def floats(
+    name: str,
+    value: object,
+    shape: Shape | None,
+    convert: Callable[[str, object], Floats] = as_float32,
+) -> Floats:
     """`shape` is None for a tensor that the cell does not have."""
     if shape is None:
         raise TensorError(f"this cell takes no {name}")
-    array = as_float32(name, value)
+    array = convert(name, value)
     if array.shape != shape and (name != "attention" or array.shape != shape[:-1]):
         raise TensorError(f"{name} must have shape {shape}, got {array.shape}")
     return array
@@ -72,3 +78,8 @@ def row_lengths(value: object, batch: int) -> NDArray[np.int64]:
     if lengths.shape != (batch,):
         raise TensorError(f"lengths must have shape {(batch,)}, got {lengths.shape}")
     return lengths
+
+
+def check_lengths(lengths: NDArray[np.int64], steps: int) -> None:
+    if wrong := lengths[(lengths < 0) | (lengths > steps)][:8].tolist():
+        raise TensorError(f"lengths must be from 0 to the {steps} steps of x, got {wrong}")

@@ -1,0 +1,45 @@
+"""The forward pass on an NVIDIA GPU. Only `device="cuda"` imports this package."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rnncell.descriptor import Descriptor
+from rnncell.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from rnncell.cuda.machine import Machine
+    from rnncell.cuda.passes import Passes
+
+
+def refusal(what: str) -> UnsupportedError:
+    return UnsupportedError(f"device 'cuda' does not run {what}: use device 'cpu'")
+
+
+def backend_type(descriptor: Descriptor) -> Callable[[Descriptor], "Passes"]:
+    if "int8" in (descriptor.dtype, descriptor.input_product_dtype):
+        raise refusal("int8 products")
+    if descriptor.input_layers or descriptor.output_layers:
+        raise refusal("layers around the cell (input_layers, output_layers)")
+    machine = find_machine()  # first, for its message where a package is missing
+    from rnncell.cuda.passes import Passes
+
+    return functools.partial(Passes, machine)
+
+
+@functools.cache
+def find_machine() -> "Machine":
+    """The GPU, or numba's simulator where NUMBA_ENABLE_CUDASIM asks for it."""
+    try:
+        from numba.cuda.core import config
+
+        if config.ENABLE_CUDASIM:
+            from rnncell.cuda.simulator import Simulator
+
+            return Simulator()
+        from rnncell.cuda.gpu import Gpu
+    except ImportError as error:
+        raise UnsupportedError(
+            f"device 'cuda' needs an NVIDIA GPU and `pip install 'rnnserve[cuda]'`: {error}"
+        ) from None
+    return Gpu()

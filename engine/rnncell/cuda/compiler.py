@@ -1,0 +1,87 @@
+"""From a kernel's parameters to machine code, through a cache on disk."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple, get_type_hints
+
+from cuda.core import Program, ProgramOptions
+from numba import cuda
+from numba.core.caching import FunctionCache
+
+from rnncell.kernels import equations
+
+ENTRY = "kernel"
+
+Architecture = tuple[int, int]
+
+
+class Kernel(NamedTuple):
+    """`make(*parameters)` is the function that each thread runs."""
+
+    make: Callable[..., Callable[..., None]]
+    parameters: tuple[object, ...]
+    threads: int
+    team: int = 1  # how many blocks must run at the same time
+    cluster: bool = False  # whether they form one
+    shared_floats: int = 0
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+_FILES = [*sorted(Path(__file__).parent.glob("*.py")), Path(equations.__file__)]
+_SOURCES = _digest(b"".join(map(Path.read_bytes, _FILES)) + version("numba-cuda").encode())
+
+
+def ptx(kernel: Kernel, architecture: Architecture) -> str:
+    function = kernel.make(*kernel.parameters)
+    hints = get_type_hints(function, include_extras=True)
+    del hints["return"]
+    signature = tuple(
+        cuda.int64 if hint is int else hint.__metadata__[0] for hint in hints.values()
+    )
+    bounds = kernel.threads, 1  # with one block to a processor, a thread may take any registers
+    text: str = cuda.compile_ptx(function, signature, cc=architecture, launch_bounds=bounds)[0]
+    (name,) = re.findall(r"\.entry (\S+)\(", text)
+    cluster = f".reqnctapercluster {kernel.team}\n" if kernel.cluster else ""
+    return text.replace(name, ENTRY).replace(".maxntid", cluster + ".maxntid")
+
+
+def assemble(text: str, architecture: Architecture) -> bytes:
+    """Here and not in the driver, which refuses the PTX of a toolkit newer than itself."""
+    options = ProgramOptions(arch="sm_{}{}".format(*architecture))
+    return bytes(Program(text, "ptx", options).compile("cubin").code)
+
+
+def machine_code(kernel: Kernel, architecture: Architecture) -> bytes:
+    key = kernel.make.__module__, kernel[1:], architecture
+    name = f"{_SOURCES}_{_digest(repr(key).encode())}.cubin"
+    with contextlib.suppress(OSError, RuntimeError):  # the latter: numba found no folder to write
+        return (_folder() / name).read_bytes()
+    code = assemble(ptx(kernel, architecture), architecture)
+    with contextlib.suppress(OSError, RuntimeError):
+        _store(_folder() / name, code)
+    return code
+
+
+def _folder() -> Path:
+    """The one that numba would use, so that NUMBA_CACHE_DIR governs all kernels."""
+    return Path(FunctionCache(ptx).cache_path)
+
+
+def _store(path: Path, code: bytes) -> None:
+    for other in path.parent.glob("*.cubin"):
+        if not other.name.startswith(_SOURCES):
+            other.unlink(missing_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent) as file:
+        file.write(code)
+        file.flush()
+        os.fsync(file.fileno())
+        path.hardlink_to(file.name)

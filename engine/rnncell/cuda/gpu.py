@@ -1,0 +1,136 @@
+"""A real GPU: its memory, launches and cuBLAS, all through CuPy."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+from cupy.cuda import cublas, runtime
+
+from rnncell.cuda.compiler import ENTRY, Kernel, machine_code
+from rnncell.cuda.machine import Array, Launch, Rows
+from rnncell.cuda.tiling import Limits
+from rnncell.errors import TensorError, UnsupportedError
+from rnncell.exchange import as_float32
+
+_ON_A_GPU = (2, 13)  # DLPack's codes for device memory and for managed memory
+_OLDEST = (8, 0)
+_CLUSTER = 8  # the most blocks that every GPU with clusters allows in one
+_SCALARS = np.ones(1, np.float32), np.zeros(1, np.float32)
+_ALPHA, _BETA = (scalar.ctypes.data for scalar in _SCALARS)
+
+
+class Gpu:
+    """The first of those that CUDA_VISIBLE_DEVICES leaves."""
+
+    arrays: Any = cupy
+
+    def __init__(self) -> None:
+        try:
+            facts = runtime.getDeviceProperties(0)
+        except runtime.CUDARuntimeError as error:
+            raise UnsupportedError(
+                f"device 'cuda' needs an NVIDIA GPU and its driver: {error}"
+            ) from None
+        self.name = facts["name"].decode()
+        self._architecture = facts["major"], facts["minor"]
+        if self._architecture < _OLDEST:
+            raise UnsupportedError(
+                f"device 'cuda' needs compute capability 8.0, and {self.name} is older"
+            )
+        self.limits = Limits(
+            processors=facts["multiProcessorCount"],
+            cluster=_CLUSTER if self._architecture >= (9, 0) else 1,
+            shared_bytes=facts["sharedMemPerBlockOptin"],
+        )
+        self._functions: dict[Kernel, Any] = {}
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        try:
+            with cupy.cuda.Device(0):
+                yield
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise UnsupportedError(f"the GPU has too little free memory: {error}") from None
+
+    def holds(self, value: object) -> bool:
+        if hasattr(value, "__dlpack_device__"):
+            return bool(value.__dlpack_device__()[0] in _ON_A_GPU)
+        return hasattr(value, "__cuda_array_interface__")
+
+    def adopt(self, name: str, value: Any) -> Array:
+        array = value if type(value) is cupy.ndarray else _view(name, value)
+        if array.data.device_id != 0 and array.size:
+            raise TensorError(f"{name} must be on GPU 0, and is on GPU {array.data.device_id}")
+        if array.dtype == np.float32 and array.flags.c_contiguous:
+            return array
+        as_float32(name, np.empty(0, array.dtype))  # refuses the types that the CPU refuses
+        return array.astype(np.float32, order="C")
+
+    def upload(self, array: Any) -> Array:
+        return cupy.asarray(array, blocking=True)
+
+    def download(self, array: Array) -> Any:
+        return cupy.asnumpy(array)
+
+    def has_loaded(self, kernel: Kernel) -> bool:
+        return kernel in self._functions
+
+    def _function(self, kernel: Kernel) -> Any:
+        if kernel in self._functions:
+            return self._functions[kernel]
+        module = cupy.cuda.Module()
+        module.load(machine_code(kernel, self._architecture))
+        function = module.get_function(ENTRY)
+        room = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        cupy.cuda.driver.funcSetAttribute(function.ptr, room, 4 * kernel.shared_floats)
+        return self._functions.setdefault(kernel, function)
+
+    def load(self, kernel: Kernel) -> Launch:
+        function, block, nbytes = (
+            self._function(kernel),
+            (kernel.threads,),
+            4 * kernel.shared_floats,
+        )
+        # Blocks that wait for each other outside a cluster are safe only in a cooperative launch.
+        cooperative = kernel.team > 1 and not kernel.cluster
+        return lambda grid, arguments: function(grid, block, arguments, nbytes, None, cooperative)
+
+    def teams(self, kernel: Kernel) -> int:
+        if not kernel.cluster:
+            return self.limits.processors // kernel.team
+        # Clusters do not reach across the chip's groups of processors, so some are left over.
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = kernel.team, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes = 4 * kernel.shared_floats
+        error, count = driver.cuOccupancyMaxActiveClusters(self._function(kernel).ptr, config)
+        if error:
+            raise UnsupportedError(
+                f"the GPU cannot run clusters of {kernel.team} blocks: {error!r}"
+            )
+        return int(count)
+
+    def multiply(self, a: Rows, b: Array, out: Array, depth: int, exact: bool) -> None:
+        directions, rows, columns = out.shape
+        stride, floats = b.shape[-1], runtime.CUDA_R_32F
+        # cuBLAS takes matrices by columns, and so sees out.T = b @ a.T.
+        cublas.gemmStridedBatchedEx(
+            *(cupy.cuda.get_cublas_handle(), cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),
+            *(columns, rows, depth, _ALPHA),
+            *(b.data.ptr, floats, stride, columns * stride),
+            *(a.array.data.ptr, floats, a.stride, a.direction_stride, _BETA),
+            *(out.data.ptr, floats, columns, rows * columns, directions),
+            cublas.CUBLAS_COMPUTE_32F if exact else cublas.CUBLAS_COMPUTE_32F_FAST_TF32,
+            cublas.CUBLAS_GEMM_DEFAULT,
+        )
+
+
+def _view(name: str, value: Any) -> Array:
+    """Both protocols order our stream after the work that makes the array."""
+    try:
+        return cupy.from_dlpack(value) if hasattr(value, "__dlpack__") else cupy.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise TensorError(f"{name} is not an array that the GPU can use: {error}") from None

@@ -1,0 +1,47 @@
+"""Cells on a GPU, held to the CPU's reference."""
+
+import random
+
+import rnncell
+from rnncell.layout import layout
+from tests import factories, reference
+from tests.engine import checks
+
+WAYS = ("block", "cluster", "mailbox", "stepwise")
+
+
+def cell(descriptor, weights=None):
+    plain = factories.weights(descriptor) if weights is None else weights
+    made = rnncell.Cell(descriptor, device="cuda")
+    made.set_weights({name: layout(descriptor, name).pack(array) for name, array in plain.items()})
+    return made
+
+
+def assert_matches(descriptor, steps=3, batch=3, *, ragged=True, states=True):
+    weights = factories.weights(descriptor)
+    inputs = factories.inputs(descriptor, steps, batch, ragged=ragged, states=states)
+    expected = checks.outputs(reference.forward(descriptor, weights, **inputs))
+    found = checks.plain_outputs(cell(descriptor, weights), inputs)
+    assert found.keys() == {"y", "out", "h_n", *["c_n"] * (descriptor.kind == "lstm")}
+    checks.assert_close(found, expected)
+
+
+def force(monkeypatch, machine, way, **fields):
+    """A descriptor, whose calls all run in one of `WAYS`, on a tiling drawn by its fields."""
+    from rnncell.cuda import planning, regimes, tiling
+    from rnncell.cuda.phases import Form
+
+    # Two warps to a block and two blocks to a cluster, which a cell of a warp or two outgrows.
+    limits = machine.limits
+    limits = limits._replace(threads=2 * limits.warp, cluster=min(limits.cluster, 2))
+    descriptor = factories.descriptor(**{"hidden_size": limits.warp + 3} | fields)
+    form = Form.of(descriptor)
+    if way == "stepwise":
+        regime = regimes.Stepwise(machine, form, exact=descriptor.dtype == "float32")
+    else:
+        limits = limits._replace(cluster=1) if way == "mailbox" else limits
+        way = "mailbox" if (way, limits.cluster) == ("cluster", 1) else way  # before sm_90
+        fitting = [each for each in tiling.tilings(form, limits) if each.link == way]
+        regime = regimes.Resident(machine, form, random.Random(repr(fields)).choice(fitting))
+    monkeypatch.setattr(planning.Planner, "fastest", lambda *_: regime)
+    return descriptor

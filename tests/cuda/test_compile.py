@@ -1,0 +1,55 @@
+"""The kernels compile to machine code for sm_80 and sm_90, with no GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests import factories, optional
+from tests.engine.cases import VARIANTS
+
+optional.module("numba_cuda")
+
+from rnncell.cuda import compiler, planning, regimes  # noqa: E402
+from rnncell.cuda.phases import Form  # noqa: E402
+from rnncell.cuda.tiling import Limits  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+GPUS = {(8, 0): Limits(108, 1, 163 << 10), (9, 0): Limits(132, 8, 227 << 10)}  # A100 and H100
+
+
+@pytest.fixture(params=GPUS, ids="sm_{0[0]}{0[1]}".format)
+def architecture(request, monkeypatch):
+    # numba asks the current device for its architecture before it types a called function.
+    device = SimpleNamespace(compute_capability=request.param)
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
+    return request.param
+
+
+def form_of(variant, hidden_size):
+    return Form.of(factories.descriptor(hidden_size=hidden_size, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize(
+    ("variant", "hidden_size"),
+    [("rnn_leaky_clip", 30), ("lstm_everything", 64), ("gru", 256), ("augru_reset_first", 1000)],
+)
+def test_kernels_keep_to_registers_and_float32(architecture, variant, hidden_size):
+    form = form_of(variant, hidden_size)
+    tiling = planning.chosen_tilings(form, GPUS[architecture])[-1]
+    for kernel in regimes.resident_kernel(form, tiling), *regimes.stepwise_kernels(form, 256):
+        text = compiler.ptx(kernel, architecture)
+        assert ".local" not in text, "a loop over an array did not unroll"
+        assert ".f64" not in text
+        assert compiler.assemble(text, architecture).startswith(b"\x7fELF")
+
+
+def test_machine_code_is_kept_on_disk_by_its_parameters(architecture, monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "_folder", lambda: tmp_path)
+    (stale := tmp_path / "older_sources.cubin").touch()
+    kernels = [regimes.stepwise_kernels(form_of("rnn_relu", size), 256)[0] for size in (3, 4)]
+    compiled = [compiler.machine_code(kernel, architecture) for kernel in kernels]
+    monkeypatch.delattr(compiler, "ptx")
+    assert [compiler.machine_code(kernel, architecture) for kernel in kernels] == compiled
+    assert compiled[0] != compiled[1]
+    assert not stale.exists()
