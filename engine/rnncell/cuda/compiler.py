@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple, get_type_hints
+from typing import NamedTuple
 
 from cuda.core import Program, ProgramOptions
 from numba import cuda
 from numba.core.caching import FunctionCache
 
+from rnncell.cuda.language import parameter_types
 from rnncell.kernels import equations
 
 ENTRY = "kernel"
@@ -42,11 +43,7 @@ _SOURCES = _digest(b"".join(map(Path.read_bytes, _FILES)) + version("numba-cuda"
 
 def ptx(kernel: Kernel, architecture: Architecture) -> str:
     function = kernel.make(*kernel.parameters)
-    hints = get_type_hints(function, include_extras=True)
-    del hints["return"]
-    signature = tuple(
-        cuda.int64 if hint is int else hint.__metadata__[0] for hint in hints.values()
-    )
+    signature = parameter_types(function)
     bounds = kernel.threads, 1  # with one block to a processor, a thread may take any registers
     text: str = cuda.compile_ptx(function, signature, cc=architecture, launch_bounds=bounds)[0]
     (name,) = re.findall(r"\.entry (\S+)\(", text)

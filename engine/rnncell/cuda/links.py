@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rnncell.cuda import instructions as gpu
-from rnncell.cuda.instructions import Float, Pointer, inlined
+from rnncell.cuda.language import Float, Pointer, inlined, registers
 from rnncell.cuda.phases import ZERO, Form
 from rnncell.cuda.tiling import COUNTERS, Tiling
 
@@ -85,7 +85,7 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
             )
 
     def mailbox_receive(mailbox: Pointer, post: int, turn: int) -> None:
-        tag, values = np.float32(turn + 1), gpu.registers(held)
+        tag, values = np.float32(turn + 1), registers(held)
         first = post + (turn & 1) * rows * span
         for start in range(0, pairs, in_flight * threads):
             waiting = True

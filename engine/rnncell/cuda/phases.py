@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from rnncell.cuda.instructions import Float, Pointer, exp2, inlined, reciprocal, tanh
+from rnncell.cuda.instructions import exp2, reciprocal
+from rnncell.cuda.language import Float, Pointer, inlined
 from rnncell.descriptor import GATES, Descriptor
 from rnncell.kernels import equations
 
@@ -137,7 +138,7 @@ def _between(x: Float, low: Float, high: Float) -> Float:
 def _activation(name: str, slope: float, offset: float) -> Callable[[Float], Float]:
     alpha, beta = np.float32(slope), np.float32(offset)
     functions: dict[str, Callable[[Float], Float]] = {
-        "tanh": lambda x: tanh(x),
+        "tanh": lambda x: Float(math.tanh(x)),
         "sigmoid": lambda x: reciprocal(ONE + exp2(x * _MINUS_LOG2_E)),
         "relu": lambda x: ZERO if x < ZERO else x,
         "leaky_relu": lambda x: x * alpha if x < ZERO else x,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from numpy import int32
 
 from rnncell.cuda import instructions as gpu
-from rnncell.cuda.instructions import Integers, Pointer, inlined
+from rnncell.cuda.language import Integers, Pointer, given, inlined, registers, unrolled
 from rnncell.cuda.links import exchange
 from rnncell.cuda.phases import ZERO, Form, Product, phases
 from rnncell.cuda.tiling import Tiling
@@ -39,36 +39,34 @@ def _adder(lanes: int, items: int, gates: int) -> Callable[[Pointer, int], None]
 
 
 def _tile(product: Product, tiling: Tiling, width: int) -> _Tile:
-    """A thread's share of one product. All loops here unroll, so their arrays are registers."""
+    """A thread's share of one product."""
     lanes, rows, quads = tiling.lanes, tiling.rows, tiling.quads(product)
     gates, stride, all_columns = product.gates, product.stride, product.units * product.gates
     columns, add_up = tiling.units * gates, _adder(lanes, rows * tiling.units, gates)
 
-    @inlined
-    def load(weights: Pointer, matrix: Pointer, first_unit: int, lane: int) -> None:
+    @unrolled(columns * quads)
+    def load(index: int, weights: Pointer, matrix: Pointer, first_unit: int, lane: int) -> None:
+        column, depth = first_unit * gates + index // quads, 4 * (index % quads * lanes + lane)
+        values, at = (ZERO, ZERO, ZERO, ZERO), 4 * index
+        if column < all_columns and depth < stride:
+            values = gpu.load_quad(
+                matrix, (gpu.direction() * all_columns + column) * stride + depth
+            )
+        weights[at], weights[at + 1], weights[at + 2], weights[at + 3] = values
+
+    @unrolled(quads * rows)
+    def accumulate(index: int, sums: Pointer, weights: Pointer, start: int) -> None:
+        quad, row = index // rows, index % rows
+        a, b, c, d = gpu.load_shared_quad(start, row * width + 4 * quad * lanes)
         for column in range(columns):
-            for quad in range(quads):
-                own, depth = first_unit * gates + column, 4 * (quad * lanes + lane)
-                values = ZERO, ZERO, ZERO, ZERO
-                if own < all_columns and depth < stride:
-                    values = gpu.load_quad(
-                        matrix, (gpu.direction() * all_columns + own) * stride + depth
-                    )
-                at = 4 * (column * quads + quad)
-                weights[at], weights[at + 1], weights[at + 2], weights[at + 3] = values
+            at, own = 4 * (column * quads + quad), row * columns + column
+            total = (sums[own] if quad else ZERO) + a * weights[at] + b * weights[at + 1]
+            sums[own] = total + c * weights[at + 2] + d * weights[at + 3]
 
     @inlined
     def multiply(sums: Pointer, weights: Pointer, buffer: int, lane: int) -> None:
         """Leaves the gates of the lane's own unit and row at the start of `sums`."""
-        for at in range(rows * columns):
-            sums[at] = ZERO
-        for quad in range(quads):
-            for row in range(rows):
-                a, b, c, d = gpu.load_shared_quad(buffer + 4 * lane, row * width + 4 * quad * lanes)
-                for column in range(columns):
-                    at, total = 4 * (column * quads + quad), sums[row * columns + column]
-                    total = total + a * weights[at] + b * weights[at + 1]
-                    sums[row * columns + column] = total + c * weights[at + 2] + d * weights[at + 3]
+        accumulate(sums, weights, buffer + 4 * lane)
         add_up(sums, lane)
 
     return _Tile(4 * columns * quads, load, multiply)
@@ -117,14 +115,14 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
         hidden_unit = min(unit, hidden_size - 1)  # padding reads a real unit's inputs
         post = (side * teams + gpu.team()) * slots
 
-        weights, last_weights = gpu.registers(size), gpu.registers(last_size)
+        weights, last_weights = registers(size), registers(last_size)
         load(weights, matrix, first_unit, lane)
         if two_phases:
             load_last(last_weights, last_matrix, first_unit, lane)
-        b, sums = gpu.registers(constant_count), gpu.registers(sum_count)
+        b, sums = registers(constant_count), registers(sum_count)
         for at in range(constant_count):
             b[at] = constants[(side * hidden_size + hidden_unit) * constant_count + at]
-        z_now, z_next = gpu.registers(gates), gpu.registers(gates)
+        z_now, z_next = registers(gates), registers(gates)
         first_step, advance = (steps - 1, -1) if reverse or side == 1 else (0, 1)
         frame_advance = advance * step_stride
         z_advance = frame_advance * hidden_size * gates
@@ -136,9 +134,9 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
             row = min(first_row + own_row, batch - 1)
             stores = copy == 0 and first_row + own_row < batch
             state = (layer * directions + side) * batch + row
-            h = h0[state * state_size + unit] if gpu.given(h0) and in_state else ZERO
-            carry = c0[state * hidden_size + hidden_unit] if gpu.given(c0) else ZERO
-            length = int32(lengths[row] if gpu.given(lengths) else steps)
+            h = h0[state * state_size + unit] if given(h0) and in_state else ZERO
+            carry = c0[state * hidden_size + hidden_unit] if given(c0) else ZERO
+            length = int32(lengths[row] if given(lengths) else steps)
 
             step, frame = int32(first_step), first_step * step_stride + row * row_stride
             z_at = ((side * steps * batch + frame) * hidden_size + hidden_unit) * gates

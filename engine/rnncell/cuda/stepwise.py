@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rnncell.cuda import instructions as gpu
-from rnncell.cuda.instructions import Integers, Pointer
+from rnncell.cuda.language import Integers, Pointer, given, registers
 from rnncell.cuda.phases import ZERO, Form, phases
 
 
@@ -38,10 +38,10 @@ def kernel(form: Form, index: int, threads: int) -> Callable[..., None]:
         row, unit, own = item // units, item % units, side * batch * units + item
         step = steps - 1 - done if reverse or side == 1 else done
         frame = step * step_stride + row * row_stride
-        live = step < lengths[row] if gpu.given(lengths) else True
+        live = step < lengths[row] if given(lengths) else True
 
-        own_z, own_sums = gpu.registers(gates), gpu.registers(sum_count)
-        b = gpu.registers(constant_count)
+        own_z, own_sums = registers(gates), registers(sum_count)
+        b = registers(constant_count)
         for at in range(sum_count):
             own_sums[at] = sums[own * sum_count + at]
         if not projects:
