@@ -10,7 +10,6 @@ from typing import NamedTuple
 from rnncell.cell import Cell
 from rnncell.descriptor import Descriptor
 from rnncell.errors import Error, ModelFileError, TensorError
-from rnncell.fields import DType
 from rnncell.importers.choice import choose
 from rnncell.importers.formats import open_source
 from rnncell.importers.request import DescriptorLike, read_request
@@ -22,7 +21,7 @@ def load(
     path: str | os.PathLike[str],
     prefix: str | None = None,
     descriptor: DescriptorLike | None = None,
-    dtype: DType | None = None,
+    dtype: str | None = None,
     *,
     threads: int | None = None,
     device: str = "cpu",

@@ -65,6 +65,9 @@ SERVED = {
     "summed": lambda: [L.Bidirectional(each_step(L.LSTM), "sum") for _ in range(2)],
     "summed ends": lambda: [L.Bidirectional(L.SimpleRNN(5), "sum"), L.Dense(2, use_bias=False)],
     "go_backwards": lambda: [L.LSTM(5, go_backwards=True), L.Flatten(), L.Dense(2)],
+    "narrowing": lambda: [L.Bidirectional(each_step(L.GRU)), L.Bidirectional(L.GRU(3)), L.Dense(2)],
+    "widening": lambda: [L.LSTM(2, return_sequences=True), each_step(L.LSTM)],
+    "dropout within": lambda: [L.GRU(5, dropout=0.5, recurrent_dropout=0.5), L.GaussianNoise(1)],
     "norms": lambda: [
         *(L.Normalization(), L.Rescaling(2.0, -1.0), L.BatchNormalization(), each_step(L.GRU)),
         *(L.LayerNormalization(), L.GlobalAveragePooling1D(), L.UnitNormalization()),
@@ -118,6 +121,15 @@ def test_a_mask_becomes_lengths_only_when_the_user_says_so(save, recurrent):
         rnncell.load(path)
     out = rnncell.load(path, descriptor={"mask": "lengths"}).forward(ids, lengths=[2, 4, 1]).out
     assert_allclose(out, run(model, ids), atol=1e-5)
+
+
+def test_a_stateful_layer_carries_on_from_the_state_it_is_given(save):
+    model = randomized(keras.Sequential([keras.Input((3, 4), 3), L.GRU(5, stateful=True)]))
+    model.layers[0].reset_state()
+    cell = rnncell.load(save(model))
+    model(X[:, :3])
+    out = cell.forward(X[:, 3:], cell.forward(X[:, :3]).h_n).out
+    assert_allclose(out, run(model, X[:, 3:]), atol=1e-5)
 
 
 def test_functional_with_states_in_and_out(save):

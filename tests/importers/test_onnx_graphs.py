@@ -19,7 +19,13 @@ CONSTANTS = (
     | {f"i{value}".replace("-", "m"): [value] for value in (-1, 0, 1, 2, 3, 4, 100)}
     | {"last": -1, "first": 0, "second": 1, "fifth": 4, "far": [-(2**62)], "joined": [0, 0, -1]}
     | {"v3": random(3), "v4": random(4), "u3": 1 + random(3), "u4": 1 + random(4)}
-    | {"M": random(3, 5), "M6": random(6, 5), "M3": random(3, 3), "v5": random(5)}
+    | {
+        "M": random(3, 5),
+        "M6": random(6, 5),
+        "M2": random(2, 5),
+        "M3": random(3, 3),
+        "v5": random(5),
+    }
     | {"K": random(2, 1, 3), "K3": random(3, 3, 3), "K1": random(5, 3, 1), "state": random(1, 2, 3)}
     | {"two": np.float32(2), "tiny": np.float32(1e-3), "per_step": random(6, 1, 1)}
 )
@@ -51,6 +57,10 @@ SERVED = {
     "pointwise convolution": f"""{PLAIN}  a = Transpose<perm = [1, 2, 0]>(s)
         b = Conv(a, K1, v5)  out = Transpose<perm = [2, 0, 1]>(b)""",
     "stack": f"{PLAIN}  z = LSTM<hidden_size = 3>(s, W2, R2, B2)  out = Squeeze(z, i1)",
+    "narrowing stack": f"""{PLAIN}  z = LSTM<hidden_size = 2>(s, W_narrow, R_narrow, B_narrow)
+        a = Squeeze(z, i1)  b = Sigmoid(a)  out = MatMul(b, M2)""",
+    "average pool": f"""{PLAIN}  a = Transpose<perm = [1, 2, 0]>(s)  b = GlobalAveragePool(a)
+        out = Flatten(b)""",
     "final states": f"""{BOTH}  a = Transpose<perm = [1, 0, 2]>(h)  b = Flatten(a)
         out = MatMul(b, M6)""",
     "summed directions": f"""{BOTH}  a = Gather<axis = 1>(y, first)
@@ -120,7 +130,7 @@ REFUSED = [
     ("out = LSTM<hidden_size = 4>(x, W, R, B)", "hidden_size is 4"),
     (f"{PLAIN}  out = LSTM<hidden_size = 3>(s, W2, R2, B2, , h)", "initial_h is neither zero"),
     (f"{PLAIN}  a = Relu(s)  out = LSTM<hidden_size = 3>(a, W2, R2, B2)", "relu layer stands"),
-    (f"{PLAIN}  out = LSTM<hidden_size = 2>(s, W_narrow, R_narrow)", r"hidden_size \(3 and 2\)"),
+    (f"{PLAIN}  out = LSTM<hidden_size = 2>(s, W_narrow, R_narrow)", r"hidden_size \(3, 2\)"),
     ("out = Relu(x)", "no recurrent node"),
 ]
 
@@ -151,6 +161,24 @@ def test_other_inputs_and_outputs_are_refused(tmp_path, inputs, body, outputs, c
     path = graph(tmp_path, body, f"float[T, N, 4] x, {inputs}".strip(", "), outputs)
     with pytest.raises(rnncell.ModelFileError, match=cause):
         rnncell.load(path)
+
+
+@pytest.mark.parametrize(
+    ("tail", "cause"),
+    [
+        ("out = Gather(s, last)", "last valid"),
+        ("n = Cast<to = 1>(lengths) out = Div(s, n)", "size"),
+    ],
+)
+def test_one_row_of_fixed_size_is_still_tried_with_padding(tmp_path, tail, cause):
+    path = graph(tmp_path, f"{RAGGED}  {tail}", "float[6, 1, 4] x, int32[1] lengths")
+    with pytest.raises(rnncell.ModelFileError, match=cause):
+        rnncell.load(path)
+
+
+def test_huge_fixed_sizes_are_refused_before_they_are_tried(tmp_path):
+    with pytest.raises(rnncell.ModelFileError, match="open sizes"):
+        rnncell.load(graph(tmp_path, SERVED["dense"], "float[1000000, 1000000, 4] x"))
 
 
 def test_a_constant_for_each_step_is_refused(tmp_path):

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from rnncell.errors import DescriptorError, ModelFileError
 from rnncell.importers.recurrent import stacked
 from rnncell.importers.source import Array, Arrays, Draft, Fields
+from rnncell.importers.widening import widened
 from rnncell.layers import BaseLayer, Frame, Layer
 
 _LAYER: TypeAdapter[BaseLayer] = TypeAdapter(Layer)
@@ -90,13 +91,14 @@ class Chain:
         self.parts.append((name, part))
 
     def draft(self, batch_first: bool) -> Draft:
-        stack = stacked(self.parts)
+        parts, after = widened(self.parts, self.after)
+        stack = stacked(parts)
         fields: Fields = stack.fields | {"activation_format": "ntc" if batch_first else "tnc"}
         arrays: Arrays = {}
         types = [layer["type"] for layer in self.before]
         if "embedding" not in types and any(kind in _RESHAPING for kind in types):
             fields["frame_size"] = self.x_size
-        for side, layers in (("input_layers", self.before), ("output_layers", self.after)):
+        for side, layers in (("input_layers", self.before), ("output_layers", after)):
             fields[side] = []
             for index, layer in enumerate(layers):
                 named = _named(layer, f"{side}.{index}.")

@@ -1,7 +1,6 @@
 """Tell a file's format from its contents, and open it with that format's reader."""
 
 import importlib
-import importlib.util
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -28,11 +27,13 @@ _HDF5 = Format("Keras", "keras", "read_hdf5", library="h5py", extra="keras")
 
 def open_source(path: Path) -> Source:
     format = _recognize(path)
-    if importlib.util.find_spec(format.library) is None:
+    try:
+        importlib.import_module(format.library)
+    except ImportError as error:
         raise UnsupportedError(
             f"reading {format.name} files needs {format.library}: "
             f"pip install 'rnnserve[{format.extra}]'"
-        )
+        ) from error
     module = importlib.import_module(f"rnncell.importers.{format.module}")
     source: Source = getattr(module, format.reader)(path)
     return source

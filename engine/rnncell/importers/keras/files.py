@@ -70,7 +70,7 @@ def _tensors(group: h5py.Group) -> Arrays:
     tensors: Arrays = {}
 
     def collect(name: str, item: h5py.HLObject) -> None:
-        if isinstance(item, h5py.Dataset) and not name.startswith(("optimizer", "metrics")):
+        if isinstance(item, h5py.Dataset) and not name.startswith(("optimizer/", "metrics/")):
             if item.external or item.is_virtual:
                 raise ModelFileError(f"{name!r} keeps its values in another file")
             is_bfloat16 = item.attrs.get("dtype") == "bfloat16"  # for which HDF5 has no type

@@ -31,7 +31,7 @@ def read(path: Path) -> Source:
         ) from None
     graph = Graph(model)
     parts = {
-        node.name: partial(recurrent.draft, node, graph.constants)
+        node.name: partial(recurrent.draft, node, graph)
         for node in graph.nodes
         if node.op in recurrent.OPERATORS
     }

@@ -10,7 +10,7 @@ import onnx.inliner
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from rnncell.importers.source import Array, Arrays
+from rnncell.importers.source import Array, Arrays, Draft
 
 _NOT_CONSTANT = ("Random", "Multinomial", "Bernoulli", "If", "Loop", "Scan", "LSTM", "GRU", "RNN")
 
@@ -23,6 +23,7 @@ class Node:
     outputs: list[str]
     attributes: dict[str, Any] = field(default_factory=dict)
     proto: onnx.NodeProto | None = None  # None for a fused node
+    part: Draft | None = None  # a recurrent node's weights, once they are converted
 
     def __str__(self) -> str:
         return f"node {self.name!r:.200} ({self.op})"

@@ -234,8 +234,9 @@ def _batch_norm(call: Call) -> Array:
 
 
 def _mean(call: Call) -> Array:
-    signal = call.signal
-    axes = call.attribute("axes") or call.optional(1)
+    signal, axes = call.signal, call.attribute("axes") or call.optional(1)
+    if call.node.op == "GlobalAveragePool":
+        axes = range(2, call.tags().ndim)
     if axes is None or len(axes) != 1:
         raise ModelFileError("it must reduce exactly one axis, the steps")
     rows, features = (np.moveaxis(each, axes[0], 0) for each in signal.place(call.tags()))
@@ -268,6 +269,7 @@ LAYERS: dict[str, Callable[[Call], Array]] = {
     "LpNormalization": _lp_norm,
     "BatchNormalization": _batch_norm,
     "ReduceMean": _mean,
+    "GlobalAveragePool": _mean,
     "Magnitude": _magnitude,
     "L2Norm": _fused_norm("l2_norm"),
     "Standardize": _fused_norm("layer_norm"),

@@ -9,12 +9,12 @@ from rnncell.errors import ModelFileError
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.fusions import fused
 from rnncell.importers.onnx.graph import Graph, Node, needed
-from rnncell.importers.onnx.trace import Inputs, Trace
+from rnncell.importers.onnx.trace import Inputs, Probe, Trace
 from rnncell.importers.source import Draft, listed
 
-# Steps and batch, where the graph leaves them open. A fixed index that happens to be the last
-# step at one size is not at the other.
-_PROBES = ((5, 3), (7, 2))
+# The sizes tried where the graph leaves them open. There are two, so that what holds by chance
+# shows: a fixed index that is the last step, say, or a length that is taken for a constant.
+_PROBES = (Probe(steps=5, batch=3, padding=1), Probe(steps=7, batch=2, padding=2))
 
 
 def draft_model(graph: Graph) -> Draft:
@@ -23,16 +23,18 @@ def draft_model(graph: Graph) -> Draft:
     refusals = []
     for axes in _readings(graph, nodes, inputs):
         sizes = dict(zip(axes, inputs.x.dims, strict=False))
-        probes = [(sizes.get("t", 1) or t, sizes.get("n", 1) or n) for t, n in _PROBES]
-        drafts = []
+        probes = [
+            Probe(sizes.get("t", 1) or t, sizes.get("n", 1) or n, padding if inputs.lengths else 0)
+            for t, n, padding in _PROBES
+        ]
+        traces, drafts = [Trace(graph, inputs, axes, each) for each in dict.fromkeys(probes)], []
         try:
-            for steps, batch in dict.fromkeys(probes):
-                trace = Trace(graph, inputs, axes, steps, batch)
+            for trace in traces:
                 drafts.append(trace.run(nodes))
         except ModelFileError as refusal:
             refusals.append(((len(drafts), trace.axes_fit, trace.progress), refusal))
             continue
-        if not _alike(drafts[0], drafts[-1]):
+        if drafts[1:] and not _alike(*drafts):
             raise ModelFileError("what the graph computes depends on the size of its input")
         return drafts[0]
     raise max(refusals, key=lambda each: each[0])[1]  # of the reading that came furthest
@@ -41,11 +43,13 @@ def draft_model(graph: Graph) -> Draft:
 def _sort_inputs(graph: Graph, nodes: list[Node]) -> Inputs:
     first = next((node for node in nodes if node.op in recurrent.OPERATORS), None)
     if first is None:
-        counts = Counter(node.op for node in nodes).most_common(6)
+        counts = Counter(node.op for node in nodes)
+        usual = ", ".join(f"{count} {op}" for op, count in counts.most_common(6))
+        loops = counts.keys() & {"Loop", "Scan"}
+        form = f"written as a {min(loops)}" if loops else f"unrolled into other operators ({usual})"
         raise ModelFileError(
             "the graph has no recurrent node (LSTM, GRU or RNN). If it has a recurrence, that is "
-            f"unrolled into other operators ({', '.join(f'{n} {op}' for op, n in counts)}); "
-            "load the weights or the model that it was exported from"
+            f"{form}; load the weights or the model that it was exported from"
         )
     used = {name for node in nodes for name in node.inputs}
     inputs = [each for each in graph.inputs if each.name in used]
@@ -79,7 +83,7 @@ def _readings(graph: Graph, nodes: list[Node], inputs: Inputs) -> list[str]:
             f"its shape is {x.dims or 'not stated'}"
         )
     if x.dims[:2] == (1, 1):  # one step of one row fits either way round, so try more
-        trace = Trace(graph, inputs, "nt", *_PROBES[0])
+        trace = Trace(graph, inputs, "nt", _PROBES[0])
         with suppress(ModelFileError):
             trace.run(nodes)
         if trace.axes_fit:
@@ -88,7 +92,7 @@ def _readings(graph: Graph, nodes: list[Node], inputs: Inputs) -> list[str]:
 
 
 def _alike(one: Draft, other: Draft) -> bool:
-    ours, theirs = (draft.arrays | draft.layer_arrays for draft in (one, other))
+    ours, theirs = one.layer_arrays, other.layer_arrays
     return one.fields == other.fields and all(
         np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours
     )

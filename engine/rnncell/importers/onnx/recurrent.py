@@ -1,12 +1,13 @@
 """An LSTM, GRU or RNN node, as the draft of a one-layer cell."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from rnncell.descriptor import GATES
 from rnncell.errors import ModelFileError
-from rnncell.importers.onnx.graph import Node
+from rnncell.importers.onnx.graph import Graph, Node
 from rnncell.importers.recurrent import infer_fields, reordered
 from rnncell.importers.source import Array, Arrays, Draft, Fields, listed
 
@@ -39,7 +40,12 @@ def named_inputs(node: Node) -> dict[str, str]:
     return {role: name for role, name in zip(_INPUTS, node.inputs, strict=False) if name}
 
 
-def draft(node: Node, values: Mapping[str, Array]) -> Draft:
+def draft(node: Node, graph: Graph) -> Draft:
+    node.part = node.part or _convert(node, graph.constants)
+    return replace(node.part, fields=dict(node.part.fields))
+
+
+def _convert(node: Node, values: Mapping[str, Array]) -> Draft:
     kind, attributes = node.op.lower(), node.attributes
     if unknown := attributes.keys() - _ATTRIBUTES - {_OWN_ATTRIBUTE.get(kind)}:
         raise ModelFileError(f"the attribute {listed(unknown)} is unknown")

@@ -5,14 +5,15 @@ step * batch + n, or n alone once time is pooled away. Transposes, reshapes and 
 as they would move values, so the tags that reach a node show which elements it really takes.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rnncell.errors import ModelFileError
 from rnncell.importers.chain import Chain
 from rnncell.importers.source import Array
+
+_MAX_TAGS = 2**25  # in one stage: 256 MiB
 
 
 class Stage(NamedTuple):
@@ -76,32 +77,40 @@ class Signal:
         return rows[..., 0]
 
     def tags_of(self, rows: Array) -> Array:
-        return self.stage.tags[rows]
+        first, _, width = self.stage
+        tags: Array = first + rows[..., None] * width + np.arange(width)
+        return tags
 
     def _new_stage(self, rows: int, width: int) -> Stage:
+        if rows * width > _MAX_TAGS:
+            raise ModelFileError(
+                f"at the graph's fixed sizes a tensor has {rows * width} elements; the limit is "
+                f"{_MAX_TAGS}: export it with smaller or open sizes, as a cell takes any"
+            )
         stage = Stage(self._unused_tag, rows, width)
         self._unused_tag += rows * width
         return stage
 
     def _select(self, tags: Array) -> Array:
-        pools = ((name, chosen) for name, chosen in self._pools() if same_elements(tags, chosen))
-        if pool := next(pools, None):
-            name, chosen = pool
-            self.chain.add(name)
-        elif (chosen := self._crop(tags)) is None:
+        """The same tensor in the tags of a new stage, whose layer makes this selection."""
+        chosen = self._pool(tags)
+        if chosen is None and (chosen := self._crop(tags)) is None:
             raise ModelFileError(self._why_not_whole(tags))
         order = np.argsort(chosen, axis=None)
         places = order[np.searchsorted(chosen.ravel(), tags, sorter=order)]
         return self.advance(len(chosen)).first + places
 
-    def _pools(self) -> Iterator[tuple[str, Array]]:
+    def _pool(self, tags: Array) -> Array | None:
         if self.chain.parts and self.stage.rows > self.batch:
             last = (self.steps if self.lengths is None else self.lengths) - 1
-            yield "last_step", self.tags_of(last * self.batch + np.arange(self.batch))
-            if self.final_states is not None:
-                yield "final_states", self.final_states
+            last_step = self.tags_of(last * self.batch + np.arange(self.batch))
+            for name, chosen in (("last_step", last_step), ("final_states", self.final_states)):
+                if chosen is not None and same_elements(tags, chosen):
+                    self.chain.add(name)
+                    return chosen
+        return None
 
-    def _crop(self, tags: Array) -> Any:
+    def _crop(self, tags: Array) -> Array | None:
         """Dropping a convolution's first positions is the same as padding less before it."""
         match self.chain.layers[-2:]:
             case [{"type": "reflect_pad"} as pad, {"type": "conv1d", "padding": 0} as conv]:

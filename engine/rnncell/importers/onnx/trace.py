@@ -34,10 +34,17 @@ class Inputs(NamedTuple):
     states: list[Input]
 
 
+class Probe(NamedTuple):
+    steps: int
+    batch: int
+    padding: int  # the steps that even the longest row lacks, where there are lengths
+
+
 class Trace:
     """`axes` says what x's first axes are: "tn", "nt", "t" or "n". The rest are its features."""
 
-    def __init__(self, graph: Graph, inputs: Inputs, axes: str, steps: int, batch: int) -> None:
+    def __init__(self, graph: Graph, inputs: Inputs, axes: str, probe: Probe) -> None:
+        steps, batch, padding = probe
         self._graph, self._axes, self._inputs = graph, axes, inputs
         features = [size or 0 for size in inputs.x.dims[len(axes) :]]
         self._signal = Signal(steps, batch, int(np.prod(features)))
@@ -51,7 +58,7 @@ class Trace:
             tags = self._signal.new_tags(tuple(size or batch for size in state.dims))
             self._tagged[state.name] = tags
             self._free_states = np.append(self._free_states, tags)
-        self._lengths = np.roll(steps - np.arange(batch) % steps, 1)  # ragged and unsorted
+        self._lengths = np.roll(steps - padding - np.arange(batch), 1).clip(1)  # unsorted
         if inputs.lengths:
             self._known[inputs.lengths.name] = self._lengths
         self._final_states = np.empty(0, int)
@@ -155,7 +162,7 @@ class Trace:
             if role in names:
                 self._take_state(role, names[role], 0 if batch_first else 1, order)
 
-        part = recurrent.draft(node, self._known)
+        part = recurrent.draft(node, self._graph)
         signal.chain.add_recurrent(node.name, part)
         size = part.fields["hidden_size"]
         self._y = signal.advance().tags

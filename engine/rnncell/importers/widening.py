@@ -1,0 +1,53 @@
+"""A cell's layers have one width. A narrower layer gets idle units, with no weight in or out."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rnncell.errors import ModelFileError
+from rnncell.importers.source import Array, Draft, Fields
+
+# Layers that keep each feature to itself, so that idle ones pass through them harmlessly.
+_FEATUREWISE = ("last_step", "final_states", "mean", "relu", "leaky_relu", "elu", "sigmoid", "tanh")
+
+
+def widened(
+    parts: list[tuple[str, Draft]], after: list[Fields]
+) -> tuple[list[tuple[str, Draft]], list[Fields]]:
+    """One-layer parts with native arrays, and the layers after them, at the widest part's width."""
+    sizes = [part.fields["hidden_size"] for _, part in parts]
+    size = max(sizes)
+    if min(sizes) == size:
+        return parts, after
+    wide = [
+        (name, _widened_part(part, below, size))
+        for (name, part), below in zip(parts, [None, *sizes], strict=False)
+    ]
+    if sizes[-1] == size:
+        return wide, after
+    mixing = next((layer for layer in after if layer["type"] not in _FEATUREWISE), None)
+    if not mixing or mixing["type"] != "dense":
+        raise ModelFileError(
+            f"the recurrent layers differ in hidden_size ({', '.join(map(str, sizes))}), which "
+            "works only if the top one is the widest or feeds a dense layer"
+        )
+    weight = _padded(mixing["weight"], -1, sizes[-1], size)
+    dense = mixing | {"weight": weight, "input_size": weight.shape[1]}
+    return wide, [dense if layer is mixing else layer for layer in after]
+
+
+def _widened_part(part: Draft, size_below: int | None, size: int) -> Draft:
+    own, arrays = part.fields["hidden_size"], {}
+    for name, array in part.arrays.items():
+        arrays[name] = _padded(array, -1, own, size)
+        if incoming := {"w": size_below, "r": own}.get(name.removesuffix("_reverse")):
+            arrays[name] = _padded(arrays[name], 0, incoming, size)
+    return replace(part, fields=part.fields | {"hidden_size": size}, arrays=arrays)
+
+
+def _padded(array: Array, axis: int, run: int, size: int) -> Array:
+    """Each run along an axis, be it a gate or a direction, filled up to `size` with zeros."""
+    runs = array.swapaxes(axis, -1)
+    outer = runs.shape[:-1]
+    padded = np.pad(runs.reshape(*outer, -1, run), [(0, 0)] * runs.ndim + [(0, size - run)])
+    return padded.reshape(*outer, -1).swapaxes(axis, -1)
