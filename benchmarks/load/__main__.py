@@ -6,6 +6,7 @@ Settings are the defaults, so each of our steps is committed before it is answer
 import argparse
 import os
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -29,7 +30,14 @@ class Scenario(NamedTuple):
 SCENARIOS = {
     "binary": Scenario("one step per request, binary", traffic.binary, traffic.baseline_binary),
     "json": Scenario("one step per request, JSON", traffic.text, traffic.baseline_text),
-    "websocket": Scenario("WebSocket (baseline: binary)", traffic.websocket, traffic.baseline_binary),
+    "typed-json": Scenario(
+        "JSON (baseline: with a response model)",
+        traffic.text,
+        partial(traffic.baseline_text, route="typed-json"),
+    ),
+    "websocket": Scenario(
+        "WebSocket (baseline: binary)", traffic.websocket, traffic.baseline_binary
+    ),
     "many": Scenario("64 streams per request", traffic.many, traffic.baseline_many, streams=64),
     "lone": Scenario("a lone client, binary", traffic.binary, traffic.baseline_binary, 1),
 }

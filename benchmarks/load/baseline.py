@@ -44,8 +44,13 @@ def create_app(model: str) -> FastAPI:
     async def binary(id: str, request: Request) -> Response:
         return Response(advance(id, np.frombuffer(await request.body(), np.float32)).tobytes())
 
-    @app.post("/json/{id}")
-    async def json(id: str, step: Step) -> Stepped:
+    @app.post("/json/{id}", response_model=None)
+    async def json(id: str, step: Step) -> dict[str, object]:
+        return {"y": advance(id, np.array(step.x, np.float32)).reshape(-1, hidden).tolist()}
+
+    # With a response model, FastAPI leaves the encoding to pydantic, which is much faster.
+    @app.post("/typed-json/{id}")
+    async def typed_json(id: str, step: Step) -> Stepped:
         return Stepped(y=advance(id, np.array(step.x, np.float32)).reshape(-1, hidden).tolist())
 
     @app.post("/many")

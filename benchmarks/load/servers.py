@@ -56,17 +56,22 @@ def _server(core: int, *arguments: object) -> Iterator[int]:
     """`python -m ARGUMENTS PORT`, until the block ends."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    process = subprocess.Popen(
-        [sys.executable, "-m", *map(str, arguments), str(port)],
-        preexec_fn=lambda: os.sched_setaffinity(0, {core}),
-    )
-    try:
-        while process.poll() is None and not _is_ready(port):
-            time.sleep(0.05)
-        yield port
-    finally:
-        process.terminate()
-        process.wait()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", *map(str, arguments), str(port)],
+            stderr=log,
+            preexec_fn=lambda: os.sched_setaffinity(0, {core}),
+        )
+        try:
+            while not _is_ready(port):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
+                time.sleep(0.05)
+            yield port
+        finally:
+            process.terminate()
+            process.wait()
 
 
 def _is_ready(port: int) -> bool:

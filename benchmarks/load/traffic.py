@@ -118,9 +118,11 @@ def baseline_binary(port: int, groups: Groups) -> Traffic:
     return Traffic(port, requests, _http_body)
 
 
-def baseline_text(port: int, groups: Groups) -> Traffic:
+def baseline_text(port: int, groups: Groups, route: str = "json") -> Traffic:
     body = json.dumps({"x": X[:, 0].tolist()}).encode()
-    return Traffic(port, [repeat(_http(f"/json/{id}", JSON, body)) for (id,) in groups], _http_body)
+    return Traffic(
+        port, [repeat(_http(f"/{route}/{id}", JSON, body)) for (id,) in groups], _http_body
+    )
 
 
 def baseline_many(port: int, groups: Groups) -> Traffic:

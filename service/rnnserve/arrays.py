@@ -21,13 +21,17 @@ def shape_of(tensor: Array | Quantized) -> tuple[int, ...]:
     return (tensor.values if isinstance(tensor, Quantized) else tensor).shape
 
 
+def is_finite(array: Array) -> bool:
+    return bool(np.count_nonzero(np.isfinite(array)) == array.size)  # `all` takes longer to start
+
+
 def floats(name: str, tensor: Array | Quantized) -> Array:
     return as_float32(name, for_engine(tensor))
 
 
 def finite_floats(name: str, tensor: Array | Quantized) -> Array:
     array = floats(name, tensor)
-    if not np.isfinite(array).all():
+    if not is_finite(array):
         raise not_finite(name)
     return array
 
@@ -37,7 +41,7 @@ def not_finite(name: str) -> Problem:
 
 
 def finite_result(name: str, array: Array) -> Array:
-    if not np.isfinite(array).all():
+    if not is_finite(array):
         raise overflowed(name)
     return array
 

@@ -1,6 +1,5 @@
 """One version of a cell, loaded, with what the service must know before it runs a request."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import rnncell
 from rnnserve.offload import LOOP_COST
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
-from rnnserve.streams.records import StateLayout
+from rnnserve.streams.records import RecordLayout
 
 # What a row's step through one layer costs however small the cell, in multiply-adds.
 _COST_OF_STEP = 4096
@@ -32,13 +31,12 @@ class Model:
         self.output_frame = _frame(None if descriptor.gives_ids else descriptor.out_size)
         sizes = (getattr(layer, "vocabulary_size", None) for layer in descriptor.input_layers)
         self.vocabulary_size: int | None = next(sizes, None)
+        c_width = descriptor.hidden_size if descriptor.kind == "lstm" else 0
+        self.records = RecordLayout(
+            descriptor.num_layers, descriptor.state_size, c_width, self.output_frame.itemsize
+        )
         self._settings = settings
         self._cost_of_frame = cell.work(1, 1) + _COST_OF_STEP * len(descriptor.sweeps)
-
-    @cached_property
-    def states(self) -> StateLayout:
-        d = self.descriptor
-        return StateLayout(d.num_layers, d.state_size, d.hidden_size if d.kind == "lstm" else 0)
 
     def cost(self, steps: int, batch: int) -> int:
         """A forward's multiply-adds. An empty axis counts as one: the other still costs."""

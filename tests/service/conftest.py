@@ -39,7 +39,7 @@ def start_app(data_dir):
 
         def start(**settings):
             running.close()
-            app = create_app(Settings(data_dir=data_dir, **settings))
+            app = create_app(Settings(**{"data_dir": data_dir} | settings))
             return Api(running.enter_context(TestClient(app, "http://127.0.0.1")))
 
         yield start

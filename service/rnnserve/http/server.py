@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from rnnserve.http.app import create_app
+from rnnserve.http.protocol import CorkedProtocol
 from rnnserve.settings import Settings
 
 
@@ -25,6 +26,7 @@ def run(settings: Settings) -> None:
         host=settings.host,
         port=settings.port,
         workers=settings.workers,
+        http=CorkedProtocol,
         lifespan="on",
         log_config=logging,
         access_log=False,
@@ -42,6 +44,7 @@ def worker_app() -> ASGIApp:
         threading.Thread(target=_stop_after, args=[supervisor], daemon=True).start()
     app = create_app(Settings())
     gc.freeze()  # or each full collection walks all that was imported, for tens of milliseconds
+    gc.set_threshold(20_000)  # a batch's objects die with it, and need no collecting
     return app
 
 

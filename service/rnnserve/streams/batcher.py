@@ -6,7 +6,8 @@ separate lanes, so that a short one is neither padded to a long one nor kept wai
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+
+import msgspec
 
 from rnnserve.streams.rows import Row
 
@@ -16,7 +17,7 @@ MAX_FRAMES = 32_768  # rows times steps
 Run = Callable[[str, list[Row]], Awaitable[None]]
 
 
-class _Request(NamedTuple):
+class _Request(msgspec.Struct):
     rows: list[Row]
     ids: list[str]
     lane: int
@@ -37,7 +38,7 @@ class _Queue:
         taken: dict[int, list[_Request]] = {}
         left, held_up = [], set[str]()
         for request in self.waiting:
-            _, ids, lane, _ = request
+            ids, lane = request.ids, request.lane
             if (
                 lane in self.lanes
                 or not self.running_ids.isdisjoint(ids)
@@ -64,8 +65,9 @@ class Batcher:
         """A future that is done when all these rows are settled."""
         if (queue := self._queues.get(cell)) is None:
             queue = self._queues[cell] = _Queue()
-        lane = (max(rows[0].form.steps - 1, 0) >> 4).bit_length()
-        lane = (lane + 3) // 4  # up to 16 steps, 256, 4096 ...
+        lane = (
+            ((rows[0].form.steps - 1) | 1).bit_length() - 1
+        ) // 4  # up to 16 steps, 256, 4096 ...
         done = self._loop.create_future()
         queue.waiting.append(_Request(rows, [row.id for row in rows], lane, done))
         self._schedule(cell, queue)

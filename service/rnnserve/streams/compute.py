@@ -5,10 +5,11 @@ import numpy as np
 from rnnserve import arrays
 from rnnserve.model import Model
 from rnnserve.problems import Problem
+from rnnserve.streams.records import split_rows
 from rnnserve.streams.rows import Form, Row, chunks_of, stacked
 from rnnserve.wire.tensors import Array
 
-_FITS_EVERY_TYPE = 65_504.0  # float16's largest
+_FITS_EVERY_TYPE = np.float32(65_504)  # float16's largest
 _ATTENTION_FRAME = np.dtype((np.float32, (1,)))
 
 
@@ -35,7 +36,7 @@ def check_fit(model: Model, form: Form) -> None:
         )
 
 
-def advance(model: Model, rows: list[Row], records: list[bytes], now: float) -> list[bytes]:
+def advance(model: Model, rows: list[Row], records: list[bytes]) -> list[bytes]:
     """Give each row its `out` or its `error`, and return the records that would follow."""
     lengths = [row.length for row in rows]
     steps = max(lengths)
@@ -45,29 +46,29 @@ def advance(model: Model, rows: list[Row], records: list[bytes], now: float) -> 
     if model.descriptor.attention:
         attention = stacked([row.attention for row in rows], steps, _ATTENTION_FRAME)
         _fail(rows, ~np.isfinite(attention), arrays.not_finite("attention"))
-    table = model.states.table(records)
-    h0 = table["h"].swapaxes(0, 1)
-    c0 = table["c"].swapaxes(0, 1) if "c" in model.states.shapes else None
-    result = model.cell.forward_time_major(x, h0, c0, ragged, attention)
+    layout = model.records
+    earlier = layout.states(records)
+    result = model.cell.forward_time_major(x, *layout.unpack(earlier), ragged, attention)
 
-    for state in result.h_n, result.c_n:
-        if state is not None and not (finite := np.isfinite(state)).all():
-            _fail(rows, ~finite, arrays.overflowed("the state"))
+    if not arrays.is_finite(states := layout.join(result.h_n, result.c_n)):
+        _fail(rows, ~np.isfinite(states), arrays.overflowed("the state"))
     out = result.out
-    if steps and out.dtype.kind == "f" and not np.abs(out).max() <= _FITS_EVERY_TYPE:
+    if out.dtype.kind == "f" and np.count_nonzero(np.abs(out) <= _FITS_EVERY_TYPE) < out.size:
         largest = np.array([[row.form.largest_output] for row in rows])
         _fail(rows, ~(np.abs(out) <= largest), arrays.overflowed(model.output_name))
 
-    for row, chunk in zip(rows, chunks_of(out, ragged), strict=True):
-        row.out = chunk
-    return model.states.advance(table, result.h_n, result.c_n, [row.digest for row in rows], now)
+    outputs = chunks_of(out, ragged)
+    for row, output in zip(rows, outputs, strict=True):
+        row.out = output
+    progress, later = [row.progress for row in rows], split_rows(states.swapaxes(0, 1))
+    return list(map(layout.after_step, records, progress, earlier, later, outputs))
 
 
 def _valid_input(model: Model, rows: list[Row], x: Array) -> Array:
     """Bad rows fail, and run all the same: the engine keeps rows apart."""
     if model.vocabulary_size is None:
-        if not (finite := np.isfinite(x)).all():
-            _fail(rows, ~finite, arrays.not_finite("x"))
+        if not arrays.is_finite(x):
+            _fail(rows, ~np.isfinite(x), arrays.not_finite("x"))
         return x
     unknown = (x < 0) | (x >= model.vocabulary_size)
     detail = f"x must hold ids from 0 to {model.vocabulary_size - 1}"

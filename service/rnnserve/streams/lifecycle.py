@@ -35,8 +35,8 @@ class Streams:
                 return _describe(id, live), False
             model, state = await self._origin(cell, request)
             now = time.time()
-            header = records.Header(0, now + ttl, model.version, ttl, epoch, owner)
-            outcome = await self._store.open_stream(cell, id, records.new(header, state), now)
+            header = records.Header(0, now + ttl, ttl, model.version, epoch, owner)
+            outcome = await self._store.open_stream(cell, id, header.pack() + state, now)
             if outcome == "opened":
                 return _describe(id, header), True
             if outcome == "full":
@@ -49,10 +49,11 @@ class Streams:
         record = await self._live(cell, id, epoch)
         header = records.header(record)
         model = await self._catalogue.model(cell, header.version)
-        (row,), info = model.states.table([record]), _describe(id, header)
-        info["h_n"] = row["h"]
-        if "c" in model.states.shapes:
-            info["c_n"] = row["c"]
+        h, c = model.records.unpack(model.records.states([record]))
+        info = _describe(id, header)
+        info["h_n"] = h[:, 0]
+        if c is not None:
+            info["c_n"] = c[:, 0]
         return info
 
     async def close(self, cell: str, id: str, epoch: str | None = None) -> None:
@@ -88,7 +89,8 @@ class Streams:
             if wanted not in (None, version := records.header(parent).version):
                 detail = f"stream {request.fork_of!r} is on version {version}, not {wanted!r}"
                 raise Problem("version_conflict", detail, {"version": version})
-            return await self._catalogue.model(cell, version), records.state(parent)
+            model = await self._catalogue.model(cell, version)
+            return model, model.records.states([parent])[0]
         if wanted is not None and wanted in await self._store.list_versions(cell):
             model = await self._catalogue.model(cell, wanted)
         else:
@@ -110,17 +112,17 @@ def _check_can_stream(descriptor: rnncell.Descriptor) -> None:
 
 
 def _initial_state(model: Model, request: OpenStream) -> bytes:
-    shapes, given = model.states.shapes, {"h": request.h0, "c": request.c0}
+    shapes, given = model.records.shapes, {"h": request.h0, "c": request.c0}
     if "c" not in shapes and request.c0 is not None:
         raise Problem("invalid_tensor", "this cell takes no c0")
-    state = b""
+    state = {}
     for name, shape in shapes.items():
         if (tensor := given[name]) is None:
             array = np.zeros(shape, np.float32)
         elif (array := arrays.finite_floats(f"{name}0", tensor)).shape != shape:
             raise Problem("invalid_tensor", f"{name}0 must have shape {shape}, got {array.shape}")
-        state += array.tobytes()
-    return state
+        state[name] = array
+    return model.records.join(state["h"], state.get("c")).tobytes()
 
 
 def _describe(id: str, header: records.Header) -> StreamInfo:

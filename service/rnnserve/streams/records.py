@@ -1,12 +1,13 @@
-"""A stream as the store keeps it: a header, its state, and its state before the latest step.
+"""A stream as the store keeps it: a header, its state, and a memo of its latest step.
 
-A repeat of the latest step is computed again from the earlier state, which gives the same bits.
-So a record has one size however long the chunks are, and a batch of them is one array.
+The memo answers a repeat of that step. It is the step's output if that is smaller than the state,
+and otherwise the earlier state, from which the output is computed again. So a record stays small
+however long the chunks are.
 """
 
 import json
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,87 +15,86 @@ from rnnserve.wire.tensors import Array
 
 FORMAT = 1
 
-_FIELDS = {
-    "seq": "Q",
-    "digest": "Q",  # of the latest step's input
-    "deadline": "d",  # seconds since 1970
-    "version": "32s",
-    "ttl": "d",
-    "epoch": "72s",  # JSON, since it is a number or a text
-    "owner": "64s",
-}
-_HEADER = struct.Struct("<" + "".join(_FIELDS.values()))
+_PROGRESS = struct.Struct("<QQd")  # seq, the digest of the latest input, deadline
+_HEADER = struct.Struct(_PROGRESS.format + "d32s72s64s")  # ttl, version, epoch as JSON, owner
 HEADER_SIZE = _HEADER.size
 
-# What every step looks at: seq, digest, deadline and version.
-peek = struct.Struct("<" + "".join(list(_FIELDS.values())[:4])).unpack_from
+# What every step looks at: the header up to the version.
+peek = struct.Struct(_PROGRESS.format + "d32s").unpack_from
 
 
 class Header(NamedTuple):
     seq: int
-    deadline: float
-    version: str
+    deadline: float  # seconds since 1970
     ttl: float
+    version: str
     epoch: int | str
     owner: str
 
     def pack(self) -> bytes:
-        version, epoch, owner = map(str.encode, (self.version, json.dumps(self.epoch), self.owner))
-        return _HEADER.pack(self.seq, 0, self.deadline, version, self.ttl, epoch, owner)
+        texts = map(str.encode, (self.version, json.dumps(self.epoch), self.owner))
+        return _HEADER.pack(self.seq, 0, self.deadline, self.ttl, *texts)
 
 
 def header(record: bytes) -> Header:
-    seq, _, deadline, version, ttl, epoch, owner = _HEADER.unpack_from(record)
-    version, epoch, owner = (text.rstrip(b"\0").decode() for text in (version, epoch, owner))
-    return Header(seq, deadline, version, ttl, json.loads(epoch), owner)
+    seq, _, deadline, ttl, *texts = _HEADER.unpack_from(record)
+    version, epoch, owner = (text.rstrip(b"\0").decode() for text in texts)
+    return Header(seq, deadline, ttl, version, json.loads(epoch), owner)
 
 
-def new(header: Header, state: bytes) -> bytes:
-    return header.pack() + state + state
-
-
-def state(record: bytes) -> bytes:
-    return record[HEADER_SIZE : (len(record) + HEADER_SIZE) // 2]
-
-
-def rewound(record: bytes) -> bytes:
-    """The record with the state that it had before its latest step."""
-    return record[:HEADER_SIZE] + 2 * record[(len(record) + HEADER_SIZE) // 2 :]
+# The first bytes of a record after a step, from its seq, digest and deadline.
+progress = _PROGRESS.pack
 
 
 def split_rows(array: Array) -> list[bytes]:
     """The bytes of each entry along the first axis."""
-    if not array.size:
-        return [b""] * len(array)
-    flat = np.ascontiguousarray(array).reshape(-1)
-    rows: list[bytes] = flat.view(f"V{array.nbytes // len(array)}").tolist()
+    if len(array) == 1 or not array.size:
+        return [array.tobytes()] * len(array)
+    rows: list[bytes] = array.ravel().view(f"V{array.nbytes // len(array)}").tolist()
     return rows
 
 
-class StateLayout:
-    """Where one cell's states lie in a record. Without c, its width is 0."""
+class RecordLayout:
+    """One version's records. A state is c, if there is one, and then h, for each layer in turn."""
 
-    def __init__(self, layers: int, h_width: int, c_width: int) -> None:
+    def __init__(self, layers: int, h_width: int, c_width: int, output_bytes: int) -> None:
         self.shapes = {"h": (layers, h_width)} | ({"c": (layers, c_width)} if c_width else {})
-        fields: list[Any] = [(n, f"V{f[:-1]}" if "s" in f else f"<{f}") for n, f in _FIELDS.items()]
-        fields += [(name, "<f4", shape) for name, shape in self.shapes.items()]
-        self._size = 4 * layers * (h_width + c_width)
-        self._dtype = np.dtype([*fields, ("earlier", f"V{self._size}")])
+        self._layers, self._c_width, self._width = layers, c_width, c_width + h_width
+        self._size = 4 * layers * self._width
+        self._end = HEADER_SIZE + self._size
+        self._output_bytes = output_bytes  # of one step
 
-    def table(self, records: list[bytes]) -> Array:
-        """A writable copy, with a row per record and the fields of the header, h and c."""
-        return np.frombuffer(bytearray().join(records), self._dtype)
+    def states(self, records: list[bytes]) -> list[bytes]:
+        where = slice(HEADER_SIZE, self._end)
+        return [record[where] for record in records]
 
-    def advance(
-        self, table: Array, h_n: Array, c_n: Array | None, digests: list[int], now: float
-    ) -> list[bytes]:
-        """The records after a step. The states are (layers, rows, width)."""
-        raw = table.view(np.uint8).reshape(len(table), -1)
-        raw[:, -self._size :] = raw[:, HEADER_SIZE : -self._size]
-        table["h"] = h_n.swapaxes(0, 1)
-        if c_n is not None:
-            table["c"] = c_n.swapaxes(0, 1)
-        table["seq"] += 1
-        table["digest"] = digests
-        table["deadline"] = table["ttl"] + now
-        return split_rows(raw)
+    def unpack(self, states: list[bytes]) -> tuple[Array, Array | None]:
+        """h and c as (layers, rows, width)."""
+        shape = len(states), self._layers, self._width
+        both = np.ndarray(shape, np.float32, b"".join(states)).swapaxes(0, 1)
+        h = both[..., self._c_width :].copy()
+        return h, both[..., : self._c_width].copy() if self._c_width else None
+
+    @staticmethod
+    def join(h: Array, c: Array | None) -> Array:
+        """States side by side, with their bytes in order within each row."""
+        return h if c is None else np.concatenate((c, h), -1)
+
+    def after_step(
+        self, record: bytes, progress: bytes, earlier: bytes, state: bytes, output: bytes
+    ) -> bytes:
+        # Without output layers, the output ends with the top layer's h, as the state does.
+        memo = output.removesuffix(state[-self._output_bytes :])
+        if len(memo) >= self._size:
+            memo = earlier
+        return b"".join((progress, record[_PROGRESS.size : HEADER_SIZE], state, memo))
+
+    def latest_output(self, record: bytes, steps: int) -> bytes | None:
+        """None where it has to be computed again, from `rewound`."""
+        if len(memo := record[self._end :]) == self._size:
+            return None
+        missing = steps * self._output_bytes - len(memo)
+        return memo + record[self._end - missing : self._end]
+
+    def rewound(self, record: bytes) -> bytes:
+        return record[:HEADER_SIZE] + record[self._end :]

@@ -19,6 +19,7 @@ from rnnserve.streams.records import split_rows
 from rnnserve.wire.requests import OutputDType, Step, StepMany
 from rnnserve.wire.tensors import DTYPES, Array
 
+_SEEDS = {"float16": 1, "bfloat16": 2}
 _INTEGERS = {dtype for dtype in DTYPES.values() if dtype.kind in "iu"}
 
 
@@ -52,8 +53,8 @@ class Row(msgspec.Struct, eq=False):
     epoch: int | str | None
     out: bytes = b""
     reached: int = 0
+    progress: bytes = b""  # see `records.progress`; empty for a repeat, which changes nothing
     error: Problem | None = None
-    is_repeat: bool = False
 
 
 def row_of(id: str, request: Step) -> list[Row]:
@@ -62,7 +63,16 @@ def row_of(id: str, request: Step) -> list[Row]:
     data = x.tobytes()
     attention = _attention(request.attention, x.shape[:1]).tobytes() if form.has_attention else b""
     return [
-        Row(form, id, len(x), data, attention, digest(data + attention), request.seq, request.epoch)
+        Row(
+            form,
+            id,
+            len(x),
+            data,
+            attention,
+            digest(data + attention, _seed(form)),
+            request.seq,
+            request.epoch,
+        )
     ]
 
 
@@ -86,11 +96,16 @@ def rows_of(request: StepMany) -> list[Row]:
         lengths or repeat(form.steps),
         chunks,
         attention,
-        map(digest, hashed),
+        map(digest, hashed, repeat(_seed(form))),
         repeat("any") if request.seq == "any" else request.seq,
         request.epoch or repeat(None),
     )
     return list(map(Row, repeat(form), *columns))
+
+
+def _seed(form: Form) -> int:
+    """A step's output was checked against the range of its type, so a repeat must keep the type."""
+    return _SEEDS.get(form.output_dtype, 0) if type(form.output_dtype) is str else 0
 
 
 def _input(tensor: Any, axes: str) -> tuple[Array, int | None]:
@@ -138,11 +153,6 @@ def stacked(chunks: list[bytes], steps: int, frame: np.dtype[Any]) -> Array:
     return np.ndarray((len(chunks), steps), frame, data).swapaxes(0, 1)
 
 
-def _output(model: Model, rows: list[Row]) -> Array:
-    chunks = [b"" if row.error else row.out for row in rows]
-    return stacked(chunks, rows[0].form.steps, model.output_frame)
-
-
 def reply_to_one(rows: list[Row]) -> dict[str, Any]:
     """The members of `replies.Stepped`."""
     (row,) = rows
@@ -150,14 +160,18 @@ def reply_to_one(rows: list[Row]) -> dict[str, Any]:
         raise Problem(*row.error.args)  # a copy: a traceback on the row's own would hold the row
     model = row.form.model
     assert model is not None
-    out = arrays.narrowed(_output(model, rows)[:, 0], row.form.output_dtype)
+    out = arrays.narrowed(
+        np.ndarray(row.length, model.output_frame, row.out), row.form.output_dtype
+    )
     return {model.output_name: out, "seq": row.reached}
 
 
 def reply_to_many(rows: list[Row], model: Model) -> dict[str, Any]:
     """The members of `replies.SteppedMany`."""
+    form, chunks = rows[0].form, [b"" if row.error else row.out for row in rows]
+    out = stacked(chunks, form.steps, model.output_frame)
     return {
-        model.output_name: arrays.narrowed(_output(model, rows), rows[0].form.output_dtype),
+        model.output_name: arrays.narrowed(out, form.output_dtype),
         "seq": [None if row.error else row.reached for row in rows],
         "errors": {str(i): row.error.details() for i, row in enumerate(rows) if row.error},
     }

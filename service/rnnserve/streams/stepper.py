@@ -39,24 +39,25 @@ class Stepper:
         found = await self._store.read_streams(cell, [row.id for row in rows])
         groups: dict[bytes, Group] = defaultdict(lambda: ([], []))
         absent = []
-        now, peek = time.time(), records.peek
+        now, peek, progress = time.time(), records.peek, records.progress
         for row, record in zip(rows, found, strict=True):
             if record is None:
                 absent.append(row)
                 continue
-            seq, digest, deadline, version = peek(record)
+            seq, digest, deadline, ttl, version = peek(record)
             if deadline <= now:
                 row.error = refusals.expired(row.id)
                 continue
             if row.epoch is not None and row.epoch != (header := records.header(record)).epoch:
                 row.error = refusals.wrong_epoch(row.id, header)
                 continue
-            if row.seq != seq + 1 and not isinstance(row.seq, str):
-                if not (row.seq == seq > 0 and row.digest == digest):
-                    row.error = refusals.wrong_seq(row.id, seq, row.seq)
-                    continue
-                row.is_repeat, record = True, records.rewound(record)
-            row.reached = seq if row.is_repeat else seq + 1
+            if row.seq == seq + 1 or isinstance(row.seq, str):
+                row.reached, row.progress = seq + 1, progress(seq + 1, row.digest, now + ttl)
+            elif row.seq == seq > 0 and row.digest == digest:
+                row.reached, row.progress = seq, b""
+            else:
+                row.error = refusals.wrong_seq(row.id, seq, row.seq)
+                continue
             group = groups[version]
             group[0].append(row)
             group[1].append(record)
@@ -71,19 +72,19 @@ class Stepper:
     ) -> list[Row]:
         """Returns the rows whose commit found the stream changed."""
         model = await self._catalogue.model(cell, version)
-        if not _all_fit(model, rows):
-            kept = [i for i, row in enumerate(rows) if not row.error]
-            rows, before = [rows[i] for i in kept], [before[i] for i in kept]
+        _refuse_misfits(model, rows)
+        if not _all_move(rows):
+            rows, before = _left_to_compute(model, rows, before)
             if not rows:
                 return []
         cost = model.cost(max([row.length for row in rows]), len(rows))
-        after = await self._offload.run(cost, compute.advance, model, rows, before, time.time())
-        moving = [i for i, row in enumerate(rows) if not (row.error or row.is_repeat)]
-        if len(moving) < len(rows):
+        after = await self._offload.run(cost, compute.advance, model, rows, before)
+        if not _all_move(rows):
+            moving = [i for i, row in enumerate(rows) if _all_move([row])]
+            if not moving:
+                return []
             rows = [rows[i] for i in moving]
             before, after = [before[i] for i in moving], [after[i] for i in moving]
-            if not rows:
-                return []
         try:
             conflicts = await self._store.commit_streams(cell, [r.id for r in rows], before, after)
         except Exception as error:  # the repeats among the batch have their answers all the same
@@ -92,15 +93,32 @@ class Stepper:
         return [rows[i] for i in conflicts]
 
 
-def _all_fit(model: Model, rows: list[Row]) -> bool:
-    all_fit = True
+def _all_move(rows: list[Row]) -> bool:
+    return not [row for row in rows if row.error or not row.progress]
+
+
+def _refuse_misfits(model: Model, rows: list[Row]) -> None:
     for form in dict.fromkeys([row.form for row in rows]):
         try:
             compute.check_fit(model, form)
         except Problem as problem:
             _refuse((row for row in rows if row.form is form), problem)
-            all_fit = False
-    return all_fit
+
+
+def _left_to_compute(model: Model, rows: list[Row], before: list[bytes]) -> Group:
+    """Without the rows that have failed, and the repeats that their records can answer."""
+    left: Group = [], []
+    for row, record in zip(rows, before, strict=True):
+        if row.error:
+            continue
+        if not row.progress:
+            if (output := model.records.latest_output(record, row.length)) is not None:
+                row.out = output
+                continue
+            record = model.records.rewound(record)
+        left[0].append(row)
+        left[1].append(record)
+    return left
 
 
 def _refuse(rows: Iterable[Row], error: Exception) -> None:

@@ -1,7 +1,9 @@
 """The one way in for steps, whatever carried them."""
 
 import asyncio
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from rnnserve.catalogue import Catalogue
 from rnnserve.offload import COST_OF_VALUE, Offload
@@ -18,7 +20,7 @@ from rnnserve.wire.tensors import values_in
 _VALUES_PER_PLACE = 4096  # a long chunk takes more places in the queue, which bounds its memory
 
 
-class Ticket(NamedTuple):
+class Ticket(msgspec.Struct):
     """A request that has its place in the queue. Hand it to `Steps.reply`."""
 
     cell: str
@@ -48,18 +50,18 @@ class Steps:
 
     async def reply(self, ticket: Ticket) -> dict[str, Any]:
         """The members of `replies.Stepped` or `replies.SteppedMany`, once they are committed."""
-        cell, rows, is_many, places, done = ticket
         try:
-            await done
+            await ticket.done
         finally:
-            self.queued -= places
-        if not is_many:
+            self.queued -= ticket.places
+        rows = ticket.rows
+        if not ticket.is_many:
             return row_codec.reply_to_one(rows)
         form = rows[0].form
         if form.refusal and all(row.error for row in rows):
             raise Problem(*form.refusal.args)
         if (model := form.model) is None:  # no stream ran, but the zeros need a shape
-            model = await self._catalogue.current(cell)
+            model = await self._catalogue.current(ticket.cell)
             model.check_limits(form.steps, form.streams)
         cost = form.steps * form.streams * model.output_frame.itemsize // 4 * COST_OF_VALUE
         return await self._offload.run(cost, row_codec.reply_to_many, rows, model)

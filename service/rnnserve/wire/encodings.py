@@ -52,7 +52,7 @@ MSGPACK = Encoding("application/msgpack", _decode_msgpack, _encode_msgpack)
 
 def validate(model: type[Message], fields: Any) -> Message:
     try:
-        return model.model_validate(fields)
+        return model.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
     except ValidationError as error:
         raise invalid(error.errors(include_url=False)) from None
 

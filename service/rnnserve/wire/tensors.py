@@ -54,15 +54,15 @@ def to_listable(tensor: Array | Quantized) -> Array:
     return np.ascontiguousarray(array, _FLOAT32 if array.dtype == DTYPES["bfloat16"] else None)
 
 
-def values_in(tensors: Iterable[object]) -> int:
+def values_in(tensors: Iterable[Any]) -> int:
     """How many numbers the tensors among these objects hold, those in maps included."""
     count = 0
     for each in tensors:
-        if isinstance(each, np.ndarray):
+        if (kind := type(each)) is np.ndarray:
             count += each.size
-        elif isinstance(each, Quantized):
+        elif kind is Quantized:
             count += each.values.size
-        elif type(each) is dict:
+        elif kind is dict:
             count += values_in(each.values())
     return count
 

@@ -1,0 +1,126 @@
+"""Which steps run together, seen from the engine's side."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import rnncell
+from rnnserve.problems import Problem
+from rnnserve.service import running
+from rnnserve.settings import Settings
+from rnnserve.wire.requests import Forward, OpenStream, Step
+from tests import factories
+from tests.service.api import assert_same_bits
+
+pytestmark = pytest.mark.anyio
+
+LSTM = factories.descriptor()
+X = factories.inputs(LSTM, steps=20_000, batch=1)["x"]
+IDS = [f"s{i}" for i in range(300)]
+
+
+@pytest.fixture
+def cell():
+    return factories.cell(LSTM)
+
+
+@pytest.fixture
+async def service(data_dir, cell):
+    settings = Settings(data_dir=data_dir, max_queued_steps=300, max_queued_jobs=2)
+    async with running(settings) as service:
+        await service.catalogue.put("a", cell.to_bytes())
+        for id in IDS:
+            await service.streams.open("a", id, OpenStream(), owner="")
+        yield service
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The steps and rows of each call to the engine."""
+    shapes, forward = [], rnncell.Cell.forward_time_major
+
+    def watched(cell, x, *rest):
+        shapes.append(x.shape[:2])
+        return forward(cell, x, *rest)
+
+    monkeypatch.setattr(rnncell.Cell, "forward_time_major", watched)
+    return shapes
+
+
+async def step(service, id, start, end, seq="any"):
+    ticket = await service.steps.submit("a", id, Step(x=X[start:end, 0], seq=seq))
+    return await service.steps.reply(ticket)
+
+
+async def test_waiting_steps_of_any_lengths_share_a_batch(service, cell, batches):
+    replies = await asyncio.gather(*(step(service, IDS[n], 0, n) for n in range(17)))
+    assert batches == [(16, 17)]
+    for n, reply in enumerate(replies):
+        assert_same_bits(reply["y"], cell.forward(X[:n]).y[:, 0])
+
+
+async def test_a_crowd_is_cut_into_batches_and_the_excess_refused(service, batches):
+    steps = (step(service, id, 0, 1) for id in [*IDS, IDS[0]])
+    *replies, excess = await asyncio.gather(*steps, return_exceptions=True)
+    assert [reply["seq"] for reply in replies] == [1] * 300
+    assert batches == [(1, 256), (1, 44)]
+    assert (excess.code, excess.is_temporary) == ("overloaded", True)
+    assert (await step(service, IDS[0], 1, 2))["seq"] == 2
+
+
+async def test_a_long_chunk_holds_up_its_own_stream_alone(service, cell, batches):
+    steps = [("s0", 0, 19_999), ("s0", 19_999, 20_000), ("s1", 0, 1)]
+    long, behind, other = (asyncio.create_task(step(service, *each)) for each in steps)
+    done, _ = await asyncio.wait([long, behind, other], return_when=asyncio.FIRST_COMPLETED)
+    assert done == {other}
+    y = np.concatenate([(await task)["y"] for task in (long, behind)])
+    assert_same_bits(y, cell.forward(X).y[:, 0])
+    assert sorted(batches) == [(1, 1), (1, 1), (19_999, 1)]
+
+
+async def test_a_step_sent_twice_at_once_advances_once(service):
+    first, second = await asyncio.gather(*(step(service, "s0", 0, 2, seq=1) for _ in range(2)))
+    assert_same_bits(second["y"], first["y"])
+    assert (await service.streams.read("a", "s0"))["seq"] == 1
+
+
+async def test_a_caller_who_leaves_or_errs_touches_no_other_stream(service, cell):
+    leaving = asyncio.create_task(step(service, "s0", 0, 1, seq=1))
+    narrow = await service.steps.submit("a", "s1", Step(x=X[:1, 0, :2], seq=1))
+    staying = asyncio.create_task(step(service, "s2", 0, 3))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    with pytest.raises(Problem, match="5 numbers a step"):
+        await service.steps.reply(narrow)
+    assert_same_bits((await staying)["y"], cell.forward(X[:3]).y[:, 0])
+    assert (await step(service, "s0", 0, 1, seq=1))["seq"] == 1
+    assert service.steps.queued == 0
+
+
+@pytest.mark.parametrize(("seq", "outcome"), [(1, "seq_conflict"), ("any", 2)])
+async def test_a_step_that_another_worker_overtakes_is_judged_again(
+    service, cell, monkeypatch, seq, outcome
+):
+    await step(service, "s1", 0, 2)
+    (moved,) = await service.store.read_streams("a", ["s1"])
+    commit = service.store.commit_streams
+
+    async def overtaken(name, ids, before, after):
+        monkeypatch.undo()
+        await commit(name, ids, before, [moved])
+        return await commit(name, ids, before, after)
+
+    monkeypatch.setattr(service.store, "commit_streams", overtaken)
+    (reply,) = await asyncio.gather(step(service, "s0", 2, 3, seq), return_exceptions=True)
+    if seq == "any":
+        assert reply["seq"] == outcome
+        assert_same_bits(reply["y"], cell.forward(X[:3]).y[2:, 0])
+    else:
+        assert reply.code == outcome
+
+
+async def test_large_forwards_queue_up_to_a_limit_and_small_ones_pass(service):
+    forwards = (service.inference.forward("a", Forward(x=x)) for x in (X, X, X, X[:1]))
+    outcomes = await asyncio.gather(*forwards, return_exceptions=True)
+    assert [getattr(each, "code", "ok") for each in outcomes] == ["ok", "ok", "overloaded", "ok"]

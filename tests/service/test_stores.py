@@ -1,0 +1,105 @@
+"""The contract of `Store`. Every store is a parameter of the `store` fixture."""
+
+import pytest
+
+from rnnserve.settings import Settings
+from rnnserve.stores import open_store
+from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
+from rnnserve.streams import records
+
+pytestmark = pytest.mark.anyio
+
+NOW = 2e9
+ONE, TWO = "1" * 32, "2" * 32  # versions
+
+
+def record(seq=0, version=ONE, deadline=NOW + 10, epoch=5):
+    return records.Header(seq, deadline, 10.0, version, epoch, "owner").pack() + b"state"
+
+
+@pytest.fixture(params=["embedded", "embedded, synced"])
+def store_settings(request, data_dir):
+    return {"data_dir": data_dir, "sync": "synced" in request.param}
+
+
+@pytest.fixture
+async def store(store_settings):
+    async with open_store(Settings(**store_settings, max_streams=3)) as store:
+        await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
+        yield store
+
+
+async def test_cells(store):
+    bare = CellRecord("b", "{ }")
+    assert [await store.create_cell(bare) for _ in range(2)] == [True, False]
+    assert await store.list_cells() == [CellRecord("a", "{}", ONE), bare]
+    for name in "b", "absent":
+        assert not await store.replace_cell(CellRecord(name, "{}", TWO), b"2", same_descriptor=True)
+    assert await store.read_cell("b") == bare
+
+    filled = CellRecord("b", "{ }", TWO, file_version=ONE)
+    assert await store.replace_cell(filled, b"two", same_descriptor=True)
+    assert (await store.read_cell("b"), await store.read_version("b", TWO)) == (filled, b"two")
+    assert [await store.delete_cell("b") for _ in range(2)] == [True, False]
+    assert (await store.read_cell("b"), await store.read_version("b", TWO)) == (None, None)
+
+
+async def test_a_commit_moves_only_the_streams_that_are_as_they_were_read(store):
+    for id in "pqr":
+        assert await store.open_stream("a", id, record(), NOW) == "opened"
+    before = [record(), record(seq=1), record(epoch=6), record()]
+    assert await store.commit_streams("a", list("pqrs"), before, [record(2)] * 4) == [1, 2, 3]
+    assert await store.read_streams("a", list("pqrs")) == [record(2), record(), record(), None]
+    assert [await store.close_stream("a", "p", record(seq)) for seq in (0, 2)] == [False, True]
+    assert await store.fates("a", ["p"]) == [None]
+
+
+async def test_opens_that_are_refused(store):
+    assert await store.open_stream("a", "p", record(version=TWO), NOW) == "no_version"
+    assert await store.open_stream("b", "p", record(), NOW) == "no_version"
+    outcomes = [await store.open_stream("a", id, record(), NOW) for id in "ppqrs"]
+    assert outcomes == ["opened", "exists", "opened", "opened", "full"]
+    later = record(deadline=NOW + 99)
+    assert [await store.open_stream("a", id, later, NOW + 10) for id in "ps"] == ["opened"] * 2
+    await store.sweep(NOW + 11)
+    assert await store.read_streams("a", list("pqs")) == [later, None, later]
+
+
+async def test_a_version_stays_while_a_stream_uses_it(store):
+    for id in "pq":
+        await store.open_stream("a", id, record(), NOW)
+    await store.replace_cell(CellRecord("a", "{}", TWO), b"two")
+    await store.close_stream("a", "p", record())
+    await store.sweep(NOW)
+    assert await store.list_versions("a") == [ONE, TWO]
+    await store.sweep(NOW + 10)
+    assert await store.list_versions("a") == [TWO]
+    assert await store.open_stream("a", "r", record(), NOW) == "no_version"
+
+
+async def test_expiry_follows_the_latest_deadline_and_is_remembered_for_a_while(store):
+    for id in "pq":
+        await store.open_stream("a", id, record(), NOW)
+    stepped = record(1, deadline=NOW + 20)
+    await store.commit_streams("a", ["q"], [record()], [stepped])
+    await store.sweep(NOW + 15)
+    assert await store.read_streams("a", list("pq")) == [None, stepped]
+    assert await store.fates("a", list("pr")) == ["expired", None]
+    await store.sweep(NOW + 25)
+    await store.sweep(NOW + 16 + REMEMBER_EXPIRED)
+    assert await store.fates("a", list("pq")) == [None, "expired"]
+
+
+async def test_streams_are_listed_in_order_and_end_with_their_cell(store):
+    await store.replace_cell(CellRecord("a.b", "{}", ONE), b"one")
+    for cell, id in ("a", "q"), ("a", "p"), ("a.b", "r"):
+        await store.open_stream(cell, id, record(), NOW)
+    header = record()[: records.HEADER_SIZE]
+    assert await store.list_streams("a", "", 9) == [("p", header), ("q", header)]
+    assert await store.list_streams("a", "", 1) == [("p", header)]
+    assert await store.list_streams("a", "p", 9) == [("q", header)]
+    await store.delete_cell("a")
+    await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
+    assert await store.read_streams("a", list("pq")) == [None, None]
+    outcomes = [await store.open_stream("a.b", id, record(), NOW) for id in "rstu"]
+    assert outcomes == ["exists", "opened", "opened", "full"]
