@@ -17,6 +17,7 @@ from rnnserve.http import openapi
 from rnnserve.http.exchange import refusal
 from rnnserve.http.gate import ASSETS, Gate
 from rnnserve.http.routes import cells, health, inference, streams
+from rnnserve.http.v2 import routes as v2
 from rnnserve.problems import Problem
 from rnnserve.service import running
 from rnnserve.settings import Settings
@@ -26,7 +27,8 @@ from rnnserve.wire.replies import ProblemDetails
 _DESCRIPTION = """Recurrent networks (RNN, LSTM, GRU) over HTTP.
 
 The examples run as they stand, from the top down. Every message is JSON or MessagePack.
-Steps also travel over a WebSocket at `/v1/cells/{name}/ws`."""
+Steps also travel over a WebSocket at `/v1/cells/{name}/ws`, and Triton's and KServe's clients
+find the Open Inference Protocol at `/v2`."""
 
 # In the order in which their examples run.
 CELL_ROUTERS = cells.router, inference.router, streams.router, streams.teardown, cells.teardown
@@ -60,6 +62,7 @@ def create_app(settings: Settings) -> ASGIApp:
     for router in CELL_ROUTERS:
         app.include_router(router, prefix="/v1/cells")
     app.include_router(health.router)
+    app.include_router(v2.router)
     for kind in Problem, rnncell.Error, HTTPException, RequestValidationError, Exception:
         app.add_exception_handler(kind, _refuse)
     openapi.complete(app, needs_key=settings.admin_key is not None)
@@ -67,11 +70,12 @@ def create_app(settings: Settings) -> ASGIApp:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, RequestValidationError):
-        return refusal(encodings.invalid(error.errors()))
+        return refusal(encodings.invalid(error.errors()), path)
     if not isinstance(error, HTTPException):
-        return refusal(as_problem(error))
+        return refusal(as_problem(error), path)
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
-    reply = refusal(Problem(code, f"nothing answers {request.method} {request.scope['path']:.200}"))
+    reply = refusal(Problem(code, f"nothing answers {request.method} {path:.200}"), path)
     reply.headers.update(error.headers or {})
     return reply

@@ -40,8 +40,12 @@ class Reply(Response):
         ]
 
 
-def refusal(problem: Problem) -> Reply:
-    reply = Reply(JSON.encode(problem.details()), PROBLEM_JSON, problem.status)
+def refusal(problem: Problem, path: str) -> Reply:
+    if path == "/v2" or path.startswith("/v2/"):  # the Open Inference Protocol has its own form
+        status = 400 if problem.status == 422 else problem.status
+        reply = Reply(JSON.encode({"error": problem.detail}), JSON.media_type, status)
+    else:
+        reply = Reply(JSON.encode(problem.details()), PROBLEM_JSON, problem.status)
     if problem.is_temporary:
         reply.headers["retry-after"] = "1"
     if problem.status == 401:
@@ -65,9 +69,12 @@ class Exchange:
         return _first_named(self.headers.get(b"accept", b""))
 
     async def body(self, limit: int) -> bytes:
-        """Refused as soon as it is known to be longer than `limit`."""
         if self.headers.get(b"content-encoding", b"identity") != b"identity":
             raise Problem("unsupported_media_type", "the body must not be compressed")
+        return await self.raw_body(limit)
+
+    async def raw_body(self, limit: int) -> bytes:
+        """Refused as soon as it is known to be longer than `limit`."""
         declared = int(self.headers.get(b"content-length", 0))
         chunks, size = [], 0
         while declared <= limit and size <= limit:

@@ -10,13 +10,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rnnserve.failures import as_problem
 from rnnserve.http.exchange import Exchange, refusal
 from rnnserve.http.routes import inference, streams
+from rnnserve.http.v2 import routes as v2
 from rnnserve.http.websocket import StepSocket
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.wire.requests import NAME_PATTERN
 
 ASSETS = "/docs/assets"
-_PUBLIC = re.compile(rf"/healthz|/readyz|/openapi\.json|/docs|{ASSETS}/[^/]+")
+_PUBLIC = re.compile(
+    rf"/healthz|/readyz|/v2/health/(?:live|ready)|/openapi\.json|/docs|{ASSETS}/[^/]+"
+)
 
 _CELL = f"/v1/cells/({NAME_PATTERN})"
 _STREAM = f"{_CELL}/streams/({NAME_PATTERN})"
@@ -26,6 +29,7 @@ _SHORTCUTS: list[tuple[str, re.Pattern[str], Callable[..., Awaitable[Response]]]
     ("POST", re.compile(f"{_STREAM}/step"), streams.step),
     ("POST", re.compile(f"{_CELL}/step"), streams.step_many),
     ("POST", re.compile(f"{_CELL}/forward"), inference.forward),
+    ("POST", re.compile(f"/v2/models/({NAME_PATTERN})(?:/versions/1)?/infer"), v2.infer),
     ("PUT", re.compile(_STREAM), streams.open_stream),
 ]
 
@@ -43,7 +47,7 @@ class Gate:
             exchange.caller = self._identify(exchange, scope["path"])
             respond = await self._route(exchange, scope)
         except Exception as error:
-            respond = refusal(as_problem(error))
+            respond = refusal(as_problem(error), scope["path"])
         return await respond(scope, receive, send)
 
     def _identify(self, exchange: Exchange, path: str) -> str:

@@ -99,12 +99,14 @@ class Streams:
         return model, _initial_state(model, request)
 
 
-def _check_can_stream(descriptor: rnncell.Descriptor) -> None:
+def why_cannot_stream(descriptor: rnncell.Descriptor) -> str | None:
     if descriptor.direction != "forward":
-        cause = f"its direction is {descriptor.direction!r}"
-    elif descriptor.pools:
-        cause = "it pools over time"
-    else:
+        return f"its direction is {descriptor.direction!r}"
+    return "it pools over time" if descriptor.pools else None
+
+
+def _check_can_stream(descriptor: rnncell.Descriptor) -> None:
+    if not (cause := why_cannot_stream(descriptor)):
         return
     raise Problem(
         "unsupported", f"this cell cannot stream: {cause}, so it needs the whole sequence at once"

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, which Triton's and KServe's clients speak."""

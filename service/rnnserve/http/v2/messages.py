@@ -1,0 +1,197 @@
+"""An inference request and its reply: JSON, then the bytes of the tensors that it leaves out."""
+
+import codecs
+import math
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import orjson
+from msgspec import DecodeError, Meta, Struct, ValidationError, json
+
+from rnnserve.offload import COST_OF_VALUE, Offload
+from rnnserve.problems import Problem
+from rnnserve.wire import tensors
+from rnnserve.wire.encodings import JSON, Encoding
+from rnnserve.wire.tensors import Array
+
+VERSION = "1"  # the protocol's are numbers, and ours are hashes: this one is always the current
+JSON_LENGTH = b"inference-header-content-length"
+
+DATATYPE_OF = {
+    dtype: name.replace("bfloat", "BF").replace("float", "FP").upper()
+    for name, dtype in tensors.DTYPES.items()
+}
+_DTYPE_OF = {datatype: dtype for dtype, datatype in DATATYPE_OF.items()}
+
+Size = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class TensorParameters(Struct, frozen=True):
+    binary_data_size: Annotated[int, Meta(ge=0)] | None = None
+    binary_data: bool | None = None
+    classification: int = 0
+    shared_memory_region: str = ""
+
+    def __post_init__(self) -> None:
+        if self.classification or self.shared_memory_region:
+            raise ValueError("classification and shared memory are not supported")
+
+
+class Input(Struct):
+    name: str
+    shape: Annotated[tuple[Size, ...], Meta(max_length=tensors.MAX_AXES)]
+    datatype: str
+    parameters: TensorParameters | None = None
+    data: Any = None  # lists as they come, then an array
+
+
+class Output(Struct):
+    name: str
+    parameters: TensorParameters | None = None
+
+
+class Parameters(Struct, frozen=True):
+    binary_data_output: bool = False
+    sequence_id: Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=128)] = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+    seq: int | Literal["any"] = "any"
+    output_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+
+
+class Request(Struct):
+    """Clients add members of their own, which are ignored."""
+
+    inputs: Annotated[list[Input], Meta(max_length=16)]
+    outputs: Annotated[list[Output], Meta(max_length=2048)] | None = None
+    id: str | None = None
+    parameters: Parameters | None = None
+
+
+class Call(Struct):
+    """A request, decoded."""
+
+    inputs: dict[str, Array]
+    outputs: dict[str, bool]  # whether each goes as bytes; empty where the caller named none
+    id: str | None
+    parameters: Parameters
+
+
+_DECODER = json.Decoder(Request)
+_NO_PARAMETERS = Parameters()
+
+
+async def decode(offload: Offload, body: bytes, json_length: bytes | None) -> Call:
+    end = len(body) if json_length is None else _length(json_length, len(body))
+    request = await offload.parse(_parse, JSON, body[:end])
+    inputs = {}
+    for each in request.inputs:
+        if each.name in inputs:
+            raise _invalid(each, "it is given twice")
+        if each.data is None:
+            each.data = _from_bytes(each, body, end)
+            end += each.data.nbytes
+        inputs[each.name] = each.data
+    if end != len(body):
+        raise Problem("malformed_body", f"{len(body) - end} bytes follow the last input's")
+    parameters = request.parameters or _NO_PARAMETERS
+    outputs = {}
+    for output in request.outputs or ():
+        own = output.parameters and output.parameters.binary_data
+        outputs[output.name] = parameters.binary_data_output if own is None else bool(own)
+    return Call(inputs, outputs, request.id, parameters)
+
+
+async def encode(
+    offload: Offload, name: str, call: Call, results: dict[str, Any]
+) -> tuple[bytes, int | None]:
+    """The body and, if bytes follow its JSON, that JSON's length.
+
+    Of `results`, the arrays become outputs and the rest parameters.
+    """
+    outputs: list[Any] = []
+    parameters, binary, values = {}, [], 0
+    for key, result in results.items():
+        if type(result) is not np.ndarray:
+            parameters[key] = result
+            continue
+        output = {"name": key, "datatype": DATATYPE_OF[result.dtype], "shape": result.shape}
+        if call.outputs.get(key, call.parameters.binary_data_output):
+            output["parameters"] = {"binary_data_size": result.nbytes}
+            outputs.append(output)
+            binary.append(result.ravel().view(np.uint8))
+            values += result.size
+        else:
+            output["data"] = result.ravel()
+            outputs.append(orjson.Fragment(await offload.encode(JSON, output)))
+    reply = {
+        "model_name": name,
+        "model_version": VERSION,
+        "parameters": parameters,
+        "outputs": outputs,
+    }
+    text = JSON.encode(reply if call.id is None else {"id": call.id, **reply})
+    if not binary:
+        return text, None
+    return await offload.run(values * COST_OF_VALUE, b"".join, [text, *binary]), len(text)
+
+
+def _length(header: bytes, size: int) -> int:
+    if header.isdigit() and len(header) < 20 and 0 < (length := int(header)) <= size:
+        return length
+    raise Problem(
+        "malformed_body",
+        f"Inference-Header-Content-Length must be from 1 to the body's length, {size}; "
+        f"got {header.decode('latin-1')!r:.40}",
+    )
+
+
+def _parse(_: Encoding, text: bytes) -> Request:
+    try:
+        request = _DECODER.decode(text.removeprefix(codecs.BOM_UTF8))
+    except ValidationError as error:
+        raise Problem("invalid_request", f"{error!s:.400}") from None
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Problem("malformed_body", f"invalid JSON: {error}") from None
+    for each in request.inputs:
+        if each.datatype not in _DTYPE_OF:
+            known = ", ".join(_DTYPE_OF)
+            raise _invalid(each, f"datatype must be one of {known}, got {each.datatype!r:.40}")
+        size = each.parameters.binary_data_size if each.parameters else None
+        if (each.data is None) == (size is None):
+            raise _invalid(each, "it needs either data or the parameter binary_data_size")
+        if size is None:
+            each.data = _from_lists(each)
+        elif size != (needed := math.prod(each.shape) * _DTYPE_OF[each.datatype].itemsize):
+            raise _invalid(each, f"its shape takes {needed} bytes, but binary_data_size is {size}")
+    return request
+
+
+def _from_lists(input: Input) -> Array:
+    """In float32 or int64 whatever the datatype's width, since the engine would widen them."""
+    try:
+        if type(input.data) is not list:
+            raise ValueError("data must be a list")
+        array = tensors.decode(input.data)
+        assert isinstance(array, np.ndarray)
+        if array.size != (count := math.prod(input.shape)):
+            raise ValueError(f"its shape takes {count} values, but data has {array.size}")
+        holds_integers = "INT" in input.datatype
+        if holds_integers and count and array.dtype.kind != "i":
+            raise ValueError(f"data must hold integers, since it is {input.datatype}")
+        array = array.astype(np.int64 if holds_integers else np.float32, copy=False)
+        return array.reshape(input.shape)
+    except ValueError as error:
+        raise _invalid(input, str(error)) from None
+
+
+def _from_bytes(input: Input, body: bytes, offset: int) -> Array:
+    try:
+        return np.ndarray(input.shape, _DTYPE_OF[input.datatype], body, offset)
+    except (TypeError, ValueError):
+        detail = f"the {len(body) - offset} bytes left in the body do not fill shape {input.shape}"
+        raise _invalid(input, detail) from None
+
+
+def _invalid(input: Input, cause: str) -> Problem:
+    return Problem("invalid_tensor", f"input {input.name!r:.80}: {cause}")
