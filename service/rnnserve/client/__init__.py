@@ -1,0 +1,36 @@
+"""The Python client: numpy in and out. It does not load the engine."""
+
+from rnnserve.client.blocking import Client, Stream
+from rnnserve.client.cells import AsyncClient
+from rnnserve.client.errors import (
+    Conflict,
+    Error,
+    Gone,
+    Invalid,
+    NotFound,
+    StepsFailed,
+    Unauthorized,
+    Unavailable,
+)
+from rnnserve.client.messages import Gradients, Result, State
+from rnnserve.client.streams import AsyncStream
+from rnnserve.wire.tensors import Quantized
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
+    "Conflict",
+    "Error",
+    "Gone",
+    "Gradients",
+    "Invalid",
+    "NotFound",
+    "Quantized",
+    "Result",
+    "State",
+    "StepsFailed",
+    "Stream",
+    "Unauthorized",
+    "Unavailable",
+]

@@ -1,0 +1,137 @@
+"""The blocking client: the async one's coroutines, over a connection that never suspends them."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from operator import attrgetter
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from numpy.typing import ArrayLike
+
+from rnnserve.client.cells import AsyncClient, Tensor
+from rnnserve.client.connection import BlockingConnection
+from rnnserve.client.messages import OutputDType
+from rnnserve.client.streams import AsyncStream
+
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
+
+def _finish(operation: Awaitable[Value]) -> Value:
+    try:
+        next(operation.__await__())
+    except StopIteration as done:
+        value: Value = done.value
+        return value
+    raise AssertionError("an operation waited for something other than its connection")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, Arguments], Awaitable[Value]],
+) -> Callable[Concatenate[Any, Arguments], Value]:
+    @wraps(method)
+    def call(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+        return _finish(method(self._async, *args, **kwargs))
+
+    return call
+
+
+def _opening(
+    method: Callable[Concatenate[Any, Arguments], Awaitable[AsyncStream]],
+) -> Callable[Concatenate[Any, Arguments], "Stream"]:
+    @wraps(method)
+    def call(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> "Stream":
+        return Stream(_finish(method(self._async, *args, **kwargs)))
+
+    return call
+
+
+def _shown(attribute: str) -> Any:
+    return property(attrgetter(f"_async.{attribute}"))
+
+
+class Stream:
+    """A live stream. As a context manager, it is closed at the end of the block."""
+
+    cell: str = _shown("cell")
+    id: str = _shown("id")
+    version: str = _shown("version")
+    seq: int = _shown("seq")
+    epoch: int | str = _shown("epoch")
+
+    def __init__(self, stream: AsyncStream) -> None:
+        self._async = stream
+
+    step = _blocking(AsyncStream.step)
+    state = _blocking(AsyncStream.state)
+    fork = _opening(AsyncStream.fork)
+    close = _blocking(AsyncStream.close)
+    __exit__ = _blocking(AsyncStream.__aexit__)
+
+    def __enter__(self) -> Self:
+        return self
+
+
+class _Operations(AsyncClient):
+    _connect = BlockingConnection
+
+
+class Client:
+    """`AsyncClient` without `await`. Threads may share one."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        key: str | None = None,
+        *,
+        timeout: float = 300,
+        retry_for: float = 30,
+    ) -> None:
+        self._async = _Operations(url, key, timeout=timeout, retry_for=retry_for)
+
+    cells = _blocking(AsyncClient.cells)
+    cell = _blocking(AsyncClient.cell)
+    create = _blocking(AsyncClient.create)
+    push = _blocking(AsyncClient.push)
+    delete = _blocking(AsyncClient.delete)
+    set_weights = _blocking(AsyncClient.set_weights)
+    weights = _blocking(AsyncClient.weights)
+    layouts = _blocking(AsyncClient.layouts)
+    forward = _blocking(AsyncClient.forward)
+    backward = _blocking(AsyncClient.backward)
+    stream = _opening(AsyncClient.stream)
+    resume = _opening(AsyncClient.resume)
+    list_streams = _blocking(AsyncClient.list_streams)
+    close = _blocking(AsyncClient.close)
+    __exit__ = _blocking(AsyncClient.__aexit__)
+
+    def __enter__(self) -> Self:
+        return self
+
+    @contextmanager
+    def streams(self, name: str, count: int, *, ttl: float | None = None) -> Iterator[list[Stream]]:
+        """This many streams, for the length of a `with` block."""
+        opening, failure = self._async.streams(name, count, ttl=ttl), None
+        streams = _finish(opening.__aenter__())
+        try:
+            yield list(map(Stream, streams))
+        except BaseException as error:
+            failure = type(error)
+            raise
+        finally:
+            _finish(opening.__aexit__(failure))
+
+    def step(
+        self,
+        streams: Sequence[Stream],
+        x: ArrayLike,
+        lengths: Tensor = None,
+        *,
+        attention: Tensor = None,
+        output_dtype: OutputDType = None,
+    ) -> Any:
+        """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
+        own = [stream._async for stream in streams]
+        return _finish(
+            self._async.step(own, x, lengths, attention=attention, output_dtype=output_dtype)
+        )

@@ -1,0 +1,222 @@
+"""Every operation of the client, written once, as a coroutine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+from urllib.parse import urlencode
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel
+
+from rnnserve.client import messages
+from rnnserve.client.connection import AsyncConnection, Connection, Progress, Upload
+from rnnserve.client.messages import Gradients, OutputDType, Result, path
+from rnnserve.client.streams import AsyncStream, Opening, close_after, step_together
+from rnnserve.wire import archives
+from rnnserve.wire.requests import Naming
+from rnnserve.wire.tensors import Array
+
+if TYPE_CHECKING:
+    import rnncell
+    from rnnserve.wire.replies import CellInfo, Layouts, StreamInfo
+
+Tensor = ArrayLike | None
+
+
+class AsyncClient:
+    """`url` and `key` default to RNNSERVE_URL and RNNSERVE_KEY, and then to a local server.
+
+    `timeout` bounds the wait for one reply. A request that finds the server away or overloaded is
+    repeated for `retry_for`. Both are in seconds.
+    """
+
+    _connect: type[Connection] = AsyncConnection
+
+    def __init__(
+        self,
+        url: str | None = None,
+        key: str | None = None,
+        *,
+        timeout: float = 300,
+        retry_for: float = 30,
+    ) -> None:
+        self._connection = self._connect(url, key, timeout, retry_for)
+        self._call = self._connection.call
+
+    async def close(self) -> None:
+        """Close the connections. Streams stay open on the server."""
+        await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def cells(self) -> list["CellInfo"]:
+        cells: list[CellInfo] = (await self._call("GET", "/v1/cells"))["cells"]
+        return cells
+
+    async def cell(self, name: str) -> "CellInfo":
+        info: CellInfo = await self._call("GET", path(name))
+        return info
+
+    async def create(
+        self, name: str, descriptor: "rnncell.Descriptor | Mapping[str, Any]"
+    ) -> "CellInfo":
+        """A new cell, which serves once it has weights."""
+        fields = descriptor.model_dump() if isinstance(descriptor, BaseModel) else descriptor
+        info: CellInfo = await self._call("POST", "/v1/cells", {**fields, "name": name}, once=True)
+        return info
+
+    async def push(
+        self,
+        name: str,
+        cell: "rnncell.Cell | bytes | str | os.PathLike[str]",
+        progress: Progress | None = None,
+    ) -> "CellInfo":
+        """Create or replace a cell from a `Cell`, or from a saved one's bytes or path."""
+        if isinstance(cell, str | os.PathLike):
+            cell = Path(cell).read_bytes()
+        data = cell if isinstance(cell, bytes) else cell.to_bytes()
+        info: CellInfo = await self._call("PUT", path(name), Upload(data, progress))
+        return info
+
+    async def delete(self, name: str) -> None:
+        """Destroy the cell and end its streams."""
+        await self._call("DELETE", path(name), once=True)
+
+    async def set_weights(self, name: str, weights: Mapping[str, ArrayLike]) -> "CellInfo":
+        """Replace all weights, given by native or by PyTorch's names. Live streams keep theirs."""
+        arrays = {
+            key: np.ascontiguousarray(messages.as_tensor(key, value), np.float32)
+            for key, value in weights.items()
+        }
+        file = Upload(archives.write(arrays, "safetensors"))  # a message has a lower limit
+        info: CellInfo = await self._call("PUT", path(name, "weights"), file)
+        return info
+
+    async def weights(self, name: str, naming: Naming = "native") -> dict[str, Array]:
+        reply = await self._call("GET", path(name, "weights") + _query(naming=naming))
+        return messages.named_tensors(reply)
+
+    async def layouts(
+        self, name: str, steps: int | None = None, batch: int | None = None
+    ) -> "Layouts":
+        query = _query(steps=steps, batch=batch)
+        layouts: Layouts = await self._call("GET", path(name, "layouts") + query)
+        return layouts
+
+    async def forward(
+        self,
+        name: str,
+        x: ArrayLike,
+        h0: Tensor = None,
+        c0: Tensor = None,
+        lengths: Tensor = None,
+        *,
+        attention: Tensor = None,
+        outputs: Sequence[str] | None = None,
+        output_dtype: OutputDType = None,
+        version: str | None = None,
+    ) -> Result:
+        """Run a batch of sequences. `outputs` picks among y, out, h_n, c_n and the gates."""
+        message = messages.arrays(x=x, h0=h0, c0=c0, lengths=lengths, attention=attention)
+        message |= messages.given(outputs=outputs, output_dtype=output_dtype, version=version)
+        return messages.result(await self._call("POST", path(name, "forward"), message))
+
+    async def backward(
+        self,
+        name: str,
+        x: ArrayLike,
+        h0: Tensor = None,
+        c0: Tensor = None,
+        lengths: Tensor = None,
+        *,
+        version: str,
+        attention: Tensor = None,
+        dy: Tensor = None,
+        dout: Tensor = None,
+        dh_n: Tensor = None,
+        dc_n: Tensor = None,
+        kind: Literal["all", "data", "weights"] = "all",
+        naming: Naming = "native",
+    ) -> Gradients:
+        """The gradients through a forward, given its inputs and the `version` that it gave."""
+        message = messages.arrays(x=x, h0=h0, c0=c0, lengths=lengths, attention=attention)
+        message |= messages.arrays(dy=dy, dout=dout, dh_n=dh_n, dc_n=dc_n)
+        message |= {"version": version, "kind": kind, "naming": naming}
+        return messages.gradients(await self._call("POST", path(name, "backward"), message))
+
+    def stream(
+        self,
+        name: str,
+        id: str | None = None,
+        *,
+        h0: Tensor = None,
+        c0: Tensor = None,
+        version: str | None = None,
+        ttl: float | None = None,
+    ) -> Opening[AsyncStream]:
+        """Open a stream, from zero or from a state. `ttl` is how many seconds it may stay idle."""
+        fields = messages.arrays(h0=h0, c0=c0) | messages.given(version=version, ttl=ttl)
+        return Opening(AsyncStream.open(self._connection, name, id, fields), AsyncStream.close)
+
+    def streams(
+        self, name: str, count: int, *, ttl: float | None = None
+    ) -> Opening[list[AsyncStream]]:
+        """Open this many streams, or none."""
+
+        async def open_all() -> list[AsyncStream]:
+            streams: list[AsyncStream] = []
+            try:
+                while len(streams) < count:
+                    streams.append(await self.stream(name, ttl=ttl))
+            except Exception as error:
+                await close_after(type(error), close_all(streams))
+                raise
+            return streams
+
+        async def close_all(streams: list[AsyncStream]) -> None:
+            for stream in streams:
+                await stream.close()
+
+        return Opening(open_all(), close_all)
+
+    def resume(self, name: str, id: str) -> Opening[AsyncStream]:
+        """Take over a stream that is open already, at the `seq` that it has reached."""
+
+        async def read() -> AsyncStream:
+            info = await self._call("GET", path(name, "streams", id))
+            return AsyncStream(self._connection, name, info)
+
+        return Opening(read(), AsyncStream.close)
+
+    async def step(
+        self,
+        streams: Sequence[AsyncStream],
+        x: ArrayLike,
+        lengths: Tensor = None,
+        *,
+        attention: Tensor = None,
+        output_dtype: OutputDType = None,
+    ) -> Any:
+        """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
+        message = messages.arrays(x=x, lengths=lengths, attention=attention)
+        message |= messages.given(output_dtype=output_dtype)
+        return await step_together(self._connection, streams, message)
+
+    async def list_streams(self, name: str) -> list["StreamInfo"]:
+        found: list[StreamInfo] = []
+        after: str | None = ""
+        while after is not None:
+            page = await self._call("GET", path(name, "streams") + _query(after=after, limit=1000))
+            found += page["streams"]
+            after = page["next"]
+        return found
+
+
+def _query(**parameters: object) -> str:
+    return "?" + urlencode(messages.given(**parameters))
