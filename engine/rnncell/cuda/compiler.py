@@ -47,7 +47,9 @@ def ptx(kernel: Kernel, architecture: Architecture) -> str:
     bounds = kernel.threads, 1  # with one block to a processor, a thread may take any registers
     text: str = cuda.compile_ptx(function, signature, cc=architecture, launch_bounds=bounds)[0]
     (name,) = re.findall(r"\.entry (\S+)\(", text)
-    cluster = f".reqnctapercluster {kernel.team}\n" if kernel.cluster else ""
+    cluster = (
+        f".explicitcluster\n.reqnctapercluster {kernel.team}, 1, 1\n" if kernel.cluster else ""
+    )
     return text.replace(name, ENTRY).replace(".maxntid", cluster + ".maxntid")
 
 

@@ -1,32 +1,48 @@
-"""Rough times in microseconds, fitted to a Hopper GPU. They only choose between kernels."""
+"""Rough times in microseconds, from a Hopper GPU's rates and latencies.
+
+They only choose between kernels.
+"""
 
 import math
 
 from rnncell.cuda.phases import Form, Product
-from rnncell.cuda.tiling import Tiling
+from rnncell.cuda.tiling import Limits, Tiling
 
 _CYCLES = 1980  # in a microsecond
+_REGISTERS = 65536  # of a processor
+_OTHER_REGISTERS = 90  # of a thread, beside its weights
 _SCHEDULERS = 128  # threads that a processor issues an instruction for at once
 
 # Cycles that an exchange takes by itself, and for each value that a block receives.
 _LINKS = {"block": (150, 0.0), "cluster": (400, 0.1), "mailbox": (1200, 0.2)}
 
 
-def resident(form: Form, tiling: Tiling, teams: int, steps: int, batch: int) -> float:
-    """`teams` run at once in each direction."""
-    rounds = math.ceil(batch / (teams * tiling.rows))
-    step = sum(_phase_cycles(product, tiling) for product in form.products)
-    loading = tiling.threads * tiling.registers(form) / 8
-    return (loading + rounds * (steps * step + 1500)) / _CYCLES
+def likely_teams(form: Form, tiling: Tiling, limits: Limits) -> int:
+    """For each direction, before the compiler has said how many registers a thread takes."""
+    registers = tiling.registers(form) + _OTHER_REGISTERS
+    blocks = max(_REGISTERS // (tiling.threads * registers), 1) * limits.processors
+    return blocks // (tiling.blocks * form.directions)
 
 
-def _phase_cycles(product: Product, tiling: Tiling) -> float:
+def resident(
+    form: Form, tiling: Tiling, limits: Limits, teams: int, steps: int, batch: int
+) -> float:
+    """At most `teams` run at once in each direction."""
+    tiles = math.ceil(batch / tiling.rows)
+    sharing = math.ceil(min(tiles, teams) * form.directions * tiling.blocks / limits.processors)
+    threads = sharing * tiling.threads  # on one processor
+    step = sum(_phase_cycles(product, tiling, threads) for product in form.products)
+    loading = threads * tiling.registers(form) / 8
+    return (loading + math.ceil(tiles / teams) * (steps * step + 1500)) / _CYCLES
+
+
+def _phase_cycles(product: Product, tiling: Tiling, threads: int) -> float:
     loads = tiling.rows * tiling.quads(product)
     columns, levels = tiling.units * product.gates, math.log2(tiling.lanes)
     swaps = tiling.rows * columns + product.gates * (math.log2(tiling.copies) - 1)
     instructions = loads * (4 * columns + 1) + 4 * swaps + 20 * product.gates + 30
-    issue = math.ceil(tiling.threads / _SCHEDULERS) * instructions
-    reading = tiling.threads / 32 * loads * 3
+    issue = math.ceil(threads / _SCHEDULERS) * instructions
+    reading = threads / 32 * loads * 3
     latency, each = _LINKS[tiling.link]
     return max(issue, reading) + 25 * levels + latency + each * tiling.rows * tiling.span
 

@@ -72,6 +72,11 @@ class Gpu:
     def upload(self, array: Any) -> Array:
         return cupy.asarray(array, blocking=True)
 
+    def keep(self, array: Any) -> Array:
+        # Outside CuPy's pool, freeing waits for every stream's kernels and gives the memory back.
+        with cupy.cuda.using_allocator(None):
+            return self.upload(array)
+
     def download(self, array: Array) -> Any:
         return cupy.asnumpy(array)
 
@@ -96,17 +101,25 @@ class Gpu:
         )
         # Blocks that wait for each other outside a cluster are safe only in a cooperative launch.
         cooperative = kernel.team > 1 and not kernel.cluster
-        return lambda grid, arguments: function(grid, block, arguments, nbytes, None, cooperative)
+
+        def launch(grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
+            words = [0 if argument is None else argument for argument in arguments]
+            function(grid, block, words, nbytes, enable_cooperative_groups=cooperative)
+
+        return launch
 
     def teams(self, kernel: Kernel) -> int:
+        function, nbytes = self._function(kernel).ptr, 4 * kernel.shared_floats
         if not kernel.cluster:
-            return self.limits.processors // kernel.team
+            occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
+            blocks: int = occupancy(function, kernel.threads, nbytes) * self.limits.processors
+            return blocks // kernel.team
         # Clusters do not reach across the chip's groups of processors, so some are left over.
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = kernel.team, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-        config.sharedMemBytes = 4 * kernel.shared_floats
-        error, count = driver.cuOccupancyMaxActiveClusters(self._function(kernel).ptr, config)
+        config.sharedMemBytes = nbytes
+        error, count = driver.cuOccupancyMaxActiveClusters(function, config)
         if error:
             raise UnsupportedError(
                 f"the GPU cannot run clusters of {kernel.team} blocks: {error!r}"

@@ -38,6 +38,9 @@ class Machine(Protocol):
 
     def upload(self, array: Any) -> Array: ...
 
+    def keep(self, array: Any) -> Array:
+        """An upload for the calls of any thread to share."""
+
     def download(self, array: Array) -> Any: ...
 
     def load(self, kernel: Kernel) -> Launch: ...

@@ -35,7 +35,7 @@ def pack(machine: Machine, weights: Weights) -> Packed:
         sweeps = [sweep for sweep in descriptor.sweeps if sweep.layer == index]
         dtype = (None if index else descriptor.input_product_dtype) or descriptor.dtype
         tensors = zip(*(_tensors(descriptor, weights.plain, s, dtype) for s in sweeps), strict=True)
-        w, constants, *matrices = (machine.upload(np.stack(each)) for each in tensors)
+        w, constants, *matrices = (machine.keep(np.stack(each)) for each in tensors)
         layers.append(
             Layer(w, tuple(matrices), constants, sweeps[0].input_size, dtype == "float32")
         )

@@ -18,8 +18,8 @@ def chosen_tilings(form: Form, limits: Limits) -> tuple[Tiling, ...]:
     """None where R does not fit the GPU's registers."""
 
     def cost(tiling: Tiling, batch: int) -> float:
-        teams = limits.processors // (tiling.blocks * form.directions)
-        return costs.resident(form, tiling, teams, _STEPS, batch)
+        teams = costs.likely_teams(form, tiling, limits)
+        return costs.resident(form, tiling, limits, teams, _STEPS, batch)
 
     fitting = list(tilings(form, limits))
     best = (min(fitting, key=lambda tiling: cost(tiling, batch)) for batch in _BATCHES if fitting)

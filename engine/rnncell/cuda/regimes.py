@@ -46,7 +46,9 @@ class Resident:
         self.teams = max(machine.teams(kernel) // form.directions, 1)  # for each direction
 
     def cost(self, steps: int, batch: int) -> float:
-        return costs.resident(self._form, self.tiling, self.teams, steps, batch)
+        return costs.resident(
+            self._form, self.tiling, self._machine.limits, self.teams, steps, batch
+        )
 
     def __call__(self, call: Call, index: int, layer: Layer, z: Array, y: Array) -> None:
         steps, batch, strides, h0, c0, lengths, attention, h_n, c_n = call

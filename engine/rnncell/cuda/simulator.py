@@ -37,7 +37,7 @@ class Simulator:
     def upload(self, array: Any) -> Array:
         return array.copy()
 
-    download = upload
+    keep = download = upload
 
     def adopt(self, name: str, value: object) -> Array:
         return as_float32(name, value)
