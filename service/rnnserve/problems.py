@@ -34,6 +34,7 @@ STATUS_OF_CODE = {
     "not_ready": 503,
     "overloaded": 503,
     "store_unavailable": 503,
+    "outcome_unknown": 503,
     "storage_full": 507,
 }
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -12,6 +11,7 @@ from rnnserve.catalogue import Catalogue
 from rnnserve.compiler import Compiler
 from rnnserve.inference import Inference
 from rnnserve.offload import Offload
+from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.stores import open_store
 from rnnserve.stores.base import Store
@@ -39,7 +39,7 @@ class Service:
         self.ready = True
 
     async def sweep(self) -> None:
-        await self.store.sweep(time.time())
+        await self.store.sweep(self.store.now())
 
 
 @asynccontextmanager
@@ -62,6 +62,8 @@ async def _repeat(chore: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             await chore()
+        except Problem as problem:
+            log.warning("the periodic %s failed: %s", chore.__name__, problem)
         except Exception:
             log.exception("the periodic %s failed", chore.__name__)
         await asyncio.sleep(CHORE_INTERVAL)

@@ -25,9 +25,11 @@ class Settings(BaseSettings):
     threads: PositiveInt | None = None  # of each worker; by default its share of the CPUs
     device: str = "cpu"
 
-    store: str = "embedded"
+    store: str = Field("embedded", repr=False)  # or a Redis URL, which may hold a password
     data_dir: Path = Field(default_factory=lambda: user_data_path("rnnserve"))
     sync: bool = False  # put each step on the disk before answering it
+    store_timeout: float = Field(5, gt=0, allow_inf_nan=False)  # seconds for Redis to answer
+    allow_lossy_store: bool = False  # accept a Redis that acknowledges what is not on its disk
 
     stream_ttl: float = Field(86_400, gt=0, allow_inf_nan=False)  # idle seconds
 

@@ -8,6 +8,7 @@ import rnncell
 from rnnserve.http.app import create_app
 from rnnserve.settings import Settings
 from tests.service.api import Api
+from tests.service.cluster import Redis
 from tests.service.servers import Server
 
 
@@ -30,6 +31,12 @@ def anyio_backend():
 @pytest.fixture
 def data_dir(tmp_path):
     return tmp_path / "data"
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with Redis(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture

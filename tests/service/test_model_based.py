@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -116,8 +117,11 @@ ACTIONS = {"step": 60, "retry": 30, "step_many": 30, "open": 30, "skip": 10, "cl
 ACTIONS |= {"swap": 8, "collect": 8, "restart": 1}
 
 
+@pytest.mark.parametrize("store", ["embedded", pytest.param("redis", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("seed", "descriptor"), list(enumerate(DESCRIPTORS * 2)))
-def test_any_history_equals_forward(start_app, seed, descriptor):
+def test_any_history_equals_forward(request, start_app, seed, descriptor, store):
+    if store == "redis":
+        start_app = partial(start_app, store=request.getfixturevalue("redis").url)
     history = History(start_app, descriptor, seed)
     for action in history.random.choices(list(ACTIONS), list(ACTIONS.values()), k=300):
         getattr(history, action)(history.random.choice(IDS))

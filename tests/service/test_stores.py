@@ -17,8 +17,10 @@ def record(seq=0, version=ONE, deadline=NOW + 10, epoch=5):
     return records.Header(seq, deadline, 10.0, version, epoch, "owner").pack() + b"state"
 
 
-@pytest.fixture(params=["embedded", "embedded, synced"])
+@pytest.fixture(params=["embedded", "embedded, synced", "redis"])
 def store_settings(request, data_dir):
+    if request.param == "redis":
+        return {"store": request.getfixturevalue("redis").url}
     return {"data_dir": data_dir, "sync": "synced" in request.param}
 
 

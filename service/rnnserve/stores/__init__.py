@@ -2,13 +2,10 @@
 
 from contextlib import AbstractAsyncContextManager
 
-from rnnserve.problems import Problem
 from rnnserve.settings import Settings
-from rnnserve.stores import embedded
+from rnnserve.stores import embedded, redis
 from rnnserve.stores.base import Store
 
 
 def open_store(settings: Settings) -> AbstractAsyncContextManager[Store]:
-    if settings.store == "embedded":
-        return embedded.opened(settings)
-    raise Problem("store_unavailable", "the store must be 'embedded'")
+    return embedded.opened(settings) if settings.store == "embedded" else redis.opened(settings)

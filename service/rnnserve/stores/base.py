@@ -1,6 +1,7 @@
 """What every store does. Each call is atomic for all the workers that share the store.
 
-A call that returns has lasted. One that cannot raises `storage_full` or `store_unavailable`.
+A call that returns has lasted. One that cannot raises `storage_full` or `store_unavailable`, and
+has changed nothing, or `outcome_unknown` if the store went away before it had answered.
 A stream is the bytes that `streams.records` describes.
 """
 
@@ -21,6 +22,9 @@ class CellRecord(NamedTuple):
 
 
 class Store(Protocol):
+    def now(self) -> float:
+        """Seconds since 1970 on the one clock by which all its workers judge deadlines."""
+
     async def create_cell(self, record: CellRecord) -> bool:
         """False if the name is taken."""
 

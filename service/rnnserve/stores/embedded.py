@@ -7,6 +7,7 @@ transaction. That keeps the two from racing. The lock on the cells is always tak
 import asyncio
 import errno
 import shutil
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
@@ -54,6 +55,9 @@ class EmbeddedStore:
     ) -> None:
         self._settings, self._threads = settings, threads
         self._cells, self._file, self._tables = cells, file, tables
+
+    def now(self) -> float:
+        return time.time()
 
     async def create_cell(self, record: CellRecord) -> bool:
         def create() -> bool:

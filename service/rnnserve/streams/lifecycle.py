@@ -1,7 +1,6 @@
 """Opening, reading, listing and closing streams."""
 
 import secrets
-import time
 
 import numpy as np
 
@@ -29,12 +28,12 @@ class Streams:
         ttl = request.ttl or self._settings.stream_ttl
         while True:  # again, if the id was taken or the version removed meanwhile
             (record,) = await self._store.read_streams(cell, [id])
-            if record is not None and (live := records.header(record)).deadline > time.time():
+            if record is not None and (live := records.header(record)).deadline > self._store.now():
                 if live.epoch != epoch:
                     raise Problem("stream_exists", f"stream {id!r} is open already")
                 return _describe(id, live), False
             model, state = await self._origin(cell, request)
-            now = time.time()
+            now = self._store.now()
             header = records.Header(0, now + ttl, ttl, model.version, epoch, owner)
             outcome = await self._store.open_stream(cell, id, header.pack() + state, now)
             if outcome == "opened":
@@ -64,7 +63,7 @@ class Streams:
         await self._catalogue.record(cell)
         found = await self._store.list_streams(cell, after, limit + 1)
         described = (_describe(id, records.header(record)) for id, record in found[:limit])
-        now = time.time()
+        now = self._store.now()
         return {
             "streams": [info for info in described if info["expires_at"] > now],
             "next": found[limit - 1][0] if len(found) > limit else None,
@@ -75,7 +74,7 @@ class Streams:
         if record is None:
             raise (await refusals.missing(self._store, cell, [id]))[0]
         header = records.header(record)
-        if header.deadline <= time.time():
+        if header.deadline <= self._store.now():
             raise refusals.expired(id)
         if epoch not in (None, str(header.epoch)):
             raise refusals.wrong_epoch(id, header)

@@ -6,6 +6,7 @@ from rnnserve.catalogue import cell_not_found
 from rnnserve.problems import Problem
 from rnnserve.stores.base import Fate, Store
 from rnnserve.streams.records import Header
+from rnnserve.streams.rows import Row
 
 
 async def missing(store: Store, cell: str, ids: Sequence[str]) -> list[Problem]:
@@ -46,3 +47,16 @@ def wrong_seq(id: str, current: int, given: int) -> Problem:
         f"stream {id!r} is at seq {current}, so its next step is {current + 1}; got {got}",
         {"seq": current},
     )
+
+
+def in_doubt(rows: list[Row], is_many: bool) -> Problem | None:
+    """A commit that went unconfirmed fails its whole request: `errors` lists only unmoved streams.
+
+    It gives the seq of each step that may have lasted, so that one sent as "any" can be repeated.
+    """
+    doubts = {row: row.error for row in rows if row.error and row.error.code == "outcome_unknown"}
+    if not doubts:
+        return None
+    seq = [row.reached if row in doubts or not row.error else None for row in rows]
+    detail = f"{next(iter(doubts.values()))}. Sent again with this seq, the step counts once"
+    return Problem("outcome_unknown", detail, {"seq": seq if is_many else seq[0]})

@@ -1,6 +1,5 @@
 """One batch against the store: read, compute, and commit the streams that are still as read."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -39,7 +38,7 @@ class Stepper:
         found = await self._store.read_streams(cell, [row.id for row in rows])
         groups: dict[bytes, Group] = defaultdict(lambda: ([], []))
         absent = []
-        now, peek, progress = time.time(), records.peek, records.progress
+        now, peek, progress = self._store.now(), records.peek, records.progress
         for row, record in zip(rows, found, strict=True):
             if record is None:
                 absent.append(row)

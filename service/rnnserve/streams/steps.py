@@ -10,6 +10,7 @@ from rnnserve.offload import COST_OF_VALUE, Offload
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.stores.base import Store
+from rnnserve.streams import refusals
 from rnnserve.streams import rows as row_codec
 from rnnserve.streams.batcher import Batcher
 from rnnserve.streams.rows import Row
@@ -55,6 +56,8 @@ class Steps:
         finally:
             self.queued -= ticket.places
         rows = ticket.rows
+        if rows[0].form.refusal and (doubt := refusals.in_doubt(rows, ticket.is_many)):
+            raise doubt
         if not ticket.is_many:
             return row_codec.reply_to_one(rows)
         form = rows[0].form

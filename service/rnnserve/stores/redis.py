@@ -1,0 +1,157 @@
+"""The store of several machines: one Redis or Valkey server. `redis.lua` describes its keys.
+
+A worker remembers nothing of it but the time, so what one has changed, all see at once.
+"""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Any, cast
+
+from rnnserve.problems import Problem
+from rnnserve.settings import MIB, Settings
+from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord, Fate, Opening, Store
+from rnnserve.stores.redis_checks import check
+from rnnserve.stores.redis_link import Argument, Link, Script, linked
+from rnnserve.streams import records
+from rnnserve.streams.records import HEADER_SIZE
+
+FORMAT = 1
+PREFIX = f"rnnserve:{FORMAT}.{records.FORMAT}:"
+PART = MIB  # of a saved cell. Steps pass between parts, and a value cannot exceed 512 MiB.
+
+_CELLS = PREFIX + "cells"
+
+
+def _script(flags: str) -> Script:
+    values = f"{PREFIX!r}, {HEADER_SIZE}, {REMEMBER_EXPIRED}"
+    body = files(__package__).joinpath("redis.lua").read_text("utf-8")
+    return Script(f"#!lua {flags}\nlocal PREFIX, HEADER_SIZE, REMEMBER_EXPIRED = {values}\n{body}")
+
+
+# A full store refuses what would grow it. Live streams step on, and room can be made.
+_GROWING, _NOT_GROWING = _script(""), _script("flags=allow-oom")
+
+
+@asynccontextmanager
+async def opened(settings: Settings) -> AsyncIterator[Store]:
+    async with linked(settings.store, settings.store_timeout) as link:
+        store = RedisStore(link, settings)
+        await store.set_clock()
+        await check(link, allow_lossy=settings.allow_lossy_store)
+        yield store
+
+
+def _key(kind: str, name: str) -> str:
+    return f"{PREFIX}{kind}:{name}"
+
+
+def _dumped(record: CellRecord) -> str:
+    return json.dumps(record._asdict())
+
+
+def _parsed(data: bytes) -> CellRecord:
+    return CellRecord(**json.loads(data))
+
+
+class RedisStore:
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self._link, self._settings = link, settings
+        self._clock_offset = time.time() - time.monotonic()
+
+    def now(self) -> float:
+        """The store's time: a replica whose own clock ran ahead would expire live streams."""
+        return time.monotonic() + self._clock_offset
+
+    async def set_clock(self) -> None:
+        """Move it no further than the reply proves it wrong, so that a slow reply does no harm."""
+        sent = time.monotonic()
+        seconds, microseconds = map(int, await self._link.call("TIME"))
+        told = seconds + microseconds / 1e6
+        self._clock_offset = min(max(self._clock_offset, told - time.monotonic()), told - sent)
+
+    async def create_cell(self, record: CellRecord) -> bool:
+        command = "HSETNX", _CELLS, record.name, _dumped(record)
+        return bool(await self._link.call(*command, changes=True))
+
+    async def replace_cell(
+        self, record: CellRecord, saved: bytes | None, *, same_descriptor: bool = False
+    ) -> bool:
+        upload, data = secrets.token_hex(16), saved or b""
+        starts = range(0, len(data), PART)
+        for start in starts:  # nobody sees them yet, and they expire if the rest never comes
+            await self._link.run(_GROWING, "add_part", upload, data[start : start + PART])
+        arguments = record.name, _dumped(record), int(same_descriptor), upload, len(starts)
+        outcome: bytes = await self._change("replace_cell", *arguments)
+        if outcome == b"incomplete":
+            raise Problem("store_unavailable", "the store lost a part of the upload: send it again")
+        return outcome == b"replaced"
+
+    async def read_cell(self, name: str) -> CellRecord | None:
+        data = await self._link.call("HGET", _CELLS, name)
+        return None if data is None else _parsed(data)
+
+    async def list_cells(self) -> list[CellRecord]:
+        return sorted(map(_parsed, await self._link.call("HVALS", _CELLS)))
+
+    async def delete_cell(self, name: str) -> bool:
+        return bool(await self._change("delete_cell", name))
+
+    async def read_version(self, name: str, version: str) -> bytes | None:
+        tried = None  # another upload of the same version may replace the one being read
+        while (upload := await self._link.call("HGET", _key("versions", name), version)) != tried:
+            if upload is None:
+                break
+            tried, key = upload, _key("saved", upload.decode())
+            count = await self._link.call("LLEN", key)
+            parts = [await self._link.call("LINDEX", key, i) for i in range(count)]
+            if parts and all(parts):
+                return await asyncio.to_thread(b"".join, parts)
+        return None
+
+    async def list_versions(self, name: str) -> list[str]:
+        return sorted(map(bytes.decode, await self._link.call("HKEYS", _key("versions", name))))
+
+    async def open_stream(self, cell: str, id: str, record: bytes, now: float) -> Opening:
+        arguments = "open_stream", cell, id, record, now, self._settings.max_streams
+        while True:
+            outcome = (await self._link.run(_GROWING, *arguments, changes=True)).decode()
+            if outcome != "full" or not await self._sweep_some(now):
+                return cast(Opening, outcome)
+
+    async def read_streams(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
+        found: list[bytes | None] = await self._link.call("HMGET", _key("records", cell), *ids)
+        return found
+
+    async def commit_streams(
+        self, cell: str, ids: Sequence[str], before: Sequence[bytes], after: Sequence[bytes]
+    ) -> list[int]:
+        headers = [record[:HEADER_SIZE] for record in before]
+        conflicts: list[int] = await self._change("commit_streams", cell, *ids, *headers, *after)
+        return conflicts
+
+    async def close_stream(self, cell: str, id: str, before: bytes) -> bool:
+        return bool(await self._change("close_stream", cell, id, before[:HEADER_SIZE]))
+
+    async def list_streams(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
+        found = await self._link.run(_NOT_GROWING, "list_streams", cell, after, limit)
+        return [(id.decode(), header) for id, header in found]
+
+    async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
+        times = await self._link.call("ZMSCORE", _key("expired", cell), *ids)
+        return [None if each is None else "expired" for each in times]
+
+    async def sweep(self, now: float) -> None:
+        await self.set_clock()
+        while await self._sweep_some(now):
+            pass
+
+    async def _sweep_some(self, now: float) -> bool:
+        return bool(await self._link.run(_NOT_GROWING, "sweep_some", now))
+
+    async def _change(self, operation: str, *arguments: Argument) -> Any:
+        return await self._link.run(_NOT_GROWING, operation, *arguments, changes=True)
