@@ -110,6 +110,7 @@ REFUSED = [
     (f"{PLAIN}  a = Gather(s, first)  out = MatMul(a, M)", "some of the steps"),
     (f"{PLAIN}  a = Gather(s, fifth)  out = MatMul(a, M)", "some of the steps"),
     (f"{PLAIN}  out = Slice(s, i0, i2, i2)", "some of the steps or features"),
+    (f"{PLAIN}  out = Slice(h, i0, i2, i2)", "output 'out'.*some of the steps or features"),
     (f"{PLAIN}  a = Squeeze(c, i0)  out = MatMul(a, M)", "mixes in a state"),
     (f"{PLAIN}  a = MatMul(s, M3)  out = Add(a, s)", "two computed tensors"),
     (f"{PLAIN}  out = Mul(s, s)", "two computed tensors"),

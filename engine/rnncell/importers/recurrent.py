@@ -33,6 +33,8 @@ def find_parts(tensors: Arrays) -> dict[str, Callable[[], Draft]]:
     for name in tensors:
         if path := _TORCH_PATH.fullmatch(name):
             parts[path[1] or ""][path[2]] = name
+    # An exporter that renames the matrices can leave their biases behind.
+    parts = {p: names for p, names in parts.items() if any("weight" in name for name in names)}
     if not parts and {"w", "r"} <= tensors.keys():
         native = [name for name in tensors if (n := _NAME.fullmatch(name)) and n[1] in _NATIVE]
         parts[""] = {name: name for name in native}

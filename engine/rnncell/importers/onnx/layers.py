@@ -156,6 +156,8 @@ def _conv(call: Call) -> Array:
     if left != right:
         raise ModelFileError(f"pads must be equal at both ends, got {left} and {right}")
     outputs, inputs, size = weight.shape
+    if tags.shape[1:-1] != (inputs,):
+        raise ModelFileError(f"it takes (batch, {inputs}, length), and gets {tags.shape}")
     if (size, stride, left, inputs) == (1, 1, 0, signal.stage.width):
         return _dense(signal, tags.swapaxes(1, 2), weight[..., 0].T, bias).swapaxes(1, 2)
     rows = signal.frames(tags, axes=2)

@@ -61,7 +61,7 @@ class Trace:
         self._lengths = np.roll(steps - padding - np.arange(batch), 1).clip(1)  # unsorted
         if inputs.lengths:
             self._known[inputs.lengths.name] = self._lengths
-        self._final_states = np.empty(0, int)
+        self._final_states: list[Array] = []  # h and c of each layer and direction
         self._y = np.empty(0, int)
         self._cast_to_ids = False
         self.progress = 0  # nodes run
@@ -172,7 +172,7 @@ class Trace:
             h[:, -1] = y[0, :, -1]
         signal.final_states = h.reshape(signal.batch, -1)
         c = signal.new_tags(h.shape)
-        self._final_states = np.append(self._final_states, [h, c])
+        self._final_states += [*h.swapaxes(0, 1), *c.swapaxes(0, 1)]
         results = [y[:, order].swapaxes(0, 1), h[order], c[order]]  # as under layout 1
         if not batch_first:
             results = [np.moveaxis(each, 0, -2) for each in results]
@@ -211,7 +211,7 @@ class Trace:
                 if (tags := self._tagged.get(name)) is None:
                     raise ModelFileError("it is nothing that a cell gives")
                 # A lone (batch, width) of final states is what the model answers with.
-                if np.isin(tags, self._final_states).all() and (outputs[1:] or tags.ndim > 2):
+                if self._holds_final_states(tags) and (outputs[1:] or tags.ndim > 2):
                     continue
                 if is_summed or not same_elements(tags, self._y):
                     if has_out:
@@ -222,6 +222,12 @@ class Trace:
                     raise ModelFileError("its steps, rows or features are shuffled")
             except ModelFileError as error:
                 raise ModelFileError(f"the output {name!r}: {error}") from None
+
+    def _holds_final_states(self, tags: Array) -> bool:
+        """Whether the tensor is made of whole states, and of nothing else."""
+        if tags.size > sum(state.size for state in self._final_states):
+            return False
+        return tags.size == sum(s.size for s in self._final_states if np.isin(s, tags).all())
 
 
 def _check_slice(call: Call) -> None:
