@@ -1,0 +1,124 @@
+"""Two replicas behind HAProxy, while each part of the cluster is killed in turn."""
+
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import numpy as np
+import pytest
+
+from tests import factories
+from tests.service.api import Api, assert_same_bits, ok, refused
+from tests.service.cluster import PASSWORD, Haproxy
+from tests.service.servers import wait_until
+
+pytestmark = pytest.mark.slow
+
+LSTM = factories.descriptor("lstm", 8, 16, num_layers=2)
+GROUPS = [1] * 8 + [24] * 8  # 200 streams, by caller; one alone takes the one-stream route
+PATIENCE = 60  # seconds
+
+
+class Caller:
+    """Steps its streams until told to stop, and repeats whatever was not answered."""
+
+    def __init__(self, api, ids, seed):
+        self.api, self.ids, self.numbers = api, ids, np.random.default_rng(seed)
+        self.x, self.y, self.failures = [], [], Counter()
+
+    def insist(self, request, *args, **message):
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            try:
+                response = request(*args, **message)
+                reply = ok(response) if response.is_success else {"errors": {"": response.json()}}
+                if not reply.get("errors"):
+                    return reply
+                for problem in reply["errors"].values():
+                    assert problem["status"] in (502, 503), problem
+                    self.failures[problem["code"]] += 1
+            except httpx.TransportError:
+                self.failures["connection"] += 1
+            time.sleep(0.05)
+        raise AssertionError(f"no answer, but {self.failures}")
+
+    def run(self, stop):
+        (self.version,) = {self.insist(self.api.open, "a", i, epoch=1)["version"] for i in self.ids}
+        while not stop.wait(0.01):
+            shape = self.numbers.integers(1, 5), len(self.ids), LSTM.input_size
+            x, seq = self.numbers.standard_normal(shape, np.float32), len(self.x) + 1
+            if len(self.ids) == 1:
+                y = self.insist(self.api.step, "a", self.ids[0], x[:, 0], seq)["y"][:, None]
+            else:
+                y = self.insist(self.api.step_many, "a", self.ids, x, [seq] * len(self.ids))["y"]
+            self.x.append(x)
+            self.y.append(y)
+
+    def check(self, cell):
+        assert self.version == cell.version
+        undisturbed = cell.forward(np.concatenate(self.x))
+        assert_same_bits(np.concatenate(self.y), undisturbed.y)
+        for i, id in enumerate(self.ids):
+            stream = ok(self.api.get(f"a/streams/{id}"))
+            assert stream["seq"] == len(self.x)
+            assert_same_bits(stream["h_n"], undisturbed.h_n[:, i])
+            assert_same_bits(stream["c_n"], undisturbed.c_n[:, i])
+
+
+def test_streams_come_through_every_failure_bit_for_bit(start_server, redis, tmp_path):
+    replicas = [start_server(store=redis.url) for _ in range(2)]
+    addresses = {f"REPLICA_{i}": f"127.0.0.1:{r.port}" for i, r in enumerate(replicas, 1)}
+    stop, running = threading.Event(), {}
+
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Haproxy(tmp_path, **addresses))
+        http = httpx.Client(base_url=proxy.url, timeout=PATIENCE, trust_env=False)
+        api = Api(stack.enter_context(http))
+        threads = stack.enter_context(ThreadPoolExecutor(2 * len(GROUPS)))
+        stack.callback(stop.set)
+
+        def join(cell, groups):
+            for size in groups:
+                number = len(running)
+                caller = Caller(api, [f"s{number}-{i}" for i in range(size)], seed=number)
+                running[caller] = threads.submit(caller.run, stop), cell
+
+        def let_all_advance():
+            for caller, (future, _) in running.items():
+                wanted = len(caller.x) + 5
+                wait_until(lambda: future.done() or len(caller.x) >= wanted)  # noqa: B023
+                assert not future.done(), future.result()
+
+        join(api.serve("a", LSTM), GROUPS)
+        let_all_advance()
+        for seed, replica in enumerate(replicas, 1):
+            replica.kill()
+            let_all_advance()
+            replica.start()
+            let_all_advance()
+            cell = api.serve("a", LSTM, seed)
+            x = factories.inputs(LSTM, steps=2, batch=1)["x"]
+            for each in replicas:
+                assert_same_bits(ok(each.api.forward("a", x=x))["y"], cell.forward(x).y)
+            join(cell, [1, 4])
+            let_all_advance()
+
+        for _ in range(3):
+            redis.kill()
+            for each in api, *(replica.api for replica in replicas):
+                refused(each.step("a", "s0-0", x[:, 0], "any"), 503, "store_unavailable")
+            wait_until(lambda: all(caller.failures["store_unavailable"] for caller in running))
+            redis.start()
+            let_all_advance()
+
+        stop.set()
+        for caller, (future, cell) in running.items():
+            future.result()
+            caller.check(cell)
+
+    for replica in replicas:
+        assert PASSWORD not in (log := replica.log.read_text())
+        assert "Traceback" not in log, log
