@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Servers(NamedTuple):
     cell: rnncell.Cell
 
 
-def _cell() -> rnncell.Cell:
+def lstm() -> rnncell.Cell:
     rng = np.random.default_rng(0)
     cell = rnncell.Cell(rnncell.Descriptor(kind="lstm", input_size=SIZE, hidden_size=SIZE))
     cell.set_weights({n: rng.uniform(-0.09, 0.09, cell.layout(n).shape) for n in ("w", "r", "b")})
@@ -51,33 +51,53 @@ def _graph(cell: rnncell.Cell) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
-@contextmanager
-def _server(core: int, *arguments: object) -> Iterator[int]:
-    """`python -m ARGUMENTS PORT`, until the block ends."""
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def program(
+    core: int, command: list[object], is_ready: Callable[[], bool], **variables: str
+) -> Iterator[int]:
+    """Its process id, until the block ends."""
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", *map(str, arguments), str(port)],
+            list(map(str, command)),
+            env=os.environ | variables,
+            stdout=log,
             stderr=log,
             preexec_fn=lambda: os.sched_setaffinity(0, {core}),
         )
         try:
-            while not _is_ready(port):
+            while not is_ready():
                 if process.poll() is not None:
                     log.seek(0)
-                    raise RuntimeError(f"{arguments[0]} did not start:\n{log.read()}")
+                    raise RuntimeError(f"{process.args} did not start:\n{log.read()}")
                 time.sleep(0.05)
-            yield port
+            yield process.pid
         finally:
             process.terminate()
             process.wait()
 
 
-def _is_ready(port: int) -> bool:
+@contextmanager
+def _server(core: int, *arguments: object) -> Iterator[int]:
+    """`python -m ARGUMENTS PORT`, until the block ends."""
+    port = free_port()
+    with program(core, [sys.executable, "-m", *arguments, port], lambda: is_ready(port)):
+        yield port
+
+
+def is_ready(port: int) -> bool:
     with suppress(httpx.TransportError):
         return httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False).is_success
     return False
+
+
+def upload(port: int, cell: rnncell.Cell) -> None:
+    url = f"http://127.0.0.1:{port}/v1/cells/lstm"
+    httpx.put(url, content=cell.to_bytes(), timeout=120, trust_env=False).raise_for_status()
 
 
 @contextmanager
@@ -86,14 +106,13 @@ def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
         tempfile.TemporaryDirectory() as folder,
         _server(core, "rnnserve", "serve", "--data-dir", folder, "--port") as port,
     ):
-        url = f"http://127.0.0.1:{port}/v1/cells/lstm"
-        httpx.put(url, content=cell.to_bytes(), timeout=120, trust_env=False).raise_for_status()
+        upload(port, cell)
         yield port
 
 
 @contextmanager
 def running(core: int) -> Iterator[Servers]:
-    cell = _cell()
+    cell = lstm()
     with tempfile.NamedTemporaryFile(suffix=".onnx") as model:
         onnx.save(_graph(cell), model.name)
         with (

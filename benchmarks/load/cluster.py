@@ -1,0 +1,162 @@
+"""Measure what a step of an LSTM 128 costs a replica, the store and the proxy.
+
+The replica has one core. Redis and HAProxy, configured as in deploy/, share another with this
+client. The store's log goes to the temporary folder, so point TMPDIR at the disk that matters.
+"""
+
+import argparse
+import asyncio
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, cycle
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import redis
+
+from benchmarks.load import servers, traffic
+from benchmarks.load.driver import Traffic, drive
+from benchmarks.table import Row, Table
+from rnnserve.settings import Settings
+from rnnserve.stores import open_store
+from rnnserve.streams.batcher import MAX_ROWS
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+CONNECTIONS = 64
+GROUP = traffic.X.shape[1]  # the streams of a many-stream request
+WRITERS = 8  # workers that the store is measured alone against
+
+
+class Cluster(NamedTuple):
+    port: int  # the proxy's
+    url: str  # the store's
+    store: redis.Redis
+    pids: dict[str, int]
+
+
+def _answers(store: redis.Redis) -> bool:
+    with suppress(redis.ConnectionError):
+        return bool(store.ping())
+    return False
+
+
+@contextmanager
+def running(replica_core: int, other_core: int) -> Iterator[Cluster]:
+    front, back, store_port = (servers.free_port() for _ in range(3))
+    store = redis.Redis.from_url(url := f"redis://127.0.0.1:{store_port}")
+    with ExitStack() as stack:
+
+        def start(core: int, is_ready: Callable[[], bool], *command: object, **env: str) -> int:
+            return stack.enter_context(servers.program(core, list(command), is_ready, **env))
+
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        where = "--bind", "127.0.0.1", "--port", store_port, "--dir", folder
+        serve = sys.executable, "-m", "rnnserve", "serve", "--store", url, "--port", back
+        proxy = "haproxy", "-db", "-f", DEPLOY / "haproxy.cfg"
+        addresses = dict.fromkeys(["REPLICA_1", "REPLICA_2"], f"127.0.0.1:{back}")
+        addresses["LISTEN"] = f"127.0.0.1:{front}"
+        pids = {
+            "store": start(
+                other_core, lambda: _answers(store), "redis-server", DEPLOY / "redis.conf", *where
+            ),
+            "replica": start(replica_core, lambda: servers.is_ready(back), *serve),
+            "proxy": start(other_core, lambda: servers.is_ready(front), *proxy, **addresses),
+        }
+        servers.upload(front, servers.lstm())
+        yield Cluster(front, url, store, pids)
+
+
+def _counters(cluster: Cluster) -> dict[str, float]:
+    counters = {}
+    for name, pid in cluster.pids.items():
+        # User and system time, with that of the children that have rewritten the store's log.
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        counters[f"{name} µs"] = 1e6 * sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    io = Path(f"/proc/{cluster.pids['store']}/io").read_text().split()
+    return counters | {"disk bytes": int(io[io.index("write_bytes:") + 1])}
+
+
+def _per_step(cluster: Cluster, before: dict[str, float], steps: int) -> Row:
+    return {name: (value - before[name]) / steps for name, value in _counters(cluster).items()}
+
+
+def through_proxy(cluster: Cluster, load: Traffic, streams: int, seconds: float) -> Row:
+    drive(load, 0.2)
+    before = _counters(cluster)
+    run = drive(load, seconds)
+    p50, p99 = map(float, np.percentile(run.latencies, [50, 99]) * 1e3)
+    costs = _per_step(cluster, before, streams * len(run.latencies))
+    return {"steps/s": streams * run.per_second, "p50 ms": p50, "p99 ms": p99} | costs
+
+
+def in_turns(port: int, ids: list[str]) -> Traffic:
+    """Many-stream requests that go round all these streams."""
+    load = traffic.many(port, [ids[i : i + GROUP] for i in range(0, len(ids), GROUP)])
+    shares = (load.requests[c::CONNECTIONS] for c in range(CONNECTIONS))
+    return load._replace(
+        requests=[chain.from_iterable(zip(*share, strict=True)) for share in shares]
+    )
+
+
+async def store_alone(cluster: Cluster, ids: list[str], seconds: float) -> Row:
+    """Full batches are read and committed as they are, as fast as the store takes them."""
+    batches = [ids[i : i + MAX_ROWS] for i in range(0, len(ids), MAX_ROWS)]
+
+    async def write(share: list[list[str]]) -> int:
+        steps = 0
+        for batch in cycle(share):
+            if time.perf_counter() > start + seconds:
+                break
+            records = await store.read_streams("lstm", batch)
+            steps += len(batch) - len(await store.commit_streams("lstm", batch, records, records))
+        return steps
+
+    async with open_store(Settings(store=cluster.url)) as store:
+        before, start = _counters(cluster), time.perf_counter()
+        steps = sum(await asyncio.gather(*(write(batches[w::WRITERS]) for w in range(WRITERS))))
+        rate = steps / (time.perf_counter() - start)
+    costs = _per_step(cluster, before, steps)
+    return {"steps/s": rate} | {name: costs[name] for name in ("store µs", "disk bytes")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.load.cluster", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=5.0, help="of each row")
+    parser.add_argument("--streams", type=int, default=100_000, help="open, at least")
+    options = parser.parse_args()
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        parser.error("it needs two cores")
+    os.sched_setaffinity(0, {cores[-1]})
+    groups = max(CONNECTIONS, -(-options.streams // GROUP))
+    crowd = [f"crowd-{i}" for i in range(groups * GROUP)]
+    table = Table(f"The cost of a step of an LSTM 128, with {len(crowd):,} streams open")
+    with running(cores[0], cores[-1]) as cluster:
+        port, empty = cluster.port, cluster.store.info("memory")["used_memory"]
+        traffic.open_streams(port, [crowd[c::CONNECTIONS] for c in range(CONNECTIONS)])
+        for title, make, connections in (
+            ("a lone client", traffic.binary, 1),
+            ("one step per request", traffic.binary, CONNECTIONS),
+            ("WebSocket", traffic.websocket, CONNECTIONS),
+        ):
+            ids = [[f"row{len(table.rows)}-{c}"] for c in range(connections)]
+            traffic.open_streams(port, ids)
+            table.rows.append(
+                {"": title} | through_proxy(cluster, make(port, ids), 1, options.seconds)
+            )
+        row = through_proxy(cluster, in_turns(port, crowd), GROUP, options.seconds)
+        table.rows.append({"": f"{GROUP} streams per request"} | row)
+        size = (cluster.store.info("memory")["used_memory"] - empty) / len(crowd)
+        table.notes.append(f"The store's memory: {size:,.0f} bytes a stream")
+        os.sched_setaffinity(0, {cores[0]})  # the replica is idle now
+        row = asyncio.run(store_alone(cluster, crowd, options.seconds))
+        table.rows.append({"": "the store alone"} | row)
+    print(table.markdown())
+
+
+if __name__ == "__main__":
+    main()
