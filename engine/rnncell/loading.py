@@ -13,7 +13,7 @@ from rnncell.errors import Error, ModelFileError, TensorError
 from rnncell.importers.choice import choose
 from rnncell.importers.formats import open_source
 from rnncell.importers.request import DescriptorLike, read_request
-from rnncell.importers.source import Draft
+from rnncell.importers.source import Arrays, Draft
 from rnncell.weights import Weights
 
 
@@ -31,16 +31,27 @@ def load(
     The whole model is served or the file is refused, unless `prefix` picks one recurrent part
     or `descriptor` says what the model is. That may leave out whatever the file tells.
     """
-    request = read_request(descriptor)
-    with _reading(path):
-        chosen, arrays, _ = choose(open_source(Path(path)), prefix, request)
-    cell = Cell(chosen if dtype is None else chosen.replace(dtype=dtype), threads, device)
+    chosen, arrays = read(path, prefix, descriptor, dtype)
+    cell = Cell(chosen, threads, device)
     try:
         if arrays:
             cell.set_weights(arrays)
     except TensorError as error:
         raise ModelFileError(f"{path}: {error}") from None
     return cell
+
+
+def read(
+    path: str | os.PathLike[str],
+    prefix: str | None = None,
+    descriptor: DescriptorLike | None = None,
+    dtype: str | None = None,
+) -> tuple[Descriptor, Arrays]:
+    """What `load` makes its cell of, with nothing compiled. The arrays are not checked yet."""
+    request = read_request(descriptor)
+    with _reading(path):
+        chosen, arrays, _ = choose(open_source(Path(path)), prefix, request)
+    return chosen if dtype is None else chosen.replace(dtype=dtype), arrays
 
 
 class TensorInfo(NamedTuple):

@@ -1,13 +1,21 @@
 """What commands share: how a model file is named and read, and how a command fails."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from rnnserve.cli.text import printable
+
 if TYPE_CHECKING:
     import rnncell
 
+ModelFile = Annotated[
+    Path, typer.Argument(help="An ONNX, Keras, PyTorch, safetensors or npz file.")
+]
 Prefix = Annotated[
     str | None,
     typer.Option(envvar="RNNSERVE_PREFIX", help="The part to take, where a file holds several."),
@@ -15,10 +23,7 @@ Prefix = Annotated[
 DescriptorFile = Annotated[
     Path | None,
     typer.Option(
-        envvar="RNNSERVE_DESCRIPTOR",
-        exists=True,
-        dir_okay=False,
-        help="A JSON file that says what the model file cannot.",
+        envvar="RNNSERVE_DESCRIPTOR", help="A JSON file that says what the model file cannot."
     ),
 ]
 DType = Annotated[
@@ -28,8 +33,23 @@ DType = Annotated[
 
 
 def fail(message: str) -> NoReturn:
-    typer.echo(f"error: {message}", err=True)
+    typer.echo(f"error: {printable(message)}", err=True)
     raise typer.Exit(1)
+
+
+@contextmanager
+def failing_on(*kinds: type[Exception]) -> Iterator[None]:
+    """These errors, and those of the system, end the command with their message."""
+    try:
+        yield
+    except kinds as error:
+        fail(str(error))
+    except OSError as error:
+        if error.filename is None:  # such as a closed pipe, which typer deals with
+            raise
+        fail(f"{error.filename}: {error.strerror}")
+    except MemoryError:
+        fail("there is too little memory for this")
 
 
 def load(
@@ -37,7 +57,13 @@ def load(
 ) -> "rnncell.Cell":
     import rnncell
 
-    try:
+    with failing_on(rnncell.Error):
         return rnncell.load(file, prefix=prefix, descriptor=descriptor, dtype=dtype)
-    except (rnncell.Error, OSError) as error:
-        fail(f"{file}: {error}")
+
+
+def cell_name(file: Path, name: str | None) -> str:
+    from rnnserve.wire.requests import NAME_PATTERN
+
+    if not re.fullmatch(NAME_PATTERN, name := name or file.stem):
+        fail(f"{name!r} cannot name a cell: pass a --name that matches {NAME_PATTERN}")
+    return name

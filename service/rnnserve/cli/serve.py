@@ -2,13 +2,12 @@
 
 import asyncio
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, DType, Prefix, fail, load
+from rnnserve.cli.common import DescriptorFile, DType, Prefix, cell_name, fail, load
 
 if TYPE_CHECKING:
     from rnnserve.settings import Settings
@@ -21,7 +20,7 @@ def _option(name: str, help: str) -> Any:
 def serve(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(exists=True, dir_okay=False, help="Models to serve, named by their stems."),
+        typer.Argument(help="Models to serve, named by their stems."),
     ] = None,
     name: Annotated[str | None, _option("name", "The cell's name, for one file.")] = None,
     prefix: Prefix = None,
@@ -81,15 +80,11 @@ def _settings(**flags: object) -> "Settings":
 
 
 def _named(files: list[Path], name: str | None) -> dict[str, Path]:
-    from rnnserve.wire.requests import NAME_PATTERN
-
     if name is not None and len(files) != 1:
         fail(f"--name needs exactly one file, got {len(files)}")
     named: dict[str, Path] = {}
     for file in files:
-        cell = name or file.stem
-        if not re.fullmatch(NAME_PATTERN, cell):
-            fail(f"{cell!r} cannot name a cell: pass a --name that matches {NAME_PATTERN}")
+        cell = cell_name(file, name)
         if named.setdefault(cell, file) != file:
             fail(f"{named[cell]} and {file} would both be named {cell!r}")
     return named

@@ -1,0 +1,57 @@
+"""rnnserve bench"""
+
+from functools import partial
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, failing_on
+from rnnserve.cli.text import duration, print_table, summary
+
+if TYPE_CHECKING:
+    import rnncell
+
+Sizes = list[int] | None
+
+
+def bench(
+    file: ModelFile,
+    prefix: Prefix = None,
+    descriptor: DescriptorFile = None,
+    dtype: DType = None,
+    steps: Annotated[Sizes, typer.Option(min=1, help="Repeatable; 1 and 100 by default.")] = None,
+    batch: Annotated[Sizes, typer.Option(min=1, help="Repeatable; 1 and 64 by default.")] = None,
+    threads: Annotated[int | None, typer.Option(help="All available CPUs by default.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="For each shape.")] = 0.5,
+) -> None:
+    """Time a model's forward on this machine, on random input."""
+    import rnncell
+    from rnnserve.cli.timing import median_seconds
+
+    with failing_on(rnncell.Error):
+        cell = rnncell.load(file, prefix, descriptor, dtype, threads=threads)
+        d = cell.descriptor
+        steps = steps or sorted({1, min(100, d.max_steps or 100)})
+        batch = batch or sorted({1, min(64, d.max_batch or 64)})
+        rows = [["steps", "batch", "per call", "per frame", "frames/s", "GFLOP/s"]]
+        for shape in product(steps, batch):
+            (time,) = median_seconds([partial(cell.forward, **_inputs(cell, *shape))], seconds)
+            frames = shape[0] * shape[1]
+            rates = f"{frames / time:,.0f}", f"{2 * cell.work(*shape) / time / 1e9:,.1f}"
+            rows.append([*map(str, shape), duration(time), duration(time / frames), *rates])
+    typer.echo(f"{summary(dict(d))}; {d.dtype}; threads: {cell.threads}\n")
+    print_table(rows)
+
+
+def _inputs(cell: "rnncell.Cell", steps: int, batch: int) -> dict[str, Any]:
+    import numpy as np
+
+    rng, shape = np.random.default_rng(0), cell.layout("x", steps, batch).shape
+    if ids := cell.descriptor.vocabulary_size:
+        inputs: dict[str, Any] = {"x": rng.integers(ids, size=shape)}
+    else:
+        inputs = {"x": rng.standard_normal(shape, np.float32)}
+    if cell.descriptor.attention:
+        inputs["attention"] = rng.random(cell.layout("attention", steps, batch).shape, np.float32)
+    return inputs

@@ -1,0 +1,87 @@
+"""rnnserve push and rnnserve list: the commands that talk to a server."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, cell_name, failing_on
+from rnnserve.cli.convert import saved_bytes
+from rnnserve.cli.text import print_table, printable, summary
+
+if TYPE_CHECKING:
+    from rnnserve.client import Client
+    from rnnserve.client.connection import Progress
+
+Url = Annotated[
+    str | None, typer.Option(envvar="RNNSERVE_URL", help="http://127.0.0.1:8000 by default.")
+]
+Key = Annotated[str | None, typer.Option(envvar="RNNSERVE_KEY", help="If the server needs one.")]
+
+
+def push(
+    file: ModelFile,
+    name: Annotated[str | None, typer.Option(help="The file's stem by default.")] = None,
+    prefix: Prefix = None,
+    descriptor: DescriptorFile = None,
+    dtype: DType = None,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Create or replace a cell on a running server. The file is read here."""
+    import rnncell
+    from rnncell.loading import read
+
+    name = cell_name(file, name)
+    with failing_on(rnncell.Error):
+        data = saved_bytes(*read(file, prefix, descriptor, dtype))
+    with _client(url, key) as client, _progress_bar(name) as progress:
+        info = client.push(name, data, progress)
+    for warning in info["warnings"]:
+        typer.echo(f"warning: {printable(warning)}", err=True)
+    typer.echo(f"pushed {name!r}: {len(data):,} bytes, version {info['version']}")
+
+
+def list_cells(url: Url = None, key: Key = None) -> None:
+    """List the cells on a running server."""
+    with _client(url, key) as client:
+        cells = client.cells()
+    rows = [("NAME", "CELL", "DTYPE", "FORMAT", "VERSION")]
+    for cell in cells:
+        fields, version = cell["descriptor"], cell["version"] or "no weights"
+        rows.append(
+            (cell["name"], summary(fields), fields["dtype"], fields["activation_format"], version)
+        )
+    print_table(rows)
+
+
+@contextmanager
+def _client(url: str | None, key: str | None) -> Iterator["Client"]:
+    from rnnserve.client import Client, Error
+
+    # A person is waiting, and should hear at once that the server is away.
+    with failing_on(Error), Client(url, key, retry_for=0) as client:
+        yield client
+
+
+@contextmanager
+def _progress_bar(name: str) -> Iterator["Progress"]:
+    from rich import progress
+    from rich.console import Console
+
+    columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
+    console = Console(stderr=True)
+    bar = progress.Progress(*columns, console=console)
+    task = bar.add_task(f"sending {name}", total=None)
+
+    def show(sent: int, size: int) -> None:
+        stage = f"sending {name}" if sent < size else f"sent {name}; the server is loading it"
+        bar.update(task, completed=sent, total=size, description=stage)
+        bar.start()  # only now, so that a server out of reach leaves no bar behind
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
