@@ -70,23 +70,26 @@ class Matrix:
         group, head = self.arithmetic.group, head_bytes(self.arithmetic)
         panels = memory[: self.nbytes].reshape(self.panels, self.panel_bytes)
         values = values.reshape(self.depth, self.gates, self.units)
+        codes: NDArray[Any]
         if self.arithmetic.scaled:
             codes, scales = _quantized(values)
-            sums = codes.sum(axis=0, keepdims=True, dtype=np.float32)
-            heads = self._columns(np.concatenate([scales, sums]), rows=2)
-            panels[:, :head] = heads.swapaxes(0, 1).reshape(self.panels, -1).view(np.uint8)
+            sums = codes.sum(axis=0, keepdims=True, dtype=np.int32)
+            heads = panels[:, :head].view(np.float32).reshape(self.panels, 2, PANEL, LANES)
+            self._place(np.concatenate([scales, sums]), heads)
         else:
             codes = values.astype(FLOAT_TYPES[self.arithmetic.dtype], copy=False)
-        columns = self._columns(codes, rows=self.lines * group)
-        lines = panels[:, head:].view(codes.dtype).reshape(self.panels, self.lines, -1, group)
+        lines = panels[:, head:].view(codes.dtype).reshape(self.panels, -1, PANEL, LANES, group)
+        lines[:, -1] = 0  # the depth may end inside the last group
         for member in range(group):
-            lines[..., member] = columns[member::group].swapaxes(0, 1)
+            self._place(codes[member::group], lines[..., member])
 
-    def _columns(self, values: NDArray[Any], rows: int) -> NDArray[Any]:
-        columns = np.zeros((rows, self.panels * _PANEL_WIDTH), values.dtype)
-        blocks = _blocks(values)
-        columns[: len(values), : self.columns].reshape(blocks.shape)[...] = blocks
-        return columns.reshape(rows, self.panels, _PANEL_WIDTH)
+    def _place(self, values: NDArray[Any], panels: NDArray[Any]) -> None:
+        """Copy (rows, gates, units) into (panels, rows, vector, lane), without a copy between."""
+        blocks, vectors = _blocks(values), self.bundle * self.gates
+        for vector in range(vectors):  # the pattern repeats with each bundle
+            source = blocks[:, vector // self.gates :: self.bundle, vector % self.gates]
+            target = panels[vector // PANEL :: vectors // PANEL, :, vector % PANEL].swapaxes(0, 1)
+            target[: len(source), : source.shape[1]] = source
 
 
 def _quantized(values: Floats) -> tuple[NDArray[np.int8], Floats]:
