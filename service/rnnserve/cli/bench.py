@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, failing_on
+from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, fail, failing_on
 from rnnserve.cli.text import duration, print_table, summary
 
 if TYPE_CHECKING:
     import rnncell
+
+MAX_BYTES = 2**32  # of a call's x and y
 
 Sizes = list[int] | None
 
@@ -48,6 +50,8 @@ def _inputs(cell: "rnncell.Cell", steps: int, batch: int) -> dict[str, Any]:
     import numpy as np
 
     rng, shape = np.random.default_rng(0), cell.layout("x", steps, batch).shape
+    if cell.layout("x", steps, batch).nbytes + cell.layout("y", steps, batch).nbytes > MAX_BYTES:
+        fail(f"{steps} steps of {batch} rows take more than {MAX_BYTES >> 30} GiB of memory")
     if ids := cell.descriptor.vocabulary_size:
         inputs: dict[str, Any] = {"x": rng.integers(ids, size=shape)}
     else:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from rnnserve.client import messages
 from rnnserve.client.connection import AsyncConnection, Connection, Progress, Upload
 from rnnserve.client.messages import Gradients, OutputDType, Result, path
-from rnnserve.client.streams import AsyncStream, Opening, close_after, step_together
+from rnnserve.client.streams import AsyncStream, Opening, close_after, open_stream, step_together
 from rnnserve.wire import archives
 from rnnserve.wire.requests import Naming
 from rnnserve.wire.tensors import Array
@@ -162,7 +162,7 @@ class AsyncClient:
     ) -> Opening[AsyncStream]:
         """Open a stream, from zero or from a state. `ttl` is how many seconds it may stay idle."""
         fields = messages.arrays(h0=h0, c0=c0) | messages.given(version=version, ttl=ttl)
-        return Opening(AsyncStream.open(self._connection, name, id, fields), AsyncStream.close)
+        return Opening(open_stream(self._connection, name, id, fields), AsyncStream.close)
 
     def streams(
         self, name: str, count: int, *, ttl: float | None = None

@@ -59,7 +59,11 @@ def path(cell: str, *rest: str) -> str:
 
 
 def given(**fields: object) -> Message:
-    return {name: value for name, value in fields.items() if value is not None}
+    return {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in fields.items()
+        if value is not None
+    }
 
 
 def arrays(**values: object) -> Message:

@@ -61,12 +61,6 @@ class AsyncStream:
         self._own_path = f"{self._path}?{urlencode({'epoch': self.epoch})}"
         self._stepping = threading.Lock()
 
-    @classmethod
-    async def open(cls, connection: Connection, cell: str, id: str | None, fields: Message) -> Self:
-        path = messages.path(cell, "streams", secrets.token_hex(12) if id is None else id)
-        epoch = secrets.randbits(53)  # ours, so that the server knows a repeat of this request
-        return cls(connection, cell, await connection.call("PUT", path, {**fields, "epoch": epoch}))
-
     async def step(
         self, x: ArrayLike, *, attention: ArrayLike | None = None, output_dtype: OutputDType = None
     ) -> Any:
@@ -92,7 +86,7 @@ class AsyncStream:
     def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opening["AsyncStream"]:
         """A new stream that begins with this one's state and version."""
         fields = messages.given(fork_of=self.id, ttl=ttl)
-        return Opening(self.open(self._connection, self.cell, id, fields), AsyncStream.close)
+        return Opening(open_stream(self._connection, self.cell, id, fields), AsyncStream.close)
 
     async def close(self) -> None:
         """A stream that has ended already, or whose id another has taken, needs no closing."""
@@ -109,6 +103,15 @@ class AsyncStream:
         # Two steps at once would share a seq, and equal ones would silently count as one.
         if not self._stepping.acquire(blocking=False):
             raise Invalid(f"stream {self.id!r} takes one step at a time, and is in one already")
+
+
+async def open_stream(
+    connection: Connection, cell: str, id: str | None, fields: Message
+) -> AsyncStream:
+    path = messages.path(cell, "streams", secrets.token_hex(12) if id is None else id)
+    epoch = secrets.randbits(53)  # ours, so that the server knows a repeat of this request
+    info = await connection.call("PUT", path, {**fields, "epoch": epoch})
+    return AsyncStream(connection, cell, info)
 
 
 async def step_together(

@@ -6,22 +6,12 @@ import pytest
 
 from tests import factories, optional
 from tests.service.api import assert_same_bits, ok
-from tests.service.servers import Server
 
 triton = optional.module("tritonclient.http")
 utils = optional.module("tritonclient.utils")
 
 GIVEN = factories.inputs(factories.descriptor(), ragged=True)
 ROW = GIVEN["x"][:, :1]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("triton") / "data")
-    try:
-        yield server.start()
-    finally:
-        server.kill()
 
 
 @pytest.fixture(scope="module")

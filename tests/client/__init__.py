@@ -1,0 +1,1 @@
+"""Real clients, commands and examples against real server processes."""
