@@ -47,15 +47,15 @@ class Offload:
             self.jobs -= 1
 
     async def parse(
-        self, parser: Callable[[Encoding, bytes], Result], encoding: Encoding, body: bytes
+        self, parser: Callable[..., Result], encoding: Encoding, body: bytes, *args: Any
     ) -> Result:
-        """`parser` must be picklable."""
+        """`parser(encoding, body, *args)`, all of which must be picklable."""
         if len(body) <= LOOP_BODY_BYTES:
-            return parser(encoding, body)
+            return parser(encoding, body, *args)
         self.admit(LOOP_COST + 1)
         if encoding is MSGPACK and encodings.is_mostly_bytes(body):
-            return await self.run(len(body) * COST_OF_VALUE // 4, parser, encoding, body)
-        return await self._in_process(parser, encoding, body)
+            return await self.run(len(body) * COST_OF_VALUE // 4, parser, encoding, body, *args)
+        return await self._in_process(parser, encoding, body, *args)
 
     async def encode(self, encoding: Encoding, message: Mapping[str, Any]) -> bytes:
         values = values_in(message.values())

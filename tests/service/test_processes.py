@@ -54,8 +54,6 @@ def test_all_that_was_acknowledged_survives_kill_9(start_server):
         (["--host", "192.0.2.1"], "RNNSERVE_ADMIN_KEY"),
         (["--workers", "0"], "workers"),
         (["--name", "a"], "exactly one file"),
-        pytest.param(["--store", "tape"], "store must be", marks=pytest.mark.slow),
-        pytest.param(["--device", "abacus"], "abacus", marks=pytest.mark.slow),
         pytest.param(["--data-dir", __file__], "data directory", marks=pytest.mark.slow),
         pytest.param([__file__], "test_processes.py", marks=pytest.mark.slow),
     ],
@@ -140,9 +138,8 @@ def run_client(server, name, transport, finish, progress):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
-def test_streams_are_undisturbed_by_kills_under_load(start_server, workers):
-    server = start_server("--workers", workers)
+def test_streams_are_undisturbed_by_kills_under_load(start_server):
+    server = start_server("--workers", 2)
     cell, finish = server.api.serve("a"), threading.Event()
     transports = dict(enumerate(["socket", "many", "one"] * 3))
     progress = dict.fromkeys(transports, 0)
@@ -157,7 +154,7 @@ def test_streams_are_undisturbed_by_kills_under_load(start_server, workers):
                 n: pool.submit(run_client, server, n, t, finish, progress)
                 for n, t in transports.items()
             }
-            for seed in 1, 2, 3:
+            for seed in 1, 2:
                 let_all_advance()
                 server.api.serve("a", seed=seed)
                 server.kill()

@@ -1,7 +1,7 @@
 """One request and its reply: bodies, encodings and the limit on their size."""
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -21,9 +21,9 @@ _ENCODINGS = {JSON.media_type: JSON, MSGPACK.media_type: MSGPACK, "application/x
 
 
 @lru_cache(maxsize=64)
-def _first_named(header: bytes) -> Encoding | None:
+def _first_named(header: bytes | None) -> Encoding | None:
     """The first of our encodings in a Content-Type or Accept header."""
-    for entry in header.decode("latin-1").lower().split(","):
+    for entry in (header or b"").decode("latin-1").lower().split(","):
         if encoding := _ENCODINGS.get(entry.partition(";")[0].strip()):
             return encoding
     return None
@@ -57,16 +57,10 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self.service: Service = scope["state"]["service"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.sent = _first_named(self.headers.get(b"content-type"))
+        self.accepted = _first_named(self.headers.get(b"accept"))
         self.receive = receive
         self.caller = ""  # the name of the key that it came with
-
-    @property
-    def sent(self) -> Encoding | None:
-        return _first_named(self.headers.get(b"content-type", b""))
-
-    @property
-    def accepted(self) -> Encoding | None:
-        return _first_named(self.headers.get(b"accept", b""))
 
     async def body(self, limit: int) -> bytes:
         if self.headers.get(b"content-encoding", b"identity") != b"identity":
@@ -99,8 +93,7 @@ class Exchange:
                 f"Content-Type must be {JSON.media_type} or {MSGPACK.media_type}, "
                 f"got {named.decode('latin-1')!r:.80}",
             )
-        parser = partial(encodings.parse, model)
-        return await self.service.offload.parse(parser, encoding or JSON, body)
+        return await self.service.offload.parse(encodings.parse, encoding or JSON, body, model)
 
     async def reply(self, message: Mapping[str, Any], status: int = 200) -> Reply:
         encoding = self.accepted or self.sent or JSON

@@ -9,33 +9,23 @@ _LARGE = 2**16  # bytes, past which joining costs more than another call
 
 
 class _Corked:
-    """A transport that sends what was written in one turn of the loop together."""
+    """A transport that holds a successful reply's head until its body, even an empty one, comes."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._pending = transport, b""
-        self._call_soon = asyncio.get_running_loop().call_soon
+        self._transport, self._head = transport, b""
         self.is_closing = transport.is_closing
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
 
     def write(self, data: bytes) -> None:
-        if len(self._pending) + len(data) > _LARGE:
-            self._flush()
-            self._transport.write(data)
-            return
-        if not self._pending:
-            self._call_soon(self._flush)
-        self._pending += data
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        data, self._pending = self._pending, b""
-        if data and not self.is_closing():
-            self._transport.write(data)
+        head, self._head = self._head, b""
+        if not head and data.startswith(b"HTTP/1.1 2"):
+            self._head = data
+        elif len(data) <= _LARGE:
+            self._transport.write(head + data)
+        else:
+            self._transport.writelines((head, data))
 
 
 class CorkedProtocol(HttpToolsProtocol):

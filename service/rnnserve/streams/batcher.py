@@ -11,7 +11,7 @@ import msgspec
 
 from rnnserve.streams.rows import Row
 
-MAX_ROWS = 256  # of a batch, which then stays in the processor's cache
+MAX_ROWS = 128  # of a batch, which then stays in the processor's cache
 MAX_FRAMES = 32_768  # rows times steps
 
 Run = Callable[[str, list[Row]], Awaitable[None]]

@@ -97,7 +97,7 @@ def _all_move(rows: list[Row]) -> bool:
 
 
 def _refuse_misfits(model: Model, rows: list[Row]) -> None:
-    for form in dict.fromkeys([row.form for row in rows]):
+    for form in {row.form for row in rows}:
         try:
             compute.check_fit(model, form)
         except Problem as problem:

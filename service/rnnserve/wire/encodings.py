@@ -67,7 +67,7 @@ def invalid(faults: Iterable[Mapping[str, Any]]) -> Problem:
     return Problem("invalid_request", "; ".join(causes))
 
 
-def parse(model: type[Message], encoding: Encoding, body: bytes) -> Message:
+def parse(encoding: Encoding, body: bytes, model: type[Message]) -> Message:
     """An empty body is a message without fields."""
     return validate(model, encoding.decode(body) if body else {})
 
