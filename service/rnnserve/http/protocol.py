@@ -1,9 +1,10 @@
-"""uvicorn's HTTP protocol, with a reply's head and body sent in one system call."""
+"""uvicorn's protocols, with fewer system calls for each small message."""
 
 import asyncio
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 _LARGE = 2**16  # bytes, past which joining costs more than another call
 
@@ -37,3 +38,15 @@ class CorkedProtocol(HttpToolsProtocol):
     def handle_websocket_upgrade(self) -> None:
         self.transport = self._socket  # a frame is one write already
         super().handle_websocket_upgrade()
+
+
+class SocketProtocol(WebSocketsSansIOProtocol):
+    """Stops reading only when messages queue up. uvicorn stops and starts again for each one."""
+
+    def send_receive_event_to_app(self) -> None:
+        if self.read_paused or not self.queue.empty():
+            super().send_receive_event_to_app()
+            return
+        self.read_paused = True  # which tells it that there is nothing to stop
+        super().send_receive_event_to_app()
+        self.read_paused = False

@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from rnnserve.http.app import create_app
-from rnnserve.http.protocol import CorkedProtocol
+from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
 from rnnserve.settings import Settings
 
 
@@ -27,6 +27,7 @@ def run(settings: Settings) -> None:
         port=settings.port,
         workers=settings.workers,
         http=CorkedProtocol,
+        ws=SocketProtocol,
         lifespan="on",
         log_config=logging,
         access_log=False,

@@ -40,7 +40,7 @@ def advance(model: Model, rows: list[Row], records: list[bytes]) -> list[bytes]:
     """Give each row its `out` or its `error`, and return the records that would follow."""
     lengths = [row.length for row in rows]
     steps = max(lengths)
-    ragged = lengths if min(lengths) < steps else None
+    ragged = None if lengths.count(steps) == len(rows) else lengths
     x = _valid_input(model, rows, stacked([row.x for row in rows], steps, model.input_frame))
     attention = None
     if model.descriptor.attention:
