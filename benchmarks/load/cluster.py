@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, cycle
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from rnnserve.streams.batcher import MAX_ROWS
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CONNECTIONS = 64
 GROUP = traffic.X.shape[1]  # the streams of a many-stream request
+FRAMES = 1, 8  # of a step. A record is at its smallest after one, and at its largest after more.
 WRITERS = 8  # workers that the store is measured alone against
 
 
@@ -94,13 +95,13 @@ def through_proxy(cluster: Cluster, load: Traffic, streams: int, seconds: float)
     return {"steps/s": streams * run.per_second, "p50 ms": p50, "p99 ms": p99} | costs
 
 
-def in_turns(port: int, ids: list[str]) -> Traffic:
-    """Many-stream requests that go round all these streams."""
-    load = traffic.many(port, [ids[i : i + GROUP] for i in range(0, len(ids), GROUP)])
-    shares = (load.requests[c::CONNECTIONS] for c in range(CONNECTIONS))
-    return load._replace(
-        requests=[chain.from_iterable(zip(*share, strict=True)) for share in shares]
-    )
+def in_turns(port: int, ids: list[str], frames: int) -> Traffic:
+    """Many-stream requests that go round all these streams, and have done so once."""
+    groups = [ids[i : i + GROUP] for i in range(0, len(ids), GROUP)]
+    load = traffic.many(port, groups, frames)
+    shares = [load.requests[c::CONNECTIONS] for c in range(CONNECTIONS)]
+    drive(load._replace(requests=[map(next, share) for share in shares]), float("inf"))
+    return load._replace(requests=[map(next, cycle(share)) for share in shares])
 
 
 async def store_alone(cluster: Cluster, ids: list[str], seconds: float) -> Row:
@@ -124,38 +125,46 @@ async def store_alone(cluster: Cluster, ids: list[str], seconds: float) -> Row:
     return {"steps/s": rate} | {name: costs[name] for name in ("store µs", "disk bytes")}
 
 
+def singly(cluster: Cluster, seconds: float) -> Iterator[Row]:
+    for title, make, connections in (
+        ("a lone client", traffic.binary, 1),
+        ("one step per request", traffic.binary, CONNECTIONS),
+        ("WebSocket", traffic.websocket, CONNECTIONS),
+    ):
+        ids = [[f"{make.__name__}{connections}-{c}"] for c in range(connections)]
+        traffic.open_streams(cluster.port, ids)
+        costs = through_proxy(cluster, make(cluster.port, ids), 1, seconds)
+        yield {"": title, "frames": 1} | costs
+
+
+def together(cluster: Cluster, frames: int, groups: int, seconds: float) -> Iterator[Row]:
+    ids = [f"crowd{frames}-{i}" for i in range(groups * GROUP)]
+    empty = cluster.store.info("memory")["used_memory"]
+    traffic.open_streams(cluster.port, [ids[c::CONNECTIONS] for c in range(CONNECTIONS)])
+    costs = through_proxy(cluster, in_turns(cluster.port, ids, frames), GROUP, seconds)
+    yield {"": f"{GROUP} streams per request", "frames": frames} | costs
+    size = (cluster.store.info("memory")["used_memory"] - empty) // len(ids)
+    mine = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(cluster.pids["replica"]))  # which is idle now
+    costs = asyncio.run(store_alone(cluster, ids, seconds))
+    os.sched_setaffinity(0, mine)
+    yield {"": "the store alone", "frames": frames} | costs | {"bytes kept": size}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.load.cluster", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=5.0, help="of each row")
-    parser.add_argument("--streams", type=int, default=100_000, help="open, at least")
+    parser.add_argument("--seconds", type=float, default=3.0, help="of each row")
+    parser.add_argument("--streams", type=int, default=100_000, help="open at the end, at least")
     options = parser.parse_args()
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         parser.error("it needs two cores")
     os.sched_setaffinity(0, {cores[-1]})
-    groups = max(CONNECTIONS, -(-options.streams // GROUP))
-    crowd = [f"crowd-{i}" for i in range(groups * GROUP)]
-    table = Table(f"The cost of a step of an LSTM 128, with {len(crowd):,} streams open")
+    groups = max(CONNECTIONS, -(-options.streams // GROUP // len(FRAMES)))
     with running(cores[0], cores[-1]) as cluster:
-        port, empty = cluster.port, cluster.store.info("memory")["used_memory"]
-        traffic.open_streams(port, [crowd[c::CONNECTIONS] for c in range(CONNECTIONS)])
-        for title, make, connections in (
-            ("a lone client", traffic.binary, 1),
-            ("one step per request", traffic.binary, CONNECTIONS),
-            ("WebSocket", traffic.websocket, CONNECTIONS),
-        ):
-            ids = [[f"row{len(table.rows)}-{c}"] for c in range(connections)]
-            traffic.open_streams(port, ids)
-            table.rows.append(
-                {"": title} | through_proxy(cluster, make(port, ids), 1, options.seconds)
-            )
-        row = through_proxy(cluster, in_turns(port, crowd), GROUP, options.seconds)
-        table.rows.append({"": f"{GROUP} streams per request"} | row)
-        size = (cluster.store.info("memory")["used_memory"] - empty) / len(crowd)
-        table.notes.append(f"The store's memory: {size:,.0f} bytes a stream")
-        os.sched_setaffinity(0, {cores[0]})  # the replica is idle now
-        row = asyncio.run(store_alone(cluster, crowd, options.seconds))
-        table.rows.append({"": "the store alone"} | row)
-    print(table.markdown())
+        rows = list(singly(cluster, options.seconds))
+        for frames in FRAMES:
+            rows += together(cluster, frames, groups, options.seconds)
+    print(Table("The cost of one stream's step of an LSTM 128", rows).markdown())
 
 
 if __name__ == "__main__":

@@ -103,9 +103,11 @@ def websocket(port: int, groups: Groups) -> Traffic:
     return Traffic(port, [requests(id) for (id,) in groups], _frame_body, _HANDSHAKE)
 
 
-def many(port: int, groups: Groups) -> Traffic:
+def many(port: int, groups: Groups, frames: int = 1) -> Traffic:
+    x = _tensor(X.repeat(frames, 0))
+
     def requests(ids: Sequence[str]) -> Iterator[bytes]:
-        start = _before_seq(streams=ids, x=_tensor(X))
+        start = _before_seq(streams=ids, x=x)
         for seq in count(1):
             yield _http(f"{CELL}/step", MSGPACK, start + msgspec.msgpack.encode([seq] * len(ids)))
 
