@@ -4,7 +4,6 @@ Settings are the defaults, so each of our steps is committed before it is answer
 """
 
 import argparse
-import os
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -38,6 +37,7 @@ SCENARIOS = {
     "websocket": Scenario(
         "WebSocket (baseline: binary)", traffic.websocket, traffic.baseline_binary
     ),
+    "v2": Scenario("/v2 sequences, binary", traffic.sequences, traffic.baseline_binary),
     "many": Scenario("64 streams per request", traffic.many, traffic.baseline_many, streams=64),
     "lone": Scenario("a lone client, binary", traffic.binary, traffic.baseline_binary, 1),
 }
@@ -97,15 +97,13 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(parts := options.parts or known).difference(known):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
-        parser.error("it needs two cores")
-    os.sched_setaffinity(0, {cores[-1]})
-    with servers.running(cores[0]) as running:
+    core = servers.core_for_servers()
+    with servers.running(core) as running:
         if rows := [compare(part, running, options) for part in parts if part in SCENARIOS]:
             title = "LSTM 128 on 64 connections, beside FastAPI and ONNX Runtime"
             print(Table(title, rows).markdown(), end="\n\n")
         if "crowd" in parts:
-            print(crowd(cores[0], running, options).markdown())
+            print(crowd(core, running, options).markdown())
 
 
 if __name__ == "__main__":

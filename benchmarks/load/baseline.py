@@ -1,11 +1,14 @@
 """The hand-made server: FastAPI and ONNX Runtime, with state in a dict and nothing durable.
 
-Run as `python -m benchmarks.load.baseline MODEL PORT`. It gets the server options that ours has.
+Run as `python -m benchmarks.load.baseline MODEL PORT`, where MODEL is an LSTM's ONNX file or the
+folder of Silero's. It gets the server options that ours has.
 """
 
 import gc
 import os
 import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,6 +19,9 @@ from pydantic import BaseModel
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
+# From x (T, N, C), h and c to y, h and c.
+Run = Callable[[np.ndarray, np.ndarray, np.ndarray], Sequence[np.ndarray]]
+
 
 class Step(BaseModel):
     x: list[list[float]]
@@ -25,18 +31,41 @@ class Stepped(BaseModel):
     y: list[list[float]]
 
 
-def create_app(model: str) -> FastAPI:
+def _session(model: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model, options)
+    return onnxruntime.InferenceSession(model, options)
+
+
+def _lstm(model: Path) -> tuple[Run, int, int]:
+    session = _session(model)
     width, hidden = (each.shape[2] for each in session.get_inputs()[:2])
+    return lambda x, h, c: session.run(None, {"x": x, "h0": h, "c0": c}), width, hidden
+
+
+def _silero(folder: Path) -> tuple[Run, int, int]:
+    """The makers ship a file for a single stream's frames, and one for a batch of streams."""
+    single = _session(folder / "silero_vad_16k_sequence.onnx")
+    batched, rate = _session(folder / "silero_vad.onnx"), np.array(16_000)
+
+    def run(x: np.ndarray, h: np.ndarray, c: np.ndarray) -> Sequence[np.ndarray]:
+        if x.shape[1] == 1:
+            return single.run(None, {"input": x[:, 0], "h": h, "c": c})
+        out, state = batched.run(None, {"input": x[0], "state": np.concatenate([h, c]), "sr": rate})
+        return out, state[:1], state[1:]
+
+    return run, 576, 128
+
+
+def create_app(model: Path) -> FastAPI:
+    run, width, hidden = _silero(model) if model.is_dir() else _lstm(model)
     zero = (np.zeros((1, 1, hidden), np.float32),) * 2
     states: dict[str, tuple[np.ndarray, np.ndarray]] = {}
     app = FastAPI()
 
     def advance(id: str, x: np.ndarray) -> np.ndarray:
         h, c = states.get(id, zero)
-        y, h, c = session.run(None, {"x": x.reshape(-1, 1, width), "h0": h, "c0": c})
+        y, h, c = run(x.reshape(-1, 1, width), h, c)
         states[id] = h, c
         return y
 
@@ -59,7 +88,7 @@ def create_app(model: str) -> FastAPI:
         x = np.frombuffer(data, np.float32).reshape(-1, len(ids), width)
         earlier = zip(*[states.get(id, zero) for id in ids], strict=True)
         h, c = (np.concatenate(part, axis=1) for part in earlier)
-        y, h, c = session.run(None, {"x": x, "h0": h, "c0": c})
+        y, h, c = run(x, h, c)
         rows = (state.reshape(-1, 1, 1, hidden) for state in (h, c))
         states.update(zip(ids, zip(*rows, strict=True), strict=True))
         return Response(y.tobytes())
@@ -72,7 +101,7 @@ def create_app(model: str) -> FastAPI:
 
 
 if __name__ == "__main__":
-    application = create_app(sys.argv[1])
+    application = create_app(Path(sys.argv[1]))
     gc.freeze()
     uvicorn.run(
         application,

@@ -98,7 +98,7 @@ def through_proxy(cluster: Cluster, load: Traffic, streams: int, seconds: float)
 def in_turns(port: int, ids: list[str], frames: int) -> Traffic:
     """Many-stream requests that go round all these streams, and have done so once."""
     groups = [ids[i : i + GROUP] for i in range(0, len(ids), GROUP)]
-    load = traffic.many(port, groups, frames)
+    load = traffic.many(port, groups, traffic.X.repeat(frames, 0))
     shares = [load.requests[c::CONNECTIONS] for c in range(CONNECTIONS)]
     drive(load._replace(requests=[map(next, share) for share in shares]), float("inf"))
     return load._replace(requests=[map(next, cycle(share)) for share in shares])

@@ -51,6 +51,14 @@ def _graph(cell: rnncell.Cell) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
+def core_for_servers() -> int:
+    """Moves this process to another."""
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        sys.exit("this benchmark needs two cores")
+    os.sched_setaffinity(0, {cores[-1]})
+    return cores[0]
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -111,12 +119,18 @@ def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
 
 
 @contextmanager
+def both(core: int, cell: rnncell.Cell, baselines_model: object) -> Iterator[Servers]:
+    with (
+        ours(core, cell) as port,
+        _server(core, "benchmarks.load.baseline", baselines_model) as baseline,
+    ):
+        yield Servers(port, baseline, cell)
+
+
+@contextmanager
 def running(core: int) -> Iterator[Servers]:
     cell = lstm()
     with tempfile.NamedTemporaryFile(suffix=".onnx") as model:
         onnx.save(_graph(cell), model.name)
-        with (
-            ours(core, cell) as port,
-            _server(core, "benchmarks.load.baseline", model.name) as baseline,
-        ):
-            yield Servers(port, baseline, cell)
+        with both(core, cell, model.name) as servers:
+            yield servers

@@ -12,6 +12,7 @@ from benchmarks.load.driver import Traffic, drive
 from benchmarks.load.servers import SIZE
 
 JSON, MSGPACK = "application/json", "application/msgpack"
+OCTET_STREAM = "application/octet-stream"
 CELL = "/v1/cells/lstm"
 X = np.random.default_rng(1).standard_normal((1, 64, SIZE), np.float32)  # a step of 64 streams
 
@@ -23,8 +24,8 @@ _HANDSHAKE = (
 ).encode()
 
 
-def _http(path: str, media_type: str, body: bytes, method: str = "POST") -> bytes:
-    head = f"{method} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: {media_type}\r\n"
+def _http(path: str, media_type: str, body: bytes, method: str = "POST", more: str = "") -> bytes:
+    head = f"{method} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: {media_type}\r\n{more}"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
@@ -48,13 +49,12 @@ def _frame(payload: bytes) -> bytes:
 
 
 def _frame_body(data: bytes) -> bytes | None:
-    if data[1] != 126:  # shorter than any output
-        raise RuntimeError(f"a step failed: {data!r}")
-    if len(data) < 4 + int.from_bytes(data[2:4]):
+    start, size = (4, int.from_bytes(data[2:4])) if data[1] == 126 else (2, data[1])
+    if len(data) < start + size:
         return None
-    if b"\xa5error" in data[:16]:
+    if data[0] != 0x82 or b"\xa5error" in data[:16]:
         raise RuntimeError(f"a step failed: {data!r}")
-    return data[4:]
+    return data[start:]
 
 
 def _tensor(array: np.ndarray) -> dict[str, object]:
@@ -73,8 +73,8 @@ def open_streams(port: int, groups: Groups) -> None:
     drive(Traffic(port, requests, _http_body), float("inf"))
 
 
-def binary(port: int, groups: Groups) -> Traffic:
-    start = _before_seq(x=_tensor(X[:, 0]))
+def binary(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
+    start = _before_seq(x=_tensor(x[:, 0]))
 
     def requests(ids: Sequence[str]) -> Iterator[bytes]:
         for seq in count(1):
@@ -95,27 +95,42 @@ def text(port: int, groups: Groups) -> Traffic:
     return Traffic(port, [requests(id) for (id,) in groups], _http_body)
 
 
-def websocket(port: int, groups: Groups) -> Traffic:
+def websocket(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     def requests(id: str) -> Iterator[bytes]:
-        start = _before_seq(id=0, stream=id, x=_tensor(X[:, 0]))
+        start = _before_seq(id=0, stream=id, x=_tensor(x[:, 0]))
         return (_frame(start + msgspec.msgpack.encode(seq)) for seq in count(1))
 
     return Traffic(port, [requests(id) for (id,) in groups], _frame_body, _HANDSHAKE)
 
 
-def many(port: int, groups: Groups, frames: int = 1) -> Traffic:
-    x = _tensor(X.repeat(frames, 0))
-
+def many(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     def requests(ids: Sequence[str]) -> Iterator[bytes]:
-        start = _before_seq(streams=ids, x=x)
+        start = _before_seq(streams=ids, x=_tensor(x))
         for seq in count(1):
             yield _http(f"{CELL}/step", MSGPACK, start + msgspec.msgpack.encode([seq] * len(ids)))
 
     return Traffic(port, list(map(requests, groups)), _many_body)
 
 
-def baseline_binary(port: int, groups: Groups) -> Traffic:
-    body, media_type = X[:, 0].tobytes(), "application/octet-stream"
+def sequences(port: int, groups: Groups) -> Traffic:
+    """Steps on /v2 as tritonclient writes them, with a `seq`."""
+    data = X[:, 0].tobytes()
+    x = {"name": "x", "shape": (1, 1, SIZE), "datatype": "FP32"}
+    inputs = [x | {"parameters": {"binary_data_size": len(data)}}]
+
+    def requests(id: str) -> Iterator[bytes]:
+        flags = {"sequence_start": False, "sequence_end": False, "binary_data_output": True}
+        for seq in count(1):
+            parameters = {"sequence_id": id, **flags, "seq": seq}
+            text = msgspec.json.encode({"inputs": inputs, "parameters": parameters})
+            length = f"Inference-Header-Content-Length: {len(text)}\r\n"
+            yield _http("/v2/models/lstm/infer", OCTET_STREAM, text + data, more=length)
+
+    return Traffic(port, [requests(id) for (id,) in groups], _http_body)
+
+
+def baseline_binary(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
+    body, media_type = x[:, 0].tobytes(), OCTET_STREAM
     requests = [repeat(_http(f"/binary/{id}", media_type, body)) for (id,) in groups]
     return Traffic(port, requests, _http_body)
 
@@ -127,15 +142,18 @@ def baseline_text(port: int, groups: Groups, route: str = "json") -> Traffic:
     )
 
 
-def baseline_many(port: int, groups: Groups) -> Traffic:
-    bodies = (msgspec.msgpack.encode([ids, X.tobytes()]) for ids in groups)
+def baseline_many(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
+    bodies = (msgspec.msgpack.encode([ids, x.tobytes()]) for ids in groups)
     return Traffic(port, [repeat(_http("/many", MSGPACK, body)) for body in bodies], _http_body)
 
 
 def output_in(body: bytes, size: int) -> np.ndarray:
     """The `size` numbers of y in either server's reply."""
-    if len(body) != 4 * size:
+    if body.startswith(b'{"model_name"'):
+        body = body[-4 * size :]
+    elif len(body) != 4 * size:
         if body.startswith(b"{"):
             return np.ravel(json.loads(body)["y"])
-        body = msgspec.msgpack.decode(body)["y"]["data"]
+        reply = msgspec.msgpack.decode(body)
+        body = (reply.get("out") or reply["y"])["data"]
     return np.frombuffer(body, np.float32)
