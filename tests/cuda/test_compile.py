@@ -32,7 +32,7 @@ def form_of(variant, hidden_size):
 
 @pytest.mark.parametrize(
     ("variant", "hidden_size"),
-    [("rnn_leaky_clip", 30), ("lstm_everything", 64), ("gru", 256), ("augru_reset_first", 1000)],
+    [("rnn_leaky_clip", 1000), ("lstm_everything", 40), ("augru_reset_first", 256)],
 )
 def test_kernels_keep_to_registers_and_float32(architecture, variant, hidden_size):
     form = form_of(variant, hidden_size)

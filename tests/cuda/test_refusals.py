@@ -79,6 +79,7 @@ def test_attention_is_required(simulator):
         cell(factories.descriptor("gru", attention=True)).forward(X)
 
 
+@pytest.mark.slow
 def test_without_a_gpu_the_error_says_so():
     hidden = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": "0"}
     failure = python("rnncell.Cell(lstm, device='cuda')", **hidden).stderr.splitlines()

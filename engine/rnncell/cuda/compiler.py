@@ -10,12 +10,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from cuda.core import Program, ProgramOptions
 from numba import cuda
 from numba.core.caching import FunctionCache
 
 from rnncell.cuda.language import parameter_types
 from rnncell.kernels import equations
+
+# numba-cuda 0.30 cannot compile anything without this alias, which numpy 2.5 removed.
+vars(np).setdefault("row_stack", np.vstack)
 
 ENTRY = "kernel"
 
