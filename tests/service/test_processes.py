@@ -21,6 +21,7 @@ from tests.service.servers import SERVE, environment, wait_until
 
 LSTM = factories.descriptor()
 X = factories.inputs(LSTM)["x"]
+SCRIPT = "/docs/assets/swagger-ui-bundle.js"
 
 
 def refusal_to_start(data_dir, *args):
@@ -43,9 +44,20 @@ def test_all_that_was_acknowledged_survives_kill_9(start_server):
     with connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None) as socket:
         socket.send(pack({"id": 1, "stream": "s", "x": X[2:, 0], "seq": 2}))
         assert_same_bits(unpack(socket.recv())["y"], y[2:, 0])
-    ok(api.http.get("/v1/cells", headers={"connection": "close"}))
     server.stop()
     assert "Traceback" not in server.log.read_text()
+
+
+def test_replies_of_every_size_arrive_whole(start_server):
+    api = start_server().api
+    y = api.serve("a").forward(x := factories.inputs(LSTM, steps=2000)["x"]).y
+    for connection in "keep-alive", "close":
+        api.http.headers["connection"] = connection
+        length = api.http.head(SCRIPT, timeout=20).headers["content-length"]
+        assert len(api.http.get(SCRIPT).content) == int(length)
+        assert_same_bits(ok(api.forward("a", x=x))["y"], y)
+        ok(api.open("a", "s"))
+        assert api.delete("a/streams/s").status_code == 204
 
 
 @pytest.mark.parametrize(

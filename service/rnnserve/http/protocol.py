@@ -10,7 +10,7 @@ _LARGE = 2**16  # bytes, past which joining costs more than another call
 
 
 class _Corked:
-    """A transport that holds a successful reply's head until its body, even an empty one, comes."""
+    """A transport that holds a successful reply's head until its body, or its end, comes."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._head = transport, b""
@@ -28,12 +28,24 @@ class _Corked:
         else:
             self._transport.writelines((head, data))
 
+    def flush(self) -> None:
+        if self._head:
+            self.write(b"")
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
 
 class CorkedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._socket = transport
-        self.transport = cast(asyncio.Transport, _Corked(transport))
+        self._socket, self._corked = transport, _Corked(transport)
+        self.transport = cast(asyncio.Transport, self._corked)
+
+    def on_response_complete(self) -> None:
+        self._corked.flush()  # a reply to HEAD has no body
+        super().on_response_complete()
 
     def handle_websocket_upgrade(self) -> None:
         self.transport = self._socket  # a frame is one write already
