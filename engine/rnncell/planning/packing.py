@@ -80,7 +80,7 @@ class Matrix:
             codes = values.astype(FLOAT_TYPES[self.arithmetic.dtype], copy=False)
         lines = panels[:, head:].view(codes.dtype).reshape(self.panels, -1, PANEL, LANES, group)
         lines[:, -1] = 0  # the depth may end inside the last group
-        for member in range(group):
+        for member in range(min(group, self.depth)):
             self._place(codes[member::group], lines[..., member])
 
     def _place(self, values: NDArray[Any], panels: NDArray[Any]) -> None:
