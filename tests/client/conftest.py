@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from rnnserve.cli import app
 from rnnserve.client import Client
-from tests.service.conftest import anyio_backend, data_dir, start_server  # noqa: F401
+from tests.service.conftest import anyio_backend, data_dir, redis, start_server  # noqa: F401
 from tests.service.servers import Server
 
 

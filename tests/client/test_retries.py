@@ -12,6 +12,7 @@ import pytest
 from rnnserve.client import AsyncClient, Client, Error, NotFound, Unauthorized, Unavailable
 from tests import factories
 from tests.service.api import assert_same_bits, ok
+from tests.service.cluster import Wire, serving
 from tests.service.servers import free_port, wait_until
 
 X = factories.inputs(factories.descriptor())["x"]
@@ -87,6 +88,21 @@ def test_what_is_unsafe_to_repeat_is_repeated_only_after_a_refusal(proxy, name, 
             client.delete(name)
         with pytest.raises(NotFound):
             client.cell(name)
+
+
+@pytest.mark.slow
+def test_what_a_shared_store_left_unconfirmed_is_repeated_only_if_safe(start_server, redis):
+    with serving(Wire(redis)) as wire:
+        server = start_server(store=wire.url)
+        y = server.api.serve("a").forward(X).y[:, 0]
+        with Client(server.url) as client:
+            with client.stream("a") as stream:
+                wire.break_once(b"commit_streams", delivers=True)
+                assert_same_bits(stream.step(X[:2, 0]), y[:2])
+                assert_same_bits(stream.step(X[2:, 0]), y[2:])
+            wire.break_once(b"delete_cell", delivers=True)
+            with pytest.raises(Unavailable, match="may or may not"):
+                client.delete("a")
 
 
 def test_retry_after_is_obeyed_within_the_time_allowed(proxy, monkeypatch):

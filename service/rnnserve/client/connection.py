@@ -93,7 +93,7 @@ class Connection(ABC):
                     return self._message(response)
                 if not isinstance(error := self._refusal(response), Unavailable):
                     raise error
-                had_no_effect = response.status_code in _REFUSED_UNREAD
+                had_no_effect = error.status in _REFUSED_UNREAD and error.code != "outcome_unknown"
                 asked_pause = _retry_after(response)
             wait = asked_pause + pause * random.uniform(0.5, 1)  # so that clients return apart
             if (once and not had_no_effect) or time.monotonic() + wait > deadline:
