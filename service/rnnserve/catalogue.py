@@ -141,6 +141,8 @@ class Catalogue:
                 try:
                     await self.current(record.name)
                 except Problem as problem:
+                    if problem.code == "store_unavailable":
+                        raise
                     if problem.code == "cell_damaged":
                         self._reported.add(key)
                         log.error("%s", problem)

@@ -14,6 +14,7 @@ from rnnserve.settings import Settings
 from rnnserve.stores import open_store
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
 from rnnserve.stores.redis import PART, PREFIX
+from rnnserve.streams.batcher import MAX_ROWS
 from rnnserve.wire.requests import OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, ok, refused
@@ -24,8 +25,8 @@ from tests.service.test_stores import NOW, ONE, TWO, record
 pytestmark = pytest.mark.anyio
 
 CELL = factories.cell(factories.descriptor())
-X = factories.inputs(CELL.descriptor, steps=4, batch=200)["x"]
-IDS = [f"s{i}" for i in range(200)]
+X = factories.inputs(CELL.descriptor, steps=4, batch=MAX_ROWS)["x"]
+IDS = [f"s{i}" for i in range(MAX_ROWS)]
 
 
 @pytest.fixture
@@ -85,6 +86,17 @@ async def test_every_replica_serves_new_weights_once_the_put_returns(redis):
                 assert (await replica.catalogue.current("a")).version == cell.version
                 stream, _ = await replica.streams.open("a", f"s{seed}{i}", OpenStream(), "")
                 assert stream["version"] == cell.version
+
+
+async def test_a_replica_is_not_ready_until_it_has_fetched_the_cells(store, wire):
+    await Service(Settings(), store).catalogue.put("a", CELL.to_bytes())
+    replica = Service(Settings(), store)
+    wire.break_once(b"LINDEX", delivers=False)
+    with pytest.raises(Problem, match="unavailable"):
+        await replica.refresh()
+    assert not replica.ready
+    await replica.refresh()
+    assert replica.ready
 
 
 @pytest.mark.parametrize("delivers", [False, True])
