@@ -89,7 +89,9 @@ def instruction(
         fields = [context.get_value_type(each) for each in results]
         returned = ir.LiteralStructType(fields) if len(fields) > 1 else (*fields, ir.VoidType())[0]
         form = ir.FunctionType(returned, [operand.type for operand in operands])
-        value = builder.asm(form, ptx, ",".join(constraints), operands, side_effect=not pure)
+        code = ir.InlineAsm(form, ptx, ",".join(constraints), side_effect=not pure)
+        # Otherwise a barrier could be copied into branches that a warp's threads take apart.
+        value = builder.call(code, operands, attrs=() if pure else ("convergent",))
         if len(fields) > 1:
             return context.make_tuple(builder, result, cgutils.unpack_tuple(builder, value))
         return value if fields else context.get_dummy_value()

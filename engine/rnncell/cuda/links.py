@@ -8,8 +8,6 @@ no buffer is overwritten while it is read, and one wait for each exchange is eno
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from rnncell.cuda import instructions as gpu
 from rnncell.cuda.language import Float, Pointer, inlined, registers
 from rnncell.cuda.phases import ZERO, Form
@@ -18,12 +16,20 @@ from rnncell.cuda.tiling import COUNTERS, Tiling
 _IN_FLIGHT = 4  # a thread's loads from the mailbox, at most
 
 
-class Exchange(NamedTuple):
-    """`post` is the team's first slot in the mailbox. A unit's lanes all send, each as a `copy`."""
+class Seat(NamedTuple):
+    """A thread's place in its team. Several lanes may hold one value, each as a `copy`."""
 
+    row: int
+    unit: int
+    copy: int
+    mailbox: Pointer
+    first_slot: int  # the team's
+
+
+class Exchange(NamedTuple):
     open: Callable[[], None]
-    send: Callable[[Pointer, int, int, int, int, int, Float], None]
-    receive: Callable[[Pointer, int, int], None]
+    send: Callable[[Seat, int, Float], None]
+    receive: Callable[[Seat, int], None]
     buffer: Callable[[int], int]  # where a turn's rows start in shared memory
 
 
@@ -45,12 +51,10 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
             gpu.store_shared(at, ZERO)
         gpu.synchronize_block()
 
-    def block_send(
-        _: Pointer, post: int, turn: int, row: int, unit: int, copy: int, v: Float
-    ) -> None:
-        gpu.store_shared(buffer(turn) + row * width + unit, v)
+    def block_send(seat: Seat, turn: int, value: Float) -> None:
+        gpu.store_shared(buffer(turn) + seat.row * width + seat.unit, value)
 
-    def block_receive(_: Pointer, post: int, turn: int) -> None:
+    def block_receive(seat: Seat, turn: int) -> None:
         gpu.synchronize_block()
 
     def cluster_open() -> None:
@@ -60,15 +64,14 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
         clear()
         gpu.synchronize_cluster()
 
-    def cluster_send(
-        _: Pointer, post: int, turn: int, row: int, unit: int, copy: int, v: Float
-    ) -> None:
+    def cluster_send(seat: Seat, turn: int, value: Float) -> None:
+        at = buffer(turn) + seat.row * width + seat.unit
         for each in range(sends):
-            to = each * copies + copy
+            to = each * copies + seat.copy
             if blocks % copies == 0 or to < blocks:
-                gpu.store_remote(to, buffer(turn) + row * width + unit, v, 2 * (turn & 1))
+                gpu.store_remote(to, at, value, 2 * (turn & 1))
 
-    def cluster_receive(_: Pointer, post: int, turn: int) -> None:
+    def cluster_receive(seat: Seat, turn: int) -> None:
         if gpu.thread() == 0:
             gpu.expect(2 * (turn & 1), 4 * rows * span)
         while not gpu.has_ended(2 * (turn & 1), turn >> 1):
@@ -76,27 +79,23 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
 
     # A value travels through global memory with its turn as a tag, so it needs no fence or flag.
 
-    def mailbox_send(
-        mailbox: Pointer, post: int, turn: int, row: int, unit: int, copy: int, v: Float
-    ) -> None:
-        if copy == 0:
-            gpu.post(
-                mailbox, post + ((turn & 1) * rows + row) * span + unit, v, np.float32(turn + 1)
-            )
+    def mailbox_send(seat: Seat, turn: int, value: Float) -> None:
+        if seat.copy == 0:
+            slot = seat.first_slot + ((turn & 1) * rows + seat.row) * span + seat.unit
+            gpu.post(seat.mailbox, slot, value, Float(turn + 1))
 
-    def mailbox_receive(mailbox: Pointer, post: int, turn: int) -> None:
-        tag, values = np.float32(turn + 1), registers(held)
-        first = post + (turn & 1) * rows * span
+    def mailbox_receive(seat: Seat, turn: int) -> None:
+        tag, values = Float(turn + 1), registers(held)
+        first = seat.first_slot + (turn & 1) * rows * span
         for start in range(0, pairs, in_flight * threads):
             waiting = True
             while waiting:
                 waiting = False
                 for each in range(in_flight):
                     slot = 2 * min(start + each * threads + gpu.thread(), pairs - 1)
-                    values[2 * each], one, values[2 * each + 1], other = gpu.peek(
-                        mailbox, first + slot
-                    )
-                    waiting |= (one != tag) | (other != tag)
+                    a, a_tag, b, b_tag = gpu.peek(seat.mailbox, first + slot)
+                    values[2 * each], values[2 * each + 1] = a, b
+                    waiting |= (a_tag != tag) | (b_tag != tag)
             for each in range(in_flight):
                 slot = 2 * min(start + each * threads + gpu.thread(), pairs - 1)
                 at = buffer(turn) + slot + slot // span * (width - span)

@@ -7,7 +7,7 @@ from numpy import int32
 
 from rnncell.cuda import instructions as gpu
 from rnncell.cuda.language import Integers, Pointer, given, inlined, registers, unrolled
-from rnncell.cuda.links import exchange
+from rnncell.cuda.links import Seat, exchange
 from rnncell.cuda.phases import ZERO, Form, Product, phases
 from rnncell.cuda.tiling import Tiling
 
@@ -49,9 +49,8 @@ def _tile(product: Product, tiling: Tiling, width: int) -> _Tile:
         column, depth = first_unit * gates + index // quads, 4 * (index % quads * lanes + lane)
         values, at = (ZERO, ZERO, ZERO, ZERO), 4 * index
         if column < all_columns and depth < stride:
-            values = gpu.load_quad(
-                matrix, (gpu.direction() * all_columns + column) * stride + depth
-            )
+            start = (gpu.direction() * all_columns + column) * stride
+            values = gpu.load_quad(matrix, start + depth)
         weights[at], weights[at + 1], weights[at + 2], weights[at + 3] = values
 
     @unrolled(quads * rows)
@@ -106,14 +105,10 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
     ) -> None:
         side, lane = gpu.direction(), gpu.thread() % lanes
         first_unit = (gpu.rank() * threads + gpu.thread()) // lanes * units
-        unit, own_row, copy = (
-            first_unit + lane // copies % units,
-            lane // copies // units,
-            lane % copies,
-        )
+        own_row, unit = lane // copies // units, first_unit + lane // copies % units
+        seat = Seat(own_row, unit, lane % copies, mailbox, (side * teams + gpu.team()) * slots)
         in_hidden, in_state = unit < hidden_size, unit < state_size
         hidden_unit = min(unit, hidden_size - 1)  # padding reads a real unit's inputs
-        post = (side * teams + gpu.team()) * slots
 
         weights, last_weights = registers(size), registers(last_size)
         load(weights, matrix, first_unit, lane)
@@ -132,7 +127,7 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
         turn = 0
         for first_row in range(gpu.team() * rows, batch, teams * rows):
             row = min(first_row + own_row, batch - 1)
-            stores = copy == 0 and first_row + own_row < batch
+            stores = seat.copy == 0 and first_row + own_row < batch
             state = (layer * directions + side) * batch + row
             h = h0[state * state_size + unit] if given(h0) and in_state else ZERO
             carry = c0[state * hidden_size + hidden_unit] if given(c0) else ZERO
@@ -144,9 +139,9 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
             for at in range(gates):
                 z_next[at] = z[z_at + at]
             a_next = attention[frame] if has_attention else ZERO
-            send(mailbox, post, turn, own_row, unit, copy, h)
+            send(seat, turn, h)
 
-            # 32-bit counters, and bookkeeping while values travel: a step is only 300 cycles or so.
+            # 32-bit counters, and bookkeeping while values travel: a small cell's step is short.
             left = int32(steps)
             while left:
                 live, a = step < length, a_next
@@ -161,19 +156,19 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
                 if ahead and left > ahead:
                     gpu.prefetch(z, z_at + ahead * z_advance)
 
-                receive(mailbox, post, turn)
+                receive(seat, turn)
                 multiply(sums, weights, buffer(turn), lane)
                 value, new_carry = first_phase(z_now, sums, b, h, carry, a)
                 turn = (turn + 1) & 3
                 if two_phases:
-                    send(mailbox, post, turn, own_row, unit, copy, value if in_hidden else ZERO)
-                    receive(mailbox, post, turn)
+                    send(seat, turn, value if in_hidden else ZERO)
+                    receive(seat, turn)
                     multiply_last(sums, last_weights, buffer(turn), lane)
                     value, new_carry = last_phase(z_now, sums, b, h, new_carry, a)
                     turn = (turn + 1) & 3
                 h = value if live & in_state else h
                 if left:
-                    send(mailbox, post, turn, own_row, unit, copy, h)
+                    send(seat, turn, h)
 
                 carry = new_carry if live else carry
                 if stores & in_state:
