@@ -1,6 +1,6 @@
 """Find the speech in a WAV file with Silero VAD, a frame at a time as a live call would.
 
-    pip install --group examples
+    pip install matplotlib soundfile soxr
     pip download --no-deps silero-vad==6.3 && python -m zipfile -e silero_vad-6.3-*.whl silero
     rnnserve serve silero/silero_vad/data/silero_vad_16k.safetensors \\
         --descriptor examples/silero_vad.json --name vad &

@@ -16,12 +16,11 @@ class Product(NamedTuple):
 def products(descriptor: Descriptor) -> dict[str, Product]:
     """By name, in the order in which they run."""
     first = descriptor.input_product_dtype or descriptor.dtype
+    rest = '"dtype": "float32", and the narrow type on each other product'
     return {
         **dict(_of_layers(descriptor, "input_layers")),
         "input": Product("the first input product", first, '"input_product_dtype": "float32"'),
-        "recurrent": Product(
-            "the rest of the recurrent stack", descriptor.dtype, '"dtype": "float32"'
-        ),
+        "recurrent": Product("the rest of the recurrent stack", descriptor.dtype, rest),
         **dict(_of_layers(descriptor, "output_layers")),
     }
 

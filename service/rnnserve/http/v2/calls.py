@@ -5,6 +5,7 @@ import math
 import re
 import secrets
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import rnncell
@@ -100,17 +101,22 @@ def _as_step(cell: rnncell.Cell, call: Call) -> Step:
 
 def _only_row(name: str, array: Array, port: Port) -> Array:
     """A batch of one without its batch axis. In every format, it lies in memory step by step."""
-    sizes = dict(zip(port.axes, array.shape, strict=False))
-    if array.ndim != len(port.axes) or any(sizes.pop(axis, 1) != 1 for axis in BATCH_AXES):
+    if (shape := _shape_of_row(port.axes, array.shape)) is None:
         raise Problem(
             "invalid_tensor",
             f"in a sequence, {name} is a batch of one with axes ({', '.join(port.axes)}); "
             f"got shape {array.shape}",
         )
-    if "T" not in sizes:
-        return array[:, 0]
-    steps = sizes.pop("T")
-    return array.reshape((steps, math.prod(sizes.values())) if sizes else steps)
+    return array.reshape(shape)
+
+
+@lru_cache(maxsize=1024)
+def _shape_of_row(axes: tuple[str, ...], shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    sizes = dict(zip(axes, shape, strict=False))
+    if len(shape) != len(axes) or any(sizes.pop(axis, 1) != 1 for axis in BATCH_AXES):
+        return None
+    first, *blocks = sizes.values()  # steps or layers, then the width in any blocks
+    return (first, math.prod(blocks)) if blocks else (first,)
 
 
 def _as_batch(cell: rnncell.Cell, name: str, row: Array) -> Array:

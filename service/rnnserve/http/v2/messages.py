@@ -187,10 +187,12 @@ def _from_lists(input: Input) -> Array:
 
 def _from_bytes(input: Input, body: bytes, offset: int) -> Array:
     try:
-        return np.ndarray(input.shape, _DTYPE_OF[input.datatype], body, offset)
+        array = np.ndarray(input.shape, _DTYPE_OF[input.datatype], body, offset)
     except (TypeError, ValueError):
         detail = f"the {len(body) - offset} bytes left in the body do not fill shape {input.shape}"
         raise _invalid(input, detail) from None
+    # It may be unaligned, which the engine takes longer to mend than a small copy takes.
+    return array.copy() if array.nbytes <= 2**16 else array
 
 
 def _invalid(input: Input, cause: str) -> Problem:
