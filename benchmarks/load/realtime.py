@@ -5,6 +5,7 @@ due. Our steps are committed before they are answered. Silero's files are in RNN
 """
 
 import argparse
+import math
 from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from benchmarks.real_models import SILERO, silero_frames
 from benchmarks.table import Row, Table
 
 PERIOD = 0.032  # seconds
-SHRINK = 0.95  # from one trial's number of connections to the next
+CHANGE = 0.05  # in the number of connections, from one trial to the next
 
 Maker = Callable[[int, traffic.Groups, np.ndarray], Traffic]
 
@@ -38,7 +39,7 @@ _numbers = count()
 
 
 def capacity(running: servers.Servers, side: str, make: Maker, streams: int, seconds: float) -> Row:
-    """Begin above what the server can do flat out, and shed streams until it keeps up."""
+    """From what the server does flat out, add streams until it lags, or shed until it keeps up."""
     port, x = getattr(running, side), silero_frames()[None, :streams]
 
     def load(connections: int) -> Traffic:
@@ -50,14 +51,17 @@ def capacity(running: servers.Servers, side: str, make: Maker, streams: int, sec
     flat_out = drive(load(max(4, 256 // streams)), 0.5)
     output = traffic.output_in(flat_out.first_body, streams)
     np.testing.assert_allclose(output, running.cell.forward(x).out.ravel(), atol=1e-4)
-    connections = int(flat_out.per_second * PERIOD / SHRINK) + 1
+    connections, best, has_failed = int(flat_out.per_second * PERIOD) + 1, {"streams": 0}, False
     while connections:
         p50, p99 = np.percentile(pace(load(connections), PERIOD, seconds), [50, 99])
         if p99 < PERIOD:
+            best = {"streams": connections * streams, "p50 ms": 1e3 * p50, "p99 ms": 1e3 * p99}
+        has_failed |= p99 >= PERIOD
+        if has_failed and best["streams"]:
             break
-        connections = int(connections * SHRINK)
-    figures = {"streams": connections * streams, "p50 ms": 1e3 * p50, "p99 ms": 1e3 * p99}
-    return {f"{side} {name}": figure for name, figure in figures.items()}
+        change = math.ceil(connections * CHANGE)
+        connections += -change if has_failed else change
+    return {f"{side} {name}": figure for name, figure in best.items()}
 
 
 def compare(scenario: Scenario, running: servers.Servers, seconds: float) -> Row:
