@@ -89,6 +89,8 @@ def pace(traffic: Traffic, period: float, seconds: float) -> np.ndarray:
                 link, requests = connections[number]
                 due_at[number] = due
                 link.sendall(next(requests))
+            else:  # epoll's own timeout is in whole milliseconds
+                select.select([poll], [], [], max(0, idle[0][0] - clock()) if idle else None)
             for number, _ in poll.poll(0):
                 if not (data := connections[number][0].recv(65536)):
                     raise RuntimeError("the server closed a connection")

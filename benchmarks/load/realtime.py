@@ -6,6 +6,7 @@ due. Our steps are committed before they are answered. Silero's files are in RNN
 
 import argparse
 import math
+import sys
 from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
@@ -54,6 +55,7 @@ def capacity(running: servers.Servers, side: str, make: Maker, streams: int, sec
     connections, best, has_failed = int(flat_out.per_second * PERIOD) + 1, {"streams": 0}, False
     while connections:
         p50, p99 = np.percentile(pace(load(connections), PERIOD, seconds), [50, 99])
+        print(f"{side}, {connections * streams} streams: p99 {1e3 * p99:.1f} ms", file=sys.stderr)
         if p99 < PERIOD:
             best = {"streams": connections * streams, "p50 ms": 1e3 * p50, "p99 ms": 1e3 * p99}
         has_failed |= p99 >= PERIOD
