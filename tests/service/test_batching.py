@@ -1,6 +1,7 @@
 """Which steps run together, seen from the engine's side."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import rnncell
 from rnnserve.problems import Problem
 from rnnserve.service import running
 from rnnserve.settings import Settings
+from rnnserve.streams import compute
 from rnnserve.wire.requests import Forward, OpenStream, Step
 from tests import factories
 from tests.service.api import assert_same_bits
@@ -69,10 +71,18 @@ async def test_a_crowd_is_cut_into_batches_and_the_excess_refused(service, batch
     assert (await step(service, IDS[0], 1, 2))["seq"] == 2
 
 
-async def test_a_long_chunk_holds_up_its_own_stream_alone(service, cell, batches):
+async def test_a_long_chunk_holds_up_its_own_stream_alone(service, cell, batches, monkeypatch):
+    advance, may_finish = compute.advance, threading.Event()
+
+    def held(model, rows, records):
+        assert rows[0].length == 1 or may_finish.wait(30)
+        return advance(model, rows, records)
+
+    monkeypatch.setattr(compute, "advance", held)
     steps = [("s0", 0, 19_999), ("s0", 19_999, 20_000), ("s1", 0, 1)]
     long, behind, other = (asyncio.create_task(step(service, *each)) for each in steps)
     done, _ = await asyncio.wait([long, behind, other], return_when=asyncio.FIRST_COMPLETED)
+    may_finish.set()
     assert done == {other}
     y = np.concatenate([(await task)["y"] for task in (long, behind)])
     assert_same_bits(y, cell.forward(X).y[:, 0])
@@ -124,3 +134,13 @@ async def test_large_forwards_queue_up_to_a_limit_and_small_ones_pass(service):
     forwards = (service.inference.forward("a", Forward(x=x)) for x in (X, X, X, X[:1]))
     outcomes = await asyncio.gather(*forwards, return_exceptions=True)
     assert [getattr(each, "code", "ok") for each in outcomes] == ["ok", "ok", "overloaded", "ok"]
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+async def test_a_lone_caller_who_leaves_does_not_block_its_stream(service, turns):
+    leaving = asyncio.create_task(step(service, "s0", 0, 19_999, seq=1))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    leaving.cancel()
+    assert (await step(service, "s0", 0, 19_999, seq=1))["seq"] == 1
+    await service.steps.drain()

@@ -26,7 +26,8 @@ _TIME = struct.Struct(">d")  # positive ones sort as their bytes do
 
 
 def _keys(cell: str, ids: Sequence[str]) -> list[bytes]:
-    return [f"{cell}/{id}".encode() for id in ids]
+    """Built as one text and cut up, which is several times quicker. No name holds a space."""
+    return f"{cell}/{f' {cell}/'.join(ids)}".encode().split(b" ") if ids else []
 
 
 def _user(key: bytes, record: bytes) -> bytes:
@@ -46,7 +47,7 @@ class StreamTables:
 
     def read(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
         with self._env.begin(self._streams) as txn:
-            return list(map(txn.get, _keys(cell, ids)))
+            return list(map(txn.cursor().get, _keys(cell, ids)))
 
     def headers(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         prefix = f"{cell}/".encode()
@@ -70,7 +71,7 @@ class StreamTables:
     ) -> list[int]:
         keys = _keys(cell, ids)
         with self.writing() as txn:
-            found = list(map(txn.replace, keys, after))
+            found = list(map(txn.cursor().replace, keys, after))
             if found == before:
                 return []
             conflicts = [i for i, record in enumerate(found) if record != before[i]]

@@ -13,6 +13,7 @@ from rnnserve.streams.rows import Row
 
 MAX_ROWS = 128  # of a batch, which then stays in the processor's cache
 MAX_FRAMES = 32_768  # rows times steps
+_ENOUGH_ROWS = 64  # a request of this many gains nothing by waiting for company
 
 Run = Callable[[str, list[Row]], Awaitable[None]]
 
@@ -30,7 +31,7 @@ class _Queue:
     def __init__(self) -> None:
         self.waiting: list[_Request] = []
         self.running_ids: set[str] = set()
-        self.lanes: dict[int, asyncio.Task[None]] = {}
+        self.lanes: dict[int, asyncio.Future[None]] = {}
         self.is_scheduled = False
 
     def take(self) -> dict[int, list[_Request]]:
@@ -61,17 +62,36 @@ class Batcher:
         self._queues: dict[str, _Queue] = {}
         self._loop = asyncio.get_running_loop()
 
-    def submit(self, cell: str, rows: list[Row]) -> asyncio.Future[None]:
-        """A future that is done when all these rows are settled."""
+    def submit(self, cell: str, rows: list[Row]) -> Awaitable[None]:
+        """Queue the rows now. The result must be awaited, and ends when all are settled."""
+        steps = rows[0].form.steps
+        lane = (((steps - 1) | 1).bit_length() - 1) // 4  # up to 16 steps, 256, 4096 ...
+        request = _Request(rows, [row.id for row in rows], lane, self._loop.create_future())
         if (queue := self._queues.get(cell)) is None:
             queue = self._queues[cell] = _Queue()
-        lane = (
-            ((rows[0].form.steps - 1) | 1).bit_length() - 1
-        ) // 4  # up to 16 steps, 256, 4096 ...
-        done = self._loop.create_future()
-        queue.waiting.append(_Request(rows, [row.id for row in rows], lane, done))
+            queue.waiting.append(request)
+            return self._go_first(cell, queue, request)
+        queue.waiting.append(request)
         self._schedule(cell, queue)
-        return done
+        return request.done
+
+    async def _go_first(self, cell: str, queue: _Queue, request: _Request) -> None:
+        """A request that stays alone runs in its caller's task, which saves two turns of the loop.
+
+        With company it does not: cancelling one caller must not touch another's step.
+        """
+        try:
+            if len(request.rows) < _ENOUGH_ROWS:
+                await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            self._schedule(cell, queue)
+            raise
+        if len(queue.waiting) == 1 and queue.waiting[0] is request:
+            [(lane, requests)] = queue.take().items()
+            queue.lanes[lane] = request.done
+            await self._run_lane(cell, queue, requests)
+        else:
+            await request.done
 
     async def drain(self) -> None:
         while self._queues:
@@ -93,18 +113,23 @@ class Batcher:
         longest = max(request.rows[0].form.steps for request in requests)
         size = max(1, min(MAX_ROWS, MAX_FRAMES // (longest or 1)))
         settled = needed = 0
-        for request in requests:
-            needed += len(request.rows)
-            while settled < needed:
-                if settled:
-                    await asyncio.sleep(0)  # lets the earlier batch's replies leave
-                await self._run(cell, rows[settled : settled + size])
-                settled += size
-            queue.running_ids.difference_update(request.ids)
-            if not request.done.cancelled():
-                request.done.set_result(None)
-        del queue.lanes[requests[0].lane]
-        if queue.waiting:
-            self._schedule(cell, queue)
-        elif not queue.lanes:
-            del self._queues[cell]
+        try:
+            for request in requests:
+                needed += len(request.rows)
+                while settled < needed:
+                    if settled:
+                        await asyncio.sleep(0)  # lets the earlier batch's replies leave
+                    await self._run(cell, rows[settled : settled + size])
+                    settled += size
+                queue.running_ids.difference_update(request.ids)
+                if not request.done.cancelled():
+                    request.done.set_result(None)
+        except asyncio.CancelledError:
+            queue.running_ids.difference_update(row.id for row in rows)
+            raise
+        finally:
+            del queue.lanes[requests[0].lane]
+            if queue.waiting:
+                self._schedule(cell, queue)
+            elif not queue.lanes:
+                del self._queues[cell]

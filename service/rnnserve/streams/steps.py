@@ -1,6 +1,6 @@
 """The one way in for steps, whatever carried them."""
 
-import asyncio
+from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
@@ -28,7 +28,7 @@ class Ticket(msgspec.Struct):
     rows: list[Row]
     is_many: bool
     places: int
-    done: asyncio.Future[None]
+    done: Awaitable[None]
 
 
 class Steps:
