@@ -31,7 +31,8 @@ def cell_not_found(name: str) -> Problem:
     return Problem("cell_not_found", f"there is no cell named {name!r}")
 
 
-def check_size(descriptor: rnncell.Descriptor, settings: Settings) -> None:
+def check_servable(descriptor: rnncell.Descriptor, settings: Settings) -> None:
+    rnncell.Cell(descriptor, device=settings.device)  # refuses what the device does not run
     size = 4 * sum(map(math.prod, weight_shapes(descriptor).values()))
     if size > (limit := settings.max_weight_bytes):
         raise Problem(
@@ -48,7 +49,7 @@ class Catalogue:
         self._reported: set[Key] = set()
 
     async def create(self, name: str, descriptor: rnncell.Descriptor) -> CellInfo:
-        check_size(descriptor, self._settings)
+        check_servable(descriptor, self._settings)
         record = CellRecord(name, descriptor.model_dump_json())
         _outline(record.descriptor)  # refuses what only a cell can tell is wrong
         if not await self._store.create_cell(record):
@@ -58,7 +59,7 @@ class Catalogue:
     async def put(self, name: str, data: bytes) -> tuple[CellInfo, bool]:
         """Create or replace a cell from a saved one, and say whether it is new."""
         descriptor, arrays = await asyncio.to_thread(saved.parse, data)
-        check_size(descriptor, self._settings)
+        check_servable(descriptor, self._settings)
         _outline(text := descriptor.model_dump_json())
         model = await self._build(descriptor, arrays) if arrays else None
         try:
@@ -158,7 +159,7 @@ class Catalogue:
             cell.set_weights(arrays)
             return Model(cell, self._settings)
 
-        if not rnncell.is_compiled(descriptor):
+        if not rnncell.is_compiled(descriptor, device=self._settings.device):
             await asyncio.to_thread(Weights, descriptor, arrays)  # refuse before the long wait
             await self._compiler.prepare(descriptor)
         return await asyncio.to_thread(build)

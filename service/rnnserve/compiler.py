@@ -12,26 +12,26 @@ log = logging.getLogger(__name__)
 
 
 class Compiler:
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         # Forward and backward take turns apart, so that serving never waits for training.
         self._turns = {False: asyncio.Lock(), True: asyncio.Lock()}
 
     async def prepare(self, descriptor: rnncell.Descriptor, backward: bool = False) -> None:
         """Return once this process has the kernels that such a cell needs."""
-        if rnncell.is_compiled(descriptor, backward):
+        if rnncell.is_compiled(descriptor, backward, self._device):
             return
         async with self._turns[backward]:
-            if rnncell.is_compiled(descriptor, backward):
+            if rnncell.is_compiled(descriptor, backward, self._device):
                 return
-            command = [sys.executable, "-P", "-m", __name__, *["backward"] * backward]
+            command = [sys.executable, "-P", "-m", __name__, self._device, *["backward"] * backward]
             job = descriptor.model_dump_json().encode()
             process = await anyio.run_process(command, input=job, check=False)
             if process.returncode:  # this process then compiles by itself, which only costs time
                 log.warning("the compiler failed: %s", process.stderr.decode(errors="replace"))
-            await asyncio.to_thread(rnncell.precompile, descriptor, backward)
+            await asyncio.to_thread(rnncell.precompile, descriptor, backward, self._device)
 
 
 if __name__ == "__main__":
-    rnncell.precompile(
-        rnncell.Descriptor.model_validate_json(sys.stdin.buffer.read()), "backward" in sys.argv
-    )
+    wanted = rnncell.Descriptor.model_validate_json(sys.stdin.buffer.read())
+    rnncell.precompile(wanted, "backward" in sys.argv, device=sys.argv[1])

@@ -25,7 +25,7 @@ CHORE_INTERVAL = 2.0  # seconds
 
 class Service:
     def __init__(self, settings: Settings, store: Store) -> None:
-        compiler = Compiler()
+        compiler = Compiler(settings.device)
         self.settings, self.store = settings, store
         self.offload = Offload(rnncell.get_num_threads(), settings.max_queued_jobs)
         self.catalogue = Catalogue(store, compiler, settings)

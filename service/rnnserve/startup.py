@@ -1,7 +1,7 @@
 """What happens once, before any worker starts: checks, and storing the operator's model files."""
 
 import rnncell
-from rnnserve.catalogue import check_size
+from rnnserve.catalogue import check_servable
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.stores import open_store
@@ -22,7 +22,7 @@ async def prepare(
 async def _install(
     store: Store, settings: Settings, name: str, cell: rnncell.Cell, replace: bool
 ) -> str:
-    check_size(cell.descriptor, settings)
+    check_servable(cell.descriptor, settings)
     earlier = None if replace else await store.read_cell(name)
     if earlier and earlier.version not in (None, earlier.file_version, cell.version):
         if earlier.file_version == cell.version:  # a restart, with the same file as before

@@ -33,7 +33,7 @@ def serve(
     workers: Annotated[int | None, _option("workers", "Processes; 1 by default.")] = None,
     threads: Annotated[int | None, _option("threads", "Per worker; its share of CPUs.")] = None,
     store: Annotated[str | None, _option("store", "embedded (default) or redis://...")] = None,
-    device: Annotated[str | None, _option("device", "cpu by default.")] = None,
+    device: Annotated[str | None, _option("device", "cpu by default, or cuda.")] = None,
     sync: Annotated[bool | None, _option("sync", "Make steps safe from power loss.")] = None,
 ) -> None:
     """Run the service."""

@@ -94,6 +94,7 @@ class Streams:
             model = await self._catalogue.model(cell, wanted)
         else:
             model = await self._catalogue.current(cell, wanted)
+        model.cell.require("streams")
         _check_can_stream(model.descriptor)
         return model, _initial_state(model, request)
 
