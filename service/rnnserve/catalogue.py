@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
 import rnncell
 from rnncell import saved
-from rnncell.weights import Weights, weight_shapes
+from rnncell.weights import Weights
+from rnnserve.capacity import check_room, check_servable
 from rnnserve.compiler import Compiler
 from rnnserve.model import Model
 from rnnserve.problems import Problem
@@ -21,8 +21,10 @@ log = logging.getLogger(__name__)
 
 Key = tuple[str, str]  # a cell's name and one of its versions
 
+_UNBUILT = "?"  # in place of a version, to ask for room before the weights take any
 
-@lru_cache(maxsize=256)
+
+@lru_cache(maxsize=1024)
 def _outline(descriptor: str) -> rnncell.Cell:
     return rnncell.Cell(rnncell.Descriptor.model_validate_json(descriptor))
 
@@ -31,36 +33,32 @@ def cell_not_found(name: str) -> Problem:
     return Problem("cell_not_found", f"there is no cell named {name!r}")
 
 
-def check_servable(descriptor: rnncell.Descriptor, settings: Settings) -> None:
-    rnncell.Cell(descriptor, device=settings.device)  # refuses what the device does not run
-    size = 4 * sum(map(math.prod, weight_shapes(descriptor).values()))
-    if size > (limit := settings.max_weight_bytes):
-        raise Problem(
-            "limit_exceeded",
-            f"this cell's weights take {size} bytes; the limit (max_weight_bytes) is {limit}",
-        )
-
-
 class Catalogue:
     def __init__(self, store: Store, compiler: Compiler, settings: Settings) -> None:
         self._store, self._compiler, self._settings = store, compiler, settings
         self._models: dict[Key, Model] = {}
+        self._latest: dict[str, Model] = {}  # of each cell, the one loaded last
         self._loading: dict[Key, asyncio.Task[Model]] = {}
         self._reported: set[Key] = set()
+        self._storing = asyncio.Lock()  # from a check for room until that room is taken
+        self.names: set[str] = set()  # the cells that this worker has lately seen
 
     async def create(self, name: str, descriptor: rnncell.Descriptor) -> CellInfo:
         check_servable(descriptor, self._settings)
         record = CellRecord(name, descriptor.model_dump_json())
         _outline(record.descriptor)  # refuses what only a cell can tell is wrong
-        if not await self._store.create_cell(record):
-            raise Problem("cell_exists", f"a cell named {name!r} exists already")
-        return await self._describe(record)
+        async with self._storing:
+            await self._check_room(record)
+            if not await self._store.create_cell(record):
+                raise Problem("cell_exists", f"a cell named {name!r} exists already")
+        return await self._installed(record, None)
 
     async def put(self, name: str, data: bytes) -> tuple[CellInfo, bool]:
         """Create or replace a cell from a saved one, and say whether it is new."""
         descriptor, arrays = await asyncio.to_thread(saved.parse, data)
         check_servable(descriptor, self._settings)
         _outline(text := descriptor.model_dump_json())
+        await self._check_room(CellRecord(name, text, _UNBUILT if arrays else None))
         model = await self._build(descriptor, arrays) if arrays else None
         try:
             earlier = await self._store.read_cell(name)
@@ -70,15 +68,21 @@ class Catalogue:
                 raise
             is_new, file_version = False, None
         record = CellRecord(name, text, model.version if model else None, file_version or None)
-        await self._store.replace_cell(record, data if model else None)
+        async with self._storing:
+            await self._check_room(record)
+            await self._store.replace_cell(record, data if model else None)
         return await self._installed(record, model), is_new
 
     async def set_weights(self, name: str, arrays: Mapping[str, object]) -> CellInfo:
         earlier = await self.record(name)
+        await self._check_room(earlier._replace(version=_UNBUILT))
         model = await self._build(_outline(earlier.descriptor).descriptor, arrays)
         data = await asyncio.to_thread(model.cell.to_bytes)
         record = earlier._replace(version=model.version)
-        if not await self._store.replace_cell(record, data, same_descriptor=True):
+        async with self._storing:
+            await self._check_room(record)
+            is_stored = await self._store.replace_cell(record, data, same_descriptor=True)
+        if not is_stored:
             raise Problem("version_conflict", f"{name!r} was replaced or deleted during the upload")
         return await self._installed(record, model)
 
@@ -90,6 +94,7 @@ class Catalogue:
     async def record(self, name: str) -> CellRecord:
         if (record := await self._store.read_cell(name)) is None:
             raise cell_not_found(name)
+        self.names.add(name)
         return record
 
     async def outline(self, name: str) -> rnncell.Cell:
@@ -121,7 +126,7 @@ class Catalogue:
         return await self.current(name, expected)  # it was replaced while it loaded
 
     async def model(self, name: str, version: str) -> Model:
-        """Any version that the store still holds."""
+        """Any version that the store still holds. One that it has just swept seems damaged."""
         key = name, version
         if model := self._models.get(key):
             return model
@@ -130,11 +135,20 @@ class Catalogue:
             self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
         return await asyncio.shield(self._loading[key])
 
+    def likely_cost(self, name: str, steps: int, batch: int) -> int:
+        """Before it is known which version will run. Nothing, if none is loaded."""
+        return model.cost(steps, batch) if (model := self._latest.get(name)) else 0
+
     async def refresh(self) -> None:
         """Load what other workers stored, before it is asked for, and drop what they removed."""
         for name in {name for name, _ in self._models}:
             await self.unload_unused(name)
-        for record in await self._store.list_cells():
+            await asyncio.sleep(0)  # a thousand cells must not hold up the steps
+        records = await self._store.list_cells()
+        self.names.clear()
+        self.names.update(record.name for record in records)
+        for record in records:
+            await asyncio.sleep(0)
             if record.version is None:
                 with suppress(rnncell.Error):  # the upload of its weights will report it
                     await self._compiler.prepare(_outline(record.descriptor).descriptor)
@@ -152,6 +166,12 @@ class Catalogue:
         for task in (tasks := list(self._loading.values())):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _check_room(self, record: CellRecord) -> None:
+        cells = await self._store.list_cells()
+        current = {(cell.name, cell.version) for cell in cells}
+        retired = [model.descriptor for key, model in self._models.items() if key not in current]
+        check_room(record, cells, retired, self._settings)
 
     async def _build(self, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]) -> Model:
         def build() -> Model:
@@ -173,19 +193,22 @@ class Catalogue:
             model = await self._build(descriptor, arrays or {})
         except rnncell.Error as error:
             raise Problem("cell_damaged", f"{name!r} cannot be loaded: {error}") from None
-        self._models[name, version] = model
+        self.names.add(name)
+        self._models[name, version] = self._latest[name] = model
         return model
 
     async def _installed(self, record: CellRecord, model: Model | None) -> CellInfo:
+        self.names.add(record.name)
         if model:
-            self._models[record.name, model.version] = model
+            self._models[record.name, model.version] = self._latest[record.name] = model
         await self.unload_unused(record.name)
         return await self._describe(record)
 
     async def unload_unused(self, name: str) -> None:
         loaded = [version for each, version in self._models if each == name]
         for version in set(loaded).difference(await self._store.list_versions(name)):
-            self._models.pop((name, version), None)
+            if self._models.pop((name, version), None) is self._latest.get(name):
+                self._latest.pop(name, None)
 
     async def _describe(self, record: CellRecord) -> CellInfo:
         cell = _outline(record.descriptor)

@@ -2,6 +2,8 @@
 
 import logging
 
+from anyio import BrokenWorkerProcess
+
 import rnncell
 from rnnserve.problems import Problem
 
@@ -21,7 +23,7 @@ def as_problem(error: Exception) -> Problem:
     for kind, code in _CODE_OF_ERROR.items():
         if isinstance(error, kind):
             return Problem(code, str(error))
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError | BrokenWorkerProcess):  # which the system ends for memory
         return Problem("overloaded", "the server has too little memory for this request now")
     log.error("a request failed unexpectedly", exc_info=error)
     return Problem("internal_error", "the server failed unexpectedly; its log has the cause")

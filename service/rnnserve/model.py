@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 import rnncell
+from rnnserve.capacity import exceeded
 from rnnserve.offload import LOOP_COST
-from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.streams.records import RecordLayout
 
@@ -44,20 +44,18 @@ class Model:
 
     def check_limits(self, steps: int, batch: int, *, keeps_gates: bool = False) -> None:
         cost, limits, d = self.cost(steps, batch), self._settings, self.descriptor
+        if steps > limits.max_steps:
+            raise exceeded(f"x has {steps} steps", "max_steps", limits)
+        if batch > limits.max_batch:
+            raise exceeded(f"x has {batch} rows", "max_batch", limits)
         if cost > limits.max_work:
-            raise Problem(
-                "limit_exceeded",
-                f"{steps} steps of {batch} rows take {cost:.3g} multiply-adds; "
-                f"the limit (max_work) is {limits.max_work:.3g}",
-            )
+            fact = f"{steps} steps of {batch} rows take {cost} multiply-adds"
+            raise exceeded(fact, "max_work", limits)
         if cost <= LOOP_COST:
             return
         state = len(d.sweeps) * d.hidden_size
         # Gates and their gradients are at most 16 values a unit; deep stacks keep two layers.
         frame = d.x_size + 3 * d.y_size + d.out_size + (16 * state if keeps_gates else 0)
         if (size := 4 * batch * (steps * frame + 4 * state)) > limits.max_request_bytes:
-            raise Problem(
-                "limit_exceeded",
-                f"{steps} steps of {batch} rows may take {size} bytes of memory; "
-                f"the limit (max_request_bytes) is {limits.max_request_bytes}",
-            )
+            fact = f"{steps} steps of {batch} rows may take {size} bytes of memory"
+            raise exceeded(fact, "max_request_bytes", limits)

@@ -19,6 +19,10 @@ LOOP_COST = 2**26
 LOOP_BODY_BYTES = 2**19
 LOOP_JSON_VALUES = 2**16
 
+# A quarter of that takes turns on the loop, or a crowd of them would hold it for seconds.
+_TURN_JSON_BYTES = LOOP_BODY_BYTES // 4
+_TURN_JSON_VALUES = LOOP_JSON_VALUES // 4
+
 COST_OF_VALUE = 64  # to convert, check or copy one number
 
 
@@ -29,13 +33,14 @@ class Offload:
         # More threads than CPUs, so that a short job need not wait for long ones to end.
         self._threads = ThreadPoolExecutor(max(4, 2 * threads), "rnnserve-job")
         self._processes = CapacityLimiter(max(2, threads))
+        self._turn = asyncio.Lock()
         self._max_jobs = max_jobs
         self.jobs = 0
 
-    def admit(self, cost: int) -> None:
+    def admit(self, cost: int = LOOP_COST + 1) -> None:
         """Refuse large work while the queue is full. What was admitted is always finished."""
         if cost > LOOP_COST and self.jobs >= self._max_jobs:
-            raise Problem("overloaded", f"{self.jobs} large requests are waiting already")
+            raise Problem("overloaded", "too many large requests are waiting (max_queued_jobs)")
 
     async def run(self, cost: int, function: Callable[..., Result], *args: Any) -> Result:
         if cost <= LOOP_COST:
@@ -50,20 +55,33 @@ class Offload:
         self, parser: Callable[..., Result], encoding: Encoding, body: bytes, *args: Any
     ) -> Result:
         """`parser(encoding, body, *args)`, all of which must be picklable."""
-        if len(body) <= LOOP_BODY_BYTES:
+        if len(body) <= (LOOP_BODY_BYTES if encoding is MSGPACK else _TURN_JSON_BYTES):
             return parser(encoding, body, *args)
-        self.admit(LOOP_COST + 1)
+        self.admit()
+        if len(body) <= LOOP_BODY_BYTES:
+            return await self._in_turn(parser, encoding, body, *args)
         if encoding is MSGPACK and encodings.is_mostly_bytes(body):
             return await self.run(len(body) * COST_OF_VALUE // 4, parser, encoding, body, *args)
         return await self._in_process(parser, encoding, body, *args)
 
     async def encode(self, encoding: Encoding, message: Mapping[str, Any]) -> bytes:
         values = values_in(message.values())
-        if values <= LOOP_JSON_VALUES:
+        if values <= (LOOP_JSON_VALUES if encoding is MSGPACK else _TURN_JSON_VALUES):
             return encoding.encode(message)
+        if values <= LOOP_JSON_VALUES:
+            return await self._in_turn(encoding.encode, message)
         if encoding is MSGPACK:
             return await self.run(values * COST_OF_VALUE, encoding.encode, message)
         return await self._in_process(encoding.encode, message)
+
+    async def _in_turn(self, function: Callable[..., Result], *args: Any) -> Result:
+        self.jobs += 1
+        try:
+            async with self._turn:
+                await asyncio.sleep(0)  # the loop looks at its sockets between any two
+                return function(*args)
+        finally:
+            self.jobs -= 1
 
     async def _in_process(self, function: Callable[..., Result], *args: Any) -> Result:
         self.jobs += 1

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
 import rnncell
 from rnnserve.catalogue import Catalogue
 from rnnserve.compiler import Compiler
 from rnnserve.inference import Inference
+from rnnserve.metrics import Metrics
 from rnnserve.offload import Offload
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
@@ -24,14 +26,16 @@ CHORE_INTERVAL = 2.0  # seconds
 
 
 class Service:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, store: Store, tallies: Path | None = None) -> None:
         compiler = Compiler(settings.device)
         self.settings, self.store = settings, store
         self.offload = Offload(rnncell.get_num_threads(), settings.max_queued_jobs)
         self.catalogue = Catalogue(store, compiler, settings)
+        self.metrics = Metrics(tallies, self.catalogue.names)
         self.inference = Inference(self.catalogue, compiler, self.offload)
         self.streams = Streams(store, self.catalogue, settings)
-        self.steps = Steps(store, self.catalogue, self.offload, settings)
+        self.steps = Steps(store, self.catalogue, self.offload, self.metrics, settings)
+        self.buffered = 0  # bytes of large bodies
         self.ready = False  # until every stored cell has been loaded once
 
     async def refresh(self) -> None:
@@ -41,19 +45,32 @@ class Service:
     async def sweep(self) -> None:
         await self.store.sweep(self.store.now())
 
+    async def sample_queues(self) -> None:
+        self.metrics.queues(self.steps.by_cell(), self.offload.jobs)
+
+    async def report(self) -> bytes:
+        """The metrics in Prometheus' text format."""
+        await self.sample_queues()
+        streams = {}
+        with suppress(Problem):  # while the store is away, the rest matters all the more
+            streams = await self.store.count_streams()
+        return await asyncio.to_thread(self.metrics.text, streams)
+
 
 @asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Service]:
+async def running(settings: Settings, tallies: Path | None = None) -> AsyncIterator[Service]:
+    """`tallies` is the folder in which several workers keep their metrics."""
     rnncell.set_num_threads(
         settings.threads or max(1, rnncell.available_cpus() // settings.workers)
     )
     warnings.simplefilter("ignore", rnncell.BlockingWarning)  # callers get them in replies
     async with AsyncExitStack() as stack:
-        service = Service(settings, await stack.enter_async_context(open_store(settings)))
+        service = Service(settings, await stack.enter_async_context(open_store(settings)), tallies)
+        stack.callback(service.metrics.close)
         stack.callback(service.offload.close)
         stack.push_async_callback(service.catalogue.close)
         stack.push_async_callback(service.steps.drain)
-        for chore in service.refresh, service.sweep:
+        for chore in service.refresh, service.sweep, service.sample_queues:
             stack.push_async_callback(_stop, asyncio.create_task(_repeat(chore)))
         yield service
 

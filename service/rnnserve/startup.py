@@ -1,7 +1,9 @@
 """What happens once, before any worker starts: checks, and storing the operator's model files."""
 
+import ssl
+
 import rnncell
-from rnnserve.catalogue import check_servable
+from rnnserve.capacity import check_room, check_servable
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.stores import open_store
@@ -15,8 +17,19 @@ async def prepare(
     # Fail here, in one line, on what every worker would fail on.
     smallest = rnncell.Descriptor(kind="rnn", input_size=1, hidden_size=1)
     rnncell.Cell(smallest, settings.threads, settings.device)
+    _check_certificate(settings)
     async with open_store(settings) as store:
         return [await _install(store, settings, *item, replace) for item in cells.items()]
+
+
+def _check_certificate(settings: Settings) -> None:
+    if settings.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+        except OSError as error:
+            detail = "ssl_certfile and ssl_keyfile must be a certificate and its unencrypted key"
+            raise Problem("invalid_file", f"{detail}, in PEM: {error}") from None
 
 
 async def _install(
@@ -35,5 +48,6 @@ async def _install(
             "discard them, or --name to serve the file beside them",
         )
     record = CellRecord(name, cell.descriptor.model_dump_json(), cell.version, cell.version)
+    check_room(record, await store.list_cells(), [], settings)
     await store.replace_cell(record, cell.to_bytes())
     return f"serving {name!r} at /v1/cells/{name}"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rnncell
+from rnnserve.keys import ANYONE
 from rnnserve.problems import Problem
 from rnnserve.service import running
 from rnnserve.settings import Settings
@@ -33,7 +34,7 @@ async def service(data_dir, cell):
     async with running(settings) as service:
         await service.catalogue.put("a", cell.to_bytes())
         for id in IDS:
-            await service.streams.open("a", id, OpenStream(), owner="")
+            await service.streams.open("a", id, OpenStream(), ANYONE)
         yield service
 
 
@@ -51,7 +52,7 @@ def batches(monkeypatch):
 
 
 async def step(service, id, start, end, seq="any"):
-    ticket = await service.steps.submit("a", id, Step(x=X[start:end, 0], seq=seq))
+    ticket = await service.steps.submit("a", id, Step(x=X[start:end, 0], seq=seq), ANYONE)
     return await service.steps.reply(ticket)
 
 
@@ -92,12 +93,12 @@ async def test_a_long_chunk_holds_up_its_own_stream_alone(service, cell, batches
 async def test_a_step_sent_twice_at_once_advances_once(service):
     first, second = await asyncio.gather(*(step(service, "s0", 0, 2, seq=1) for _ in range(2)))
     assert_same_bits(second["y"], first["y"])
-    assert (await service.streams.read("a", "s0"))["seq"] == 1
+    assert (await service.streams.read("a", "s0", ANYONE))["seq"] == 1
 
 
 async def test_a_caller_who_leaves_or_errs_touches_no_other_stream(service, cell):
-    leaving = asyncio.create_task(step(service, "s0", 0, 1, seq=1))
-    narrow = await service.steps.submit("a", "s1", Step(x=X[:1, 0, :2], seq=1))
+    leaving = asyncio.create_task(step(service, "s0", 0, 1, seq=1), ANYONE)
+    narrow = await service.steps.submit("a", "s1", Step(x=X[:1, 0, :2], seq=1), ANYONE)
     staying = asyncio.create_task(step(service, "s2", 0, 3))
     await asyncio.sleep(0)
     leaving.cancel()

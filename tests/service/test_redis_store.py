@@ -8,6 +8,7 @@ import traceback
 
 import pytest
 
+from rnnserve.keys import ANYONE
 from rnnserve.problems import Problem
 from rnnserve.service import Service
 from rnnserve.settings import Settings
@@ -61,16 +62,16 @@ async def test_a_batch_takes_two_round_trips_however_its_steps_came(store, wire)
     service = Service(Settings(), store)  # without its periodic chores
     await service.catalogue.put("a", CELL.to_bytes())
     for id in IDS:
-        await service.streams.open("a", id, OpenStream(), "")
+        await service.streams.open("a", id, OpenStream(), ANYONE)
     steps, y = service.steps, CELL.forward(X).y
 
     wire.round_trips = 0
     many = StepMany(streams=IDS, x=X[:1].tolist(), seq=[1] * len(IDS))
-    assert_same_bits((await steps.reply(await steps.submit_many("a", many)))["y"], y[:1])
+    assert_same_bits((await steps.reply(await steps.submit_many("a", many, ANYONE)))["y"], y[:1])
     assert wire.round_trips == 2
 
     singles = [Step(x=X[1:2, i].tolist(), seq=2) for i in range(len(IDS))]
-    tickets = [await steps.submit("a", *each) for each in zip(IDS, singles, strict=True)]
+    tickets = [await steps.submit("a", *each, ANYONE) for each in zip(IDS, singles, strict=True)]
     assert_same_bits([(await steps.reply(ticket))["y"][0] for ticket in tickets], y[1])
     assert wire.round_trips == 4
 
@@ -84,7 +85,7 @@ async def test_every_replica_serves_new_weights_once_the_put_returns(redis):
             await replicas[seed % 2].catalogue.put("a", cell.to_bytes())
             for i, replica in enumerate(replicas):
                 assert (await replica.catalogue.current("a")).version == cell.version
-                stream, _ = await replica.streams.open("a", f"s{seed}{i}", OpenStream(), "")
+                stream, _ = await replica.streams.open("a", f"s{seed}{i}", OpenStream(), ANYONE)
                 assert stream["version"] == cell.version
 
 

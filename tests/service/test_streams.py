@@ -251,7 +251,7 @@ def test_a_websocket_pipelines_and_outlives_bad_messages(api):
     y = api.serve("a").forward(X).y
     for id in "pqr":
         ok(api.open("a", id))
-    with api.http.websocket_connect("/v1/cells/a/ws") as socket:
+    with api.http.websocket_connect("ws://127.0.0.1/v1/cells/a/ws") as socket:
         for garbage, code in ("{", "malformed_body"), ("[]", "invalid_request"):
             socket.send_text(garbage)
             reply = socket.receive_json()
@@ -274,7 +274,7 @@ def test_a_websocket_pipelines_and_outlives_bad_messages(api):
 
     with (
         pytest.raises(WebSocketDenialResponse) as denial,
-        api.http.websocket_connect("/v1/cells/b/ws"),
+        api.http.websocket_connect("ws://127.0.0.1/v1/cells/b/ws"),
     ):
         pass
     assert denial.value.status_code == 404

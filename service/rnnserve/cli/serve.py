@@ -1,6 +1,7 @@
 """rnnserve serve"""
 
 import asyncio
+import logging.config
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +30,13 @@ def serve(
     replace: Annotated[bool, _option("replace", "Let files replace uploaded weights.")] = False,
     host: Annotated[str | None, _option("host", "127.0.0.1 by default.")] = None,
     port: Annotated[int | None, _option("port", "8000 by default.")] = None,
+    ssl_certfile: Annotated[Path | None, _option("ssl_certfile", "Serve TLS; in PEM.")] = None,
+    ssl_keyfile: Annotated[Path | None, _option("ssl_keyfile", "The certificate's key.")] = None,
+    keys_file: Annotated[Path | None, _option("keys_file", "Lines of NAME:ROLE:SECRET.")] = None,
+    allow_keyless: Annotated[
+        bool | None, _option("allow_keyless", "Listen beyond loopback without any key.")
+    ] = None,
+    log_level: Annotated[str | None, _option("log_level", "info; debug logs all requests.")] = None,
     data_dir: Annotated[Path | None, _option("data_dir", "Where cells and streams stay.")] = None,
     workers: Annotated[int | None, _option("workers", "Processes; 1 by default.")] = None,
     threads: Annotated[int | None, _option("threads", "Per worker; its share of CPUs.")] = None,
@@ -40,6 +48,11 @@ def serve(
     settings = _settings(
         host=host,
         port=port,
+        ssl_certfile=ssl_certfile,
+        ssl_keyfile=ssl_keyfile,
+        keys_file=keys_file,
+        allow_keyless=allow_keyless,
+        log_level=log_level,
         data_dir=data_dir,
         workers=workers,
         threads=threads,
@@ -50,14 +63,15 @@ def serve(
     named = _named(files or [], name)
 
     import rnncell
-    from rnnserve import startup
+    from rnnserve import logs, startup
     from rnnserve.http import server
     from rnnserve.problems import Problem
 
+    logging.config.dictConfig(logs.configuration(settings.log_level))
     cells = {name: load(file, prefix, descriptor, dtype) for name, file in named.items()}
     try:
         for note in asyncio.run(startup.prepare(settings, cells, replace=replace)):
-            typer.echo(note, err=True)
+            logging.getLogger(__name__).info("%s", note)
     except (Problem, rnncell.Error) as error:
         fail(str(error))
     del cells  # the workers load their own

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,8 +15,9 @@ from starlette.types import ASGIApp
 import rnncell
 from rnnserve.failures import as_problem
 from rnnserve.http import openapi
-from rnnserve.http.exchange import refusal
-from rnnserve.http.gate import ASSETS, Gate
+from rnnserve.http.access import ASSETS, Access
+from rnnserve.http.exchange import Exchange
+from rnnserve.http.gate import Gate
 from rnnserve.http.routes import cells, health, inference, streams
 from rnnserve.http.v2 import routes as v2
 from rnnserve.problems import Problem
@@ -41,10 +43,10 @@ def release() -> str:
         return "0"
 
 
-def create_app(settings: Settings) -> ASGIApp:
+def create_app(settings: Settings, tallies: Path | None = None) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
-        async with running(settings) as service:
+        async with running(settings, tallies) as service:
             yield {"service": service}
 
     app = FastAPIOffline(
@@ -65,17 +67,19 @@ def create_app(settings: Settings) -> ASGIApp:
     app.include_router(v2.router)
     for kind in Problem, rnncell.Error, HTTPException, RequestValidationError, Exception:
         app.add_exception_handler(kind, _refuse)
-    openapi.complete(app, needs_key=settings.admin_key is not None)
-    return Gate(app, settings)
+    access = Access(settings)
+    openapi.complete(app, needs_key=access.needs_key)
+    return Gate(app, access)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    exchange: Exchange = request.scope["exchange"]
     path = request.scope["path"]
     if isinstance(error, RequestValidationError):
-        return refusal(encodings.invalid(error.errors()), path)
+        return exchange.refuse(encodings.invalid(error.errors()), path)
     if not isinstance(error, HTTPException):
-        return refusal(as_problem(error), path)
+        return exchange.refuse(as_problem(error), path)
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
-    reply = refusal(Problem(code, f"nothing answers {request.method} {path:.200}"), path)
+    reply = exchange.refuse(Problem(code, f"nothing answers {request.method} {path:.200}"), path)
     reply.headers.update(error.headers or {})
     return reply

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from time import perf_counter
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope
 
-from rnnserve.offload import COST_OF_VALUE
+from rnnserve.keys import Caller
+from rnnserve.offload import COST_OF_VALUE, LOOP_BODY_BYTES
 from rnnserve.problems import Problem
 from rnnserve.service import Service
 from rnnserve.wire import encodings
@@ -16,6 +18,9 @@ from rnnserve.wire.encodings import JSON, MSGPACK, Encoding, Message
 
 OCTET_STREAM = "application/octet-stream"
 PROBLEM_JSON = "application/problem+json"
+JSON_LENGTH = b"inference-header-content-length"  # on /v2, where bytes follow the JSON
+
+_QUICK_BYTES = 2**14  # which take less time to parse than to refuse
 
 _ENCODINGS = {JSON.media_type: JSON, MSGPACK.media_type: MSGPACK, "application/x-msgpack": MSGPACK}
 
@@ -40,27 +45,19 @@ class Reply(Response):
         ]
 
 
-def refusal(problem: Problem, path: str) -> Reply:
-    if path == "/v2" or path.startswith("/v2/"):  # the Open Inference Protocol has its own form
-        status = 400 if problem.status == 422 else problem.status
-        reply = Reply(JSON.encode({"error": problem.detail}), JSON.media_type, status)
-    else:
-        reply = Reply(JSON.encode(problem.details()), PROBLEM_JSON, problem.status)
-    if problem.is_temporary:
-        reply.headers["retry-after"] = "1"
-    if problem.status == 401:
-        reply.headers["www-authenticate"] = "Bearer"
-    return reply
-
-
 class Exchange:
+    caller = Caller("", is_admin=False)  # until the gate has identified it
+    cell, route = "", "other"  # its labels in the metrics
+    problem: Problem | None = None
+    _held = 0
+
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self.service: Service = scope["state"]["service"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.sent = _first_named(self.headers.get(b"content-type"))
         self.accepted = _first_named(self.headers.get(b"accept"))
         self.receive = receive
-        self.caller = ""  # the name of the key that it came with
+        self.arrival = perf_counter()
 
     async def body(self, limit: int) -> bytes:
         if self.headers.get(b"content-encoding", b"identity") != b"identity":
@@ -68,8 +65,10 @@ class Exchange:
         return await self.raw_body(limit)
 
     async def raw_body(self, limit: int) -> bytes:
-        """Refused as soon as it is known to be longer than `limit`."""
+        """Refused as soon as it is known to be longer than `limit`, or to come at a bad time."""
         declared = int(self.headers.get(b"content-length", 0))
+        if _QUICK_BYTES < declared <= limit:
+            self._admit(declared)
         chunks, size = [], 0
         while declared <= limit and size <= limit:
             event = await self.receive()
@@ -77,11 +76,33 @@ class Exchange:
                 raise Problem("malformed_body", "the connection closed before the body's end")
             chunks.append(event.get("body", b""))
             size += len(chunks[-1])
+            if size > LOOP_BODY_BYTES:
+                self._hold(size)
             if size <= limit and not event.get("more_body"):
+                if declared > _QUICK_BYTES:
+                    self._admit(size)  # again, since others came while it was read
                 if len(chunks) == 1:
                     return bytes(chunks[0])
                 return await self.service.offload.run(size * COST_OF_VALUE // 4, b"".join, chunks)
         raise Problem("body_too_large", f"the body is longer than the limit of {limit} bytes")
+
+    def _admit(self, size: int) -> None:
+        """While a queue is full, parsing what will be refused would starve what was accepted."""
+        is_binary = self.sent is MSGPACK or JSON_LENGTH in self.headers
+        if size > LOOP_BODY_BYTES or not is_binary:
+            self.service.offload.admit()
+            self.service.steps.admit()
+
+    def _hold(self, size: int) -> None:
+        """Count the body until `release`. One alone may pass the limit, as a file must."""
+        service = self.service
+        others = service.buffered - self._held
+        if others and others + size > service.settings.max_buffered_bytes:
+            raise Problem("overloaded", "too many large bodies are under way (max_buffered_bytes)")
+        service.buffered, self._held = others + size, size
+
+    def release(self) -> None:
+        self.service.buffered -= self._held
 
     async def read(self, model: type[Message]) -> Message:
         """The body as a message. Without a Content-Type it is JSON."""
@@ -99,6 +120,19 @@ class Exchange:
         encoding = self.accepted or self.sent or JSON
         body = await self.service.offload.encode(encoding, message)
         return Reply(body, encoding.media_type, status)
+
+    def refuse(self, problem: Problem, path: str) -> Reply:
+        self.problem = Problem(*problem.args)  # without the traceback, which holds the body
+        if path == "/v2" or path.startswith("/v2/"):  # the Open Inference Protocol has its own form
+            status = 400 if problem.status == 422 else problem.status
+            reply = Reply(JSON.encode({"error": problem.detail}), JSON.media_type, status)
+        else:
+            reply = Reply(JSON.encode(problem.details()), PROBLEM_JSON, problem.status)
+        if problem.is_temporary:
+            reply.raw_headers.append((b"retry-after", b"1"))
+        if problem.status == 401:
+            reply.raw_headers.append((b"www-authenticate", b"Bearer"))
+        return reply
 
 
 async def _admitted(request: Request) -> Exchange:

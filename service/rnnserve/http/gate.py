@@ -1,25 +1,22 @@
-"""The one way in: every request and WebSocket is admitted here, then sent on."""
+"""The one way in: every request and WebSocket is admitted here, sent on, and accounted for."""
 
 import re
 from collections.abc import Awaitable, Callable
-from secrets import compare_digest
+from http import HTTPStatus
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rnnserve.failures import as_problem
-from rnnserve.http.exchange import Exchange, refusal
+from rnnserve.http import journal
+from rnnserve.http.access import PUBLIC, Access
+from rnnserve.http.connections import SURPLUS
+from rnnserve.http.exchange import Exchange
 from rnnserve.http.routes import inference, streams
 from rnnserve.http.v2 import routes as v2
 from rnnserve.http.websocket import StepSocket
 from rnnserve.problems import Problem
-from rnnserve.settings import Settings
 from rnnserve.wire.requests import NAME_PATTERN
-
-ASSETS = "/docs/assets"
-_PUBLIC = re.compile(
-    rf"/healthz|/readyz|/v2/health/(?:live|ready)|/openapi\.json|/docs|{ASSETS}/[^/]+"
-)
 
 _CELL = f"/v1/cells/({NAME_PATTERN})"
 _STREAM = f"{_CELL}/streams/({NAME_PATTERN})"
@@ -35,38 +32,66 @@ _SHORTCUTS: list[tuple[str, re.Pattern[str], Callable[..., Awaitable[Response]]]
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app = app
-        self._key = settings.admin_key.get_secret_value().encode() if settings.admin_key else None
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
+        if (kind := scope["type"]) == "lifespan":
             return await self._app(scope, receive, send)
         exchange = Exchange(scope, receive)
+        id_header = journal.REQUEST_ID, journal.begin(exchange)
+        method, path = scope.get("method", "GET"), scope["path"]
         try:
-            exchange.caller = self._identify(exchange, scope["path"])
-            respond = await self._route(exchange, scope)
+            self._admit(exchange, scope, method, path)
+            if kind == "websocket":
+                respond = await _socket(exchange, path)
+            else:
+                respond = await _shortcut(exchange, method, path) or self._app
         except Exception as error:
-            respond = refusal(as_problem(error), scope["path"])
-        return await respond(scope, receive, send)
+            respond = exchange.refuse(as_problem(error), path)
+        if isinstance(respond, Response):
+            exchange.release()
+            respond.raw_headers.append(id_header)
+            journal.end(exchange, method, path, respond.status_code)
+            return await respond(scope, receive, send)
 
-    def _identify(self, exchange: Exchange, path: str) -> str:
-        if self._key is None or _PUBLIC.fullmatch(path):
-            return ""
-        scheme, _, key = exchange.headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not compare_digest(key.strip(), self._key):
-            raise Problem("unauthorized", "send a valid key as 'Authorization: Bearer KEY'")
-        return "admin"
+        if kind == "websocket":
+            journal.end(exchange, method, path, HTTPStatus.SWITCHING_PROTOCOLS.value)
+            return await respond(scope, receive, send)
 
-    async def _route(self, exchange: Exchange, scope: Scope) -> ASGIApp:
-        path = scope["path"]
-        if scope["type"] == "websocket":
-            if not (match := _SOCKET.fullmatch(path)):
-                raise Problem("not_found", "WebSockets are served at /v1/cells/{name}/ws")
-            await exchange.service.catalogue.record(match[1])
-            return StepSocket(exchange.service, match[1])
-        for method, pattern, handler in _SHORTCUTS:
-            if method == scope["method"] and (match := pattern.fullmatch(path)):
-                return await handler(exchange, *match.groups())
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), id_header]
+                if route := scope.get("route"):
+                    exchange.route, exchange.cell = route.name, scope["path_params"].get("name", "")
+                journal.end(exchange, method, path, message["status"])
+            await send(message)
+
         scope["exchange"] = exchange
-        return self._app
+        try:
+            return await respond(scope, receive, send_with_id)
+        finally:
+            exchange.release()
+
+    def _admit(self, exchange: Exchange, scope: Scope, method: str, path: str) -> None:
+        if not path.startswith("/v1") and PUBLIC.fullmatch(path):
+            return
+        if SURPLUS in scope["state"]:
+            raise Problem("overloaded", "too many connections are open (max_connections)")
+        exchange.caller = self._access.identify(method, path, exchange.headers)
+
+
+async def _socket(exchange: Exchange, path: str) -> ASGIApp:
+    if not (match := _SOCKET.fullmatch(path)):
+        raise Problem("not_found", "WebSockets are served at /v1/cells/{name}/ws")
+    exchange.route, exchange.cell = "open_socket", match[1]
+    await exchange.service.catalogue.record(match[1])
+    return StepSocket(exchange.service, match[1], exchange.caller)
+
+
+async def _shortcut(exchange: Exchange, method: str, path: str) -> Response | None:
+    for wanted, pattern, handler in _SHORTCUTS:
+        if method == wanted and (match := pattern.fullmatch(path)):
+            exchange.route, exchange.cell = handler.__name__, match[1]
+            return await handler(exchange, *match.groups())
+    return None

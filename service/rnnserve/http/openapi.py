@@ -6,6 +6,7 @@ from fastapi import FastAPI, Path
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from rnnserve.http.access import PUBLIC
 from rnnserve.http.exchange import OCTET_STREAM, PROBLEM_JSON
 from rnnserve.wire.encodings import JSON, MSGPACK
 from rnnserve.wire.requests import NAME_PATTERN
@@ -47,12 +48,12 @@ def complete(app: FastAPI, *, needs_key: bool) -> None:
     if needs_key:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
-        for operation in operations.values() if path.startswith("/v1/") else ():
+        for operation in operations.values() if not PUBLIC.fullmatch(path) else ():
             if needs_key:
                 operation["security"] = [{"key": []}]
             for status, response in operation["responses"].items():
                 content = response.get("content", {})
                 if status == "default":
-                    content[PROBLEM_JSON] = content.pop(JSON.media_type)
+                    content[PROBLEM_JSON] = content.popitem()[1]
                 elif JSON.media_type in content:
                     content[MSGPACK.media_type] = content[JSON.media_type]

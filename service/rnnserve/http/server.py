@@ -1,40 +1,71 @@
 """The application on uvicorn."""
 
-import copy
 import gc
+import math
 import multiprocessing
 import os
+import resource
 import signal
+import sys
+import tempfile
 import threading
+from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from rnnserve import logs
 from rnnserve.http.app import create_app
-from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
+from rnnserve.http.connections import HttpConnection, SocketConnection
 from rnnserve.settings import Settings
+
+_TALLIES = "_RNNSERVE_TALLIES"  # the variable that names the workers' folder of metrics
 
 
 def run(settings: Settings) -> None:
     """Serve until a signal comes. Each worker reads the settings from the environment."""
-    logging = copy.deepcopy(uvicorn.config.LOGGING_CONFIG)
-    logging["loggers"]["rnnserve"] = {"handlers": ["default"], "level": "INFO"}
+    # Once it has stopped, uvicorn raises the signal again, which by default is no clean end.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _allow_open_files(2 * settings.max_connections + 4096)
+    with ExitStack() as stack:
+        if settings.workers > 1:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rnnserve-"))
+            os.environ[_TALLIES] = folder
+        _serve(settings)
+
+
+def _allow_open_files(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit than it tells
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else hard, hard))
+
+
+def _serve(settings: Settings) -> None:
     uvicorn.run(
         f"{__name__}:worker_app",
         factory=True,
         host=settings.host,
         port=settings.port,
         workers=settings.workers,
-        http=CorkedProtocol,
-        ws=SocketProtocol,
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+        http=cast(Any, partial(HttpConnection, settings.max_connections, settings.client_timeout)),
+        ws=SocketConnection,
         lifespan="on",
-        log_config=logging,
+        log_config=logs.configuration(settings.log_level),
         access_log=False,
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=75,  # longer than proxies keep theirs, so that they close first
+        timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
         timeout_worker_healthcheck=60,  # a worker that imports on busy CPUs is not hung
+        ws_ping_interval=settings.client_timeout,
+        ws_ping_timeout=settings.client_timeout,
         ws_max_size=settings.max_body_bytes,
         ws_per_message_deflate=False,  # floats do not compress
     )
@@ -43,7 +74,8 @@ def run(settings: Settings) -> None:
 def worker_app() -> ASGIApp:
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_stop_after, args=[supervisor], daemon=True).start()
-    app = create_app(Settings())
+    tallies = os.environ.get(_TALLIES)
+    app = create_app(Settings(), Path(tallies) if tallies else None)
     gc.freeze()  # or each full collection walks all that was imported, for tens of milliseconds
     gc.set_threshold(20_000)  # a batch's objects die with it, and need no collecting
     return app

@@ -2,11 +2,13 @@
 
 import asyncio
 from contextlib import suppress
+from time import perf_counter
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from rnnserve.failures import as_problem
+from rnnserve.keys import Caller
 from rnnserve.problems import Problem
 from rnnserve.service import Service
 from rnnserve.streams.steps import Ticket
@@ -15,6 +17,7 @@ from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
 from rnnserve.wire.requests import SocketStep, StepMany
 
 MAX_UNANSWERED = 1024  # past it, the connection is not read until replies have left
+RESTART = 1012  # the code with which a server that is stopping closes
 
 
 def _parse(encoding: Encoding, body: bytes) -> tuple[Any, SocketStep | StepMany | Problem]:
@@ -35,8 +38,9 @@ def _parse(encoding: Encoding, body: bytes) -> tuple[Any, SocketStep | StepMany 
 
 
 class StepSocket:
-    def __init__(self, service: Service, cell: str) -> None:
+    def __init__(self, service: Service, cell: str, caller: Caller) -> None:
         self._steps, self._offload, self._cell = service.steps, service.offload, cell
+        self._metrics, self._caller = service.metrics, caller
         self._answers: set[asyncio.Task[None]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,7 +51,7 @@ class StepSocket:
             text = event.get("text")
             encoding, body = (MSGPACK, event["bytes"]) if text is None else (JSON, text.encode())
             answer = loop.create_task(
-                self._answer(send, encoding, *await self._take(encoding, body))
+                self._answer(send, encoding, perf_counter(), *await self._take(encoding, body))
             )
             self._answers.add(answer)
             answer.add_done_callback(self._answers.discard)
@@ -55,6 +59,9 @@ class StepSocket:
                 await asyncio.wait(self._answers, return_when=asyncio.FIRST_COMPLETED)
         if self._answers:
             await asyncio.wait(self._answers)
+        if event.get("code") == RESTART:
+            with suppress(OSError, RuntimeError):
+                await send({"type": "websocket.close", "code": RESTART})
 
     async def _take(self, encoding: Encoding, body: bytes) -> tuple[Any, Ticket | Problem]:
         """Queue a message before the next is read, so that a stream's steps keep their order."""
@@ -62,24 +69,27 @@ class StepSocket:
         try:
             id, request = await self._offload.parse(_parse, encoding, body)
             if type(request) is SocketStep:
-                return id, await self._steps.submit(self._cell, request.stream, request)
+                return id, await self._steps.submit(self._cell, request.stream, request, self._caller)
             if type(request) is StepMany:
-                return id, await self._steps.submit_many(self._cell, request)
+                return id, await self._steps.submit_many(self._cell, request, self._caller)
             assert isinstance(request, Problem)
             return id, request
         except Exception as error:
             return id, as_problem(error)
 
     async def _answer(
-        self, send: Send, encoding: Encoding, id: Any, ticket: Ticket | Problem
+        self, send: Send, encoding: Encoding, arrival: float, id: Any, ticket: Ticket | Problem
     ) -> None:
+        status = 200
         try:
             if isinstance(ticket, Problem):
                 raise Problem(*ticket.args)
             reply = await self._steps.reply(ticket)
             body = await self._offload.encode(encoding, {"id": id, **reply})
         except Exception as error:
-            body = encoding.encode({"id": id, "error": as_problem(error).details()})
+            details = as_problem(error).details()
+            body, status = encoding.encode({"id": id, "error": details}), details["status"]
+        self._metrics.request(self._cell, "socket_step", status, perf_counter() - arrival)
         # The client has gone, or the server has closed the socket on its way down.
         with suppress(OSError, RuntimeError):
             if encoding is JSON:

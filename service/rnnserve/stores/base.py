@@ -65,6 +65,9 @@ class Store(Protocol):
     async def list_streams(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         """Ids in order, with their headers."""
 
+    async def count_streams(self) -> dict[str, int]:
+        """Of every cell. One that has expired counts until the sweep."""
+
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
         """Why streams that have no record are gone, where that is known."""
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
+from rnncell import Descriptor
 from rnncell.saved import write
 from rnnserve.problems import Problem
 from rnnserve.stores.base import CellRecord
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _RECORD, _WEIGHTS = "cell.json", ".safetensors"
+_UNREADABLE = PermissionError, IsADirectoryError  # faults of one file, and not of the disk
 
 
 @contextmanager
@@ -45,7 +47,9 @@ def _parse(data: bytes) -> CellRecord:
     fields = json.loads(data)
     if (format := fields.pop("format")) != FORMAT:
         raise ValueError(f"it is in format {format}, and this release reads format {FORMAT}")
-    return CellRecord(**fields)
+    record = CellRecord(**fields)
+    Descriptor.model_validate_json(record.descriptor)
+    return record
 
 
 class CellFiles:
@@ -79,7 +83,7 @@ class CellFiles:
                 return _parse(file.read())
         except FileNotFoundError:
             return None
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (*_UNREADABLE, ValueError, TypeError, KeyError, AttributeError) as error:
             raise Problem("cell_damaged", f"the record of {name!r} is damaged: {error}") from None
 
     def read_all(self) -> list[CellRecord]:
@@ -99,6 +103,8 @@ class CellFiles:
             return self.weights_path(name, version).read_bytes()
         except FileNotFoundError:
             return None
+        except _UNREADABLE as error:
+            raise Problem("cell_damaged", f"{name!r} cannot be loaded: {error}") from None
 
     def write(self, record: CellRecord, saved: bytes | None) -> None:
         """The record goes last, so a crash leaves the earlier version current."""

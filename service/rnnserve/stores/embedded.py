@@ -140,6 +140,9 @@ class EmbeddedStore:
     async def list_streams(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         return self._tables.headers(cell, after, limit)
 
+    async def count_streams(self) -> dict[str, int]:
+        return self._tables.counts(await self._in_thread(self._cells.names))
+
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
         # Which streams a lost file held is lost with it.
         otherwise: Fate | None = "lost" if self._file.has_loss() else None

@@ -141,6 +141,10 @@ class RedisStore:
         found = await self._link.run(_NOT_GROWING, "list_streams", cell, after, limit)
         return [(id.decode(), header) for id, header in found]
 
+    async def count_streams(self) -> dict[str, int]:
+        names = sorted(map(bytes.decode, await self._link.call("HKEYS", _CELLS)))
+        return {name: await self._link.call("HLEN", _key("records", name)) for name in names}
+
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
         times = await self._link.call("ZMSCORE", _key("expired", cell), *ids)
         return [None if each is None else "expired" for each in times]

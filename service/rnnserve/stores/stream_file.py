@@ -69,7 +69,7 @@ class StreamFile:
             sync=self.sync,
             mode=0o700,
             readahead=False,
-            max_dbs=4,
+            max_dbs=5,
             max_spare_txns=1,
         )
 

@@ -4,6 +4,7 @@
     users     cell/version/id  -> the time of its entry in `due`
     expired   cell/id          -> the time of its entry in `due`
     due       time, cell/id    -> nothing
+    counts    cell             -> how many entries of `streams` it has, in digits
 
 An entry in `due` is never later than the stream's deadline. The sweep moves it on if the stream
 has been stepped since.
@@ -37,8 +38,8 @@ def _user(key: bytes, record: bytes) -> bytes:
 class StreamTables:
     def __init__(self, env: lmdb.Environment) -> None:
         self._env = env
-        self._streams, self._users, self._expired, self._due = (
-            env.open_db(name) for name in (b"streams", b"users", b"expired", b"due")
+        self._streams, self._users, self._expired, self._due, self._counts = (
+            env.open_db(name) for name in (b"streams", b"users", b"expired", b"due", b"counts")
         )
 
     def writing(self) -> Txn:
@@ -61,6 +62,10 @@ class StreamTables:
     def have_expired(self, cell: str, ids: Sequence[str]) -> list[bool]:
         with self._env.begin(self._expired) as txn:
             return [txn.get(key) is not None for key in _keys(cell, ids)]
+
+    def counts(self, cells: Sequence[str]) -> dict[str, int]:
+        with self._env.begin(self._counts) as txn:
+            return {cell: int(txn.get(cell.encode()) or 0) for cell in cells}
 
     def is_due(self, now: float) -> bool:
         with self._env.begin() as txn:
@@ -103,6 +108,7 @@ class StreamTables:
         (key,) = _keys(cell, [id])
         self._remove(txn, key)
         txn.put(key, record)
+        self._recount(txn, key, +1)
         self._schedule(txn, self._users, _user(key, record), key, records.header(record).deadline)
 
     def remove_some(self, txn: Txn, cell: str) -> bool:
@@ -136,8 +142,14 @@ class StreamTables:
             time = txn.pop(key, db=self._expired)
         else:
             time = txn.pop(_user(key, record), db=self._users)
+            self._recount(txn, key, -1)
         if time is not None:
             txn.delete(time + key, db=self._due)
+
+    def _recount(self, txn: Txn, key: bytes, change: int) -> None:
+        cell = key.partition(b"/")[0]
+        if count := int(txn.pop(cell, db=self._counts) or 0) + change:
+            txn.put(cell, b"%d" % count, db=self._counts)
 
     def _due_entries(self, txn: Txn, now: float, limit: int) -> list[bytes]:
         entries = islice(txn.cursor(self._due).iternext(values=False), limit)

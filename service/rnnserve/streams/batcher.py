@@ -6,6 +6,7 @@ separate lanes, so that a short one is neither padded to a long one nor kept wai
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 
 import msgspec
 
@@ -61,6 +62,7 @@ class Batcher:
         self._run = run
         self._queues: dict[str, _Queue] = {}
         self._loop = asyncio.get_running_loop()
+        self._context = Context()  # a batch logs under none of its requests' ids
 
     def submit(self, cell: str, rows: list[Row]) -> Awaitable[None]:
         """Queue the rows now. The result must be awaited, and ends when all are settled."""
@@ -93,6 +95,13 @@ class Batcher:
         else:
             await request.done
 
+    def by_cell(self) -> dict[str, int]:
+        """How many rows are waiting or running."""
+        return {
+            cell: len(queue.running_ids) + sum(len(request.ids) for request in queue.waiting)
+            for cell, queue in self._queues.items()
+        }
+
     async def drain(self) -> None:
         while self._queues:
             await asyncio.sleep(0.01)
@@ -101,7 +110,7 @@ class Batcher:
         # The other requests that the same poll brought in run first, and so join the batch.
         if not queue.is_scheduled:
             queue.is_scheduled = True
-            self._loop.call_soon(self._dispatch, cell, queue)
+            self._loop.call_soon(self._dispatch, cell, queue, context=self._context)
 
     def _dispatch(self, cell: str, queue: _Queue) -> None:
         queue.is_scheduled = False

@@ -1,5 +1,6 @@
 """Opening, reading, listing and closing streams."""
 
+import asyncio
 import secrets
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 import rnncell
 from rnnserve import arrays
 from rnnserve.catalogue import Catalogue
+from rnnserve.keys import Caller
 from rnnserve.model import Model
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
@@ -15,13 +17,15 @@ from rnnserve.streams import records, refusals
 from rnnserve.wire.replies import StreamInfo, StreamPage
 from rnnserve.wire.requests import OpenStream
 
+_SCAN = 250  # headers read at a time, to fill a page
+
 
 class Streams:
     def __init__(self, store: Store, catalogue: Catalogue, settings: Settings) -> None:
         self._store, self._catalogue, self._settings = store, catalogue, settings
 
     async def open(
-        self, cell: str, id: str, request: OpenStream, owner: str
+        self, cell: str, id: str, request: OpenStream, caller: Caller
     ) -> tuple[StreamInfo, bool]:
         """The stream, and whether it is new: an open that names its epoch may be repeated."""
         epoch = secrets.randbits(53) if request.epoch is None else request.epoch  # exact in JSON
@@ -29,12 +33,12 @@ class Streams:
         while True:  # again, if the id was taken or the version removed meanwhile
             (record,) = await self._store.read_streams(cell, [id])
             if record is not None and (live := records.header(record)).deadline > self._store.now():
-                if live.epoch != epoch:
+                if (live.epoch, live.owner) != (epoch, caller.name):
                     raise Problem("stream_exists", f"stream {id!r} is open already")
                 return _describe(id, live), False
-            model, state = await self._origin(cell, request)
+            model, state = await self._origin(cell, request, caller)
             now = self._store.now()
-            header = records.Header(0, now + ttl, ttl, model.version, epoch, owner)
+            header = records.Header(0, now + ttl, ttl, model.version, epoch, caller.name)
             outcome = await self._store.open_stream(cell, id, header.pack() + state, now)
             if outcome == "opened":
                 return _describe(id, header), True
@@ -44,56 +48,82 @@ class Streams:
             if outcome == "no_version":
                 await self._catalogue.unload_unused(cell)
 
-    async def read(self, cell: str, id: str, epoch: str | None = None) -> StreamInfo:
-        record = await self._live(cell, id, epoch)
-        header = records.header(record)
-        model = await self._catalogue.model(cell, header.version)
+    async def read(
+        self, cell: str, id: str, caller: Caller, epoch: str | None = None
+    ) -> StreamInfo:
+        record, model = await self._with_model(cell, id, caller, epoch)
         h, c = model.records.unpack(model.records.states([record]))
-        info = _describe(id, header)
+        info = _describe(id, records.header(record))
         info["h_n"] = h[:, 0]
         if c is not None:
             info["c_n"] = c[:, 0]
         return info
 
-    async def close(self, cell: str, id: str, epoch: str | None = None) -> None:
-        while not await self._store.close_stream(cell, id, await self._live(cell, id, epoch)):
-            pass  # a step came between
+    async def close(self, cell: str, id: str, caller: Caller, epoch: str | None = None) -> None:
+        while True:  # again, if a step came between
+            if await self._store.close_stream(cell, id, await self._live(cell, id, caller, epoch)):
+                return
 
-    async def page(self, cell: str, after: str, limit: int) -> StreamPage:
+    async def page(self, cell: str, caller: Caller, after: str, limit: int) -> StreamPage:
         await self._catalogue.record(cell)
-        found = await self._store.list_streams(cell, after, limit + 1)
-        described = (_describe(id, records.header(record)) for id, record in found[:limit])
-        now = self._store.now()
+        shown: list[StreamInfo] = []
+        size = limit + 1
+        while len(shown) <= limit and (found := await self._store.list_streams(cell, after, size)):
+            now = self._store.now()
+            for id, record in found:
+                header = records.header(record)
+                if header.deadline > now and caller.oversees(header.owner):
+                    shown.append(_describe(id, header))
+            after, size = found[-1][0], _SCAN
+            await asyncio.sleep(0)  # other keys' streams may be many
         return {
-            "streams": [info for info in described if info["expires_at"] > now],
-            "next": found[limit - 1][0] if len(found) > limit else None,
+            "streams": shown[:limit],
+            "next": shown[limit - 1]["id"] if len(shown) > limit else None,
         }
 
-    async def _live(self, cell: str, id: str, epoch: str | None = None) -> bytes:
+    async def _live(self, cell: str, id: str, caller: Caller, epoch: str | None) -> bytes:
         (record,) = await self._store.read_streams(cell, [id])
         if record is None:
             raise (await refusals.missing(self._store, cell, [id]))[0]
         header = records.header(record)
         if header.deadline <= self._store.now():
             raise refusals.expired(id)
+        if not caller.oversees(header.owner):
+            raise refusals.foreign(id)
         if epoch not in (None, str(header.epoch)):
             raise refusals.wrong_epoch(id, header)
         return record
 
-    async def _origin(self, cell: str, request: OpenStream) -> tuple[Model, bytes]:
+    async def _with_model(
+        self, cell: str, id: str, caller: Caller, epoch: str | None = None
+    ) -> tuple[bytes, Model]:
+        while True:  # again, if the stream ended meanwhile, and its version with it
+            record = await self._live(cell, id, caller, epoch)
+            try:
+                return record, await self._catalogue.model(cell, records.header(record).version)
+            except Problem:
+                if await self._store.read_streams(cell, [id]) == [record]:
+                    raise
+
+    async def _stored_model(self, cell: str, version: str | None) -> Model:
+        if version is not None and version in await self._store.list_versions(cell):
+            try:
+                return await self._catalogue.model(cell, version)
+            except Problem:
+                if version in await self._store.list_versions(cell):
+                    raise
+        return await self._catalogue.current(cell, version)
+
+    async def _origin(self, cell: str, request: OpenStream, caller: Caller) -> tuple[Model, bytes]:
         """The version and the state that a new stream begins with."""
         wanted = request.version
         if request.fork_of is not None:
-            parent = await self._live(cell, request.fork_of)
-            if wanted not in (None, version := records.header(parent).version):
+            parent, model = await self._with_model(cell, request.fork_of, caller)
+            if wanted not in (None, version := model.version):
                 detail = f"stream {request.fork_of!r} is on version {version}, not {wanted!r}"
                 raise Problem("version_conflict", detail, {"version": version})
-            model = await self._catalogue.model(cell, version)
             return model, model.records.states([parent])[0]
-        if wanted is not None and wanted in await self._store.list_versions(cell):
-            model = await self._catalogue.model(cell, wanted)
-        else:
-            model = await self._catalogue.current(cell, wanted)
+        model = await self._stored_model(cell, wanted)
         model.cell.require("streams")
         _check_can_stream(model.descriptor)
         return model, _initial_state(model, request)

@@ -7,6 +7,7 @@ however long the chunks are.
 
 import json
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,14 @@ _PROGRESS = struct.Struct("<QQd")  # seq, the digest of the latest input, deadli
 _HEADER = struct.Struct(_PROGRESS.format + "d32s72s64s")  # ttl, version, epoch as JSON, owner
 HEADER_SIZE = _HEADER.size
 
-# What every step looks at: the header up to the version.
-peek = struct.Struct(_PROGRESS.format + "d32s").unpack_from
+# What every step looks at: the header without the epoch.
+peek = struct.Struct(_PROGRESS.format + "d32s72x64s").unpack_from
+
+
+@lru_cache(maxsize=1024)
+def owner_field(name: str) -> bytes:
+    """As `peek` gives it."""
+    return name.encode().ljust(64, b"\0")
 
 
 class Header(NamedTuple):

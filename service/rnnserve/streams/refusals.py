@@ -32,6 +32,10 @@ def expired(id: str) -> Problem:
     return Problem("stream_expired", f"stream {id!r} has expired: it was idle for its whole ttl")
 
 
+def foreign(id: str) -> Problem:
+    return Problem("forbidden", f"stream {id!r} belongs to another key")
+
+
 def wrong_epoch(id: str, header: Header) -> Problem:
     return Problem(
         "epoch_conflict",

@@ -26,6 +26,7 @@ _INTEGERS = {dtype for dtype in DTYPES.values() if dtype.kind in "iu"}
 class Form(msgspec.Struct, eq=False):
     """What the rows of one request have in common."""
 
+    owner: bytes  # see `records.owner_field`
     steps: int
     streams: int
     width: int | None  # of x; None where it holds ids
@@ -57,9 +58,9 @@ class Row(msgspec.Struct, eq=False):
     error: Problem | None = None
 
 
-def row_of(id: str, request: Step) -> list[Row]:
+def row_of(id: str, request: Step, owner: bytes) -> list[Row]:
     x, width = _input(request.x, "T")
-    form = Form(len(x), 1, width, request.attention is not None, request.output_dtype)
+    form = Form(owner, len(x), 1, width, request.attention is not None, request.output_dtype)
     data = x.tobytes()
     attention = _attention(request.attention, x.shape[:1]).tobytes() if form.has_attention else b""
     return [
@@ -76,7 +77,7 @@ def row_of(id: str, request: Step) -> list[Row]:
     ]
 
 
-def rows_of(request: StepMany) -> list[Row]:
+def rows_of(request: StepMany, owner: bytes) -> list[Row]:
     count = len(request.streams)
     if arrays.shape_of(request.x) == (0,):  # nested lists cannot show the axes after an empty one
         x, width = np.empty((0, count)), None
@@ -84,7 +85,7 @@ def rows_of(request: StepMany) -> list[Row]:
         x, width = _input(request.x, "TS")
     if x.shape[1] != count:
         raise Problem("invalid_tensor", f"x has shape {x.shape}, but there are {count} streams")
-    form = Form(len(x), count, width, request.attention is not None, request.output_dtype)
+    form = Form(owner, len(x), count, width, request.attention is not None, request.output_dtype)
     lengths = None if request.lengths is None else _lengths(request.lengths, form)
     chunks = hashed = chunks_of(x, lengths)
     attention = [b""] * count

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from rnnserve.catalogue import Catalogue
 from rnnserve.failures import as_problem
+from rnnserve.metrics import Metrics
 from rnnserve.model import Model
 from rnnserve.offload import Offload
 from rnnserve.problems import Problem
@@ -16,8 +17,9 @@ Group = tuple[list[Row], list[bytes]]  # rows on one version, and the records th
 
 
 class Stepper:
-    def __init__(self, store: Store, catalogue: Catalogue, offload: Offload) -> None:
-        self._store, self._catalogue, self._offload = store, catalogue, offload
+    def __init__(self, store: Store, catalogue: Catalogue, offload: Offload, metrics: Metrics) -> None:
+        self._store, self._catalogue = store, catalogue
+        self._offload, self._metrics = offload, metrics
 
     async def run(self, cell: str, rows: list[Row]) -> None:
         """Settle every row. One whose stream another worker moved is judged afresh."""
@@ -43,9 +45,12 @@ class Stepper:
             if record is None:
                 absent.append(row)
                 continue
-            seq, digest, deadline, ttl, version = peek(record)
+            seq, digest, deadline, ttl, version, owner = peek(record)
             if deadline <= now:
                 row.error = refusals.expired(row.id)
+                continue
+            if owner != row.form.owner:
+                row.error = refusals.foreign(row.id)
                 continue
             if row.epoch is not None and row.epoch != (header := records.header(record)).epoch:
                 row.error = refusals.wrong_epoch(row.id, header)
@@ -69,14 +74,20 @@ class Stepper:
     async def _advance(
         self, cell: str, version: str, rows: list[Row], before: list[bytes]
     ) -> list[Row]:
-        """Returns the rows whose commit found the stream changed."""
-        model = await self._catalogue.model(cell, version)
+        """Returns the rows whose streams turned out to have changed."""
+        try:
+            model = await self._catalogue.model(cell, version)
+        except Problem:
+            if await self._store.read_streams(cell, [row.id for row in rows]) == before:
+                raise
+            return rows  # the streams ended meanwhile, and their version with them
         _refuse_misfits(model, rows)
         if not _all_move(rows):
             rows, before = _left_to_compute(model, rows, before)
             if not rows:
                 return []
         cost = model.cost(max([row.length for row in rows]), len(rows))
+        self._metrics.batch(cell, len(rows))
         after = await self._offload.run(cost, compute.advance, model, rows, before)
         if not _all_move(rows):
             moving = [i for i, row in enumerate(rows) if _all_move([row])]

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 from rnnserve.catalogue import Catalogue
+from rnnserve.keys import Caller
+from rnnserve.metrics import Metrics
 from rnnserve.offload import COST_OF_VALUE, Offload
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
@@ -13,12 +15,16 @@ from rnnserve.stores.base import Store
 from rnnserve.streams import refusals
 from rnnserve.streams import rows as row_codec
 from rnnserve.streams.batcher import Batcher
+from rnnserve.streams.records import owner_field
 from rnnserve.streams.rows import Row
 from rnnserve.streams.stepper import Stepper
 from rnnserve.wire.requests import Step, StepMany
 from rnnserve.wire.tensors import values_in
 
-_VALUES_PER_PLACE = 4096  # a long chunk takes more places in the queue, which bounds its memory
+# A long chunk takes more places in the queue, which bounds both its memory and its delay.
+_VALUES_PER_PLACE = 4096
+_COST_PER_PLACE = 2**19
+_MOST_PLACES_FOR_COST = 1024  # so that a few very long chunks do not shut the others out
 
 
 class Ticket(msgspec.Struct):
@@ -33,20 +39,21 @@ class Ticket(msgspec.Struct):
 
 class Steps:
     def __init__(
-        self, store: Store, catalogue: Catalogue, offload: Offload, settings: Settings
+        self, store: Store, catalogue: Catalogue, offload: Offload, metrics: Metrics, settings: Settings
     ) -> None:
         self._catalogue, self._offload, self._limit = catalogue, offload, settings.max_queued_steps
-        self._batcher = Batcher(Stepper(store, catalogue, offload).run)
+        self._batcher = Batcher(Stepper(store, catalogue, offload, metrics).run)
+        self.by_cell = self._batcher.by_cell
         self.queued = 0
 
-    async def submit(self, cell: str, id: str, request: Step) -> Ticket:
-        values = values_in((request.x,))
-        rows = await self._offload.run(values * COST_OF_VALUE, row_codec.row_of, id, request)
+    async def submit(self, cell: str, id: str, request: Step, caller: Caller) -> Ticket:
+        values, owner = values_in((request.x,)), owner_field(caller.name)
+        rows = await self._offload.run(values * COST_OF_VALUE, row_codec.row_of, id, request, owner)
         return self._enqueue(cell, rows, values, is_many=False)
 
-    async def submit_many(self, cell: str, request: StepMany) -> Ticket:
-        values = values_in((request.x,))
-        rows = await self._offload.run(values * COST_OF_VALUE, row_codec.rows_of, request)
+    async def submit_many(self, cell: str, request: StepMany, caller: Caller) -> Ticket:
+        values, owner = values_in((request.x,)), owner_field(caller.name)
+        rows = await self._offload.run(values * COST_OF_VALUE, row_codec.rows_of, request, owner)
         return self._enqueue(cell, rows, values, is_many=True)
 
     async def reply(self, ticket: Ticket) -> dict[str, Any]:
@@ -69,12 +76,17 @@ class Steps:
         cost = form.steps * form.streams * model.output_frame.itemsize // 4 * COST_OF_VALUE
         return await self._offload.run(cost, row_codec.reply_to_many, rows, model)
 
+    def admit(self) -> None:
+        if self.queued >= self._limit:
+            raise Problem("overloaded", "too many steps are waiting (max_queued_steps)")
+
     async def drain(self) -> None:
         await self._batcher.drain()
 
     def _enqueue(self, cell: str, rows: list[Row], values: int, *, is_many: bool) -> Ticket:
-        if self.queued >= self._limit:
-            raise Problem("overloaded", "too many steps are waiting (max_queued_steps)")
+        self.admit()
         places = len(rows) + values // _VALUES_PER_PLACE
+        if (cost := self._catalogue.likely_cost(cell, rows[0].form.steps, len(rows))) > _COST_PER_PLACE:
+            places += min(cost // _COST_PER_PLACE, _MOST_PLACES_FOR_COST)
         self.queued += places
         return Ticket(cell, rows, is_many, places, self._batcher.submit(cell, rows))

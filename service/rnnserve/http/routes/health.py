@@ -1,6 +1,8 @@
-"""Probes, which need no key."""
+"""Probes, which need no key, and metrics."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rnnserve.http.exchange import Admitted
 from rnnserve.problems import Problem
@@ -20,3 +22,9 @@ async def ready(exchange: Admitted) -> dict[str, str]:
     if not exchange.service.ready:
         raise Problem("not_ready", "the stored cells are still being loaded")
     return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(exchange: Admitted) -> Response:
+    """The figures of all workers, for Prometheus."""
+    return Response(await exchange.service.report(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -36,7 +36,7 @@ async def open_stream(exchange: Admitted, name: CellName, id: StreamId) -> Respo
 async def step(exchange: Admitted, name: CellName, id: StreamId) -> Response:
     """Advance a stream by a chunk. Repeating the latest step gives the same reply."""
     steps = exchange.service.steps
-    ticket = await steps.submit(name, id, await exchange.read(Step))
+    ticket = await steps.submit(name, id, await exchange.read(Step), exchange.caller)
     return await exchange.reply(await steps.reply(ticket))
 
 
@@ -48,7 +48,7 @@ async def step(exchange: Admitted, name: CellName, id: StreamId) -> Response:
 async def step_many(exchange: Admitted, name: CellName) -> Response:
     """Advance many streams. Each succeeds or fails by itself."""
     steps = exchange.service.steps
-    ticket = await steps.submit_many(name, await exchange.read(StepMany))
+    ticket = await steps.submit_many(name, await exchange.read(StepMany), exchange.caller)
     return await exchange.reply(await steps.reply(ticket))
 
 
@@ -59,8 +59,9 @@ async def list_streams(
     after: Annotated[str, Query(pattern=f"^({NAME_PATTERN})?$")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
-    """The live streams in the order of their ids."""
-    return await exchange.reply(await exchange.service.streams.page(name, after, limit))
+    """The key's live streams in the order of their ids. An admin sees all."""
+    streams = exchange.service.streams
+    return await exchange.reply(await streams.page(name, exchange.caller, after, limit))
 
 
 @router.get("/{name}/streams/{id}", response_model=replies.StreamInfo)
@@ -68,11 +69,12 @@ async def read_stream(
     exchange: Admitted, name: CellName, id: StreamId, epoch: str | None = None
 ) -> Response:
     """The stream with its state."""
-    return await exchange.reply(await exchange.service.streams.read(name, id, epoch))
+    streams = exchange.service.streams
+    return await exchange.reply(await streams.read(name, id, exchange.caller, epoch))
 
 
 @teardown.delete("/{name}/streams/{id}", status_code=204)
 async def close_stream(
     exchange: Admitted, name: CellName, id: StreamId, epoch: str | None = None
 ) -> None:
-    await exchange.service.streams.close(name, id, epoch)
+    await exchange.service.streams.close(name, id, exchange.caller, epoch)

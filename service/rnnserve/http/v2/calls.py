@@ -10,6 +10,7 @@ from typing import Any
 
 import rnncell
 from rnnserve.http.v2.messages import Call
+from rnnserve.keys import Caller
 from rnnserve.problems import Problem
 from rnnserve.service import Service
 from rnnserve.signature import BATCH_AXES, Port, signature
@@ -21,7 +22,7 @@ _NAME = re.compile(NAME_PATTERN)
 _EPOCH_PREFIX = "v2-"  # marks the streams that a sequence began, which another may replace
 
 
-async def run(service: Service, name: str, call: Call, caller: str) -> dict[str, Any]:
+async def run(service: Service, name: str, call: Call, caller: Caller) -> dict[str, Any]:
     """The outputs, with `version` or `seq`."""
     given = call.parameters
     if unknown := call.inputs.keys() - {"x", "h0", "c0", "lengths", "attention"}:
@@ -48,16 +49,16 @@ async def _forward(service: Service, name: str, call: Call) -> dict[str, Any]:
     return await service.inference.forward(name, validate(Forward, call.inputs | options))
 
 
-async def _step(service: Service, name: str, call: Call, caller: str) -> dict[str, Any]:
+async def _step(service: Service, name: str, call: Call, caller: Caller) -> dict[str, Any]:
     given, id = call.parameters, stream_id(call.parameters.sequence_id)
     cell = await service.catalogue.outline(name)
     request = _as_step(cell, call)
     opened = await _start(service, name, id, call, caller) if given.sequence_start else None
     try:
-        reply = await service.steps.reply(await service.steps.submit(name, id, request))
+        reply = await service.steps.reply(await service.steps.submit(name, id, request, caller))
     except Problem as problem:
         if opened:
-            await _close(service, name, id, opened)
+            await _close(service, name, id, caller, opened)
         if problem.code != "stream_not_found":
             raise
         raise Problem(
@@ -68,10 +69,10 @@ async def _step(service: Service, name: str, call: Call, caller: str) -> dict[st
     reply[output] = _as_batch(cell, output, reply[output])
     if call.outputs:
         if "h_n" in call.outputs or "c_n" in call.outputs:
-            reply |= await _states(service, name, id, reply["seq"])
+            reply |= await _states(service, name, id, caller, reply["seq"])
         reply = {key: reply[key] for key in (*call.outputs, "seq") if key in reply}
     if given.sequence_end:
-        await _close(service, name, id)
+        await _close(service, name, id, caller)
     return reply
 
 
@@ -129,7 +130,7 @@ def _as_batch(cell: rnncell.Cell, name: str, row: Array) -> Array:
             return cell.layout(name, len(row), 1).pack(row[:, None])
 
 
-async def _start(service: Service, name: str, id: str, call: Call, caller: str) -> str | None:
+async def _start(service: Service, name: str, id: str, call: Call, caller: Caller) -> str | None:
     """Open the stream and return its epoch, or None if this request repeats the one that did.
 
     As in Triton, a start replaces a live sequence; but not if it has a `seq`, which makes it a
@@ -146,25 +147,26 @@ async def _start(service: Service, name: str, id: str, call: Call, caller: str) 
     except Problem as problem:
         if problem.code != "stream_exists":
             raise
-        live = str((await service.streams.read(name, id))["epoch"])
-        if not live.startswith(_EPOCH_PREFIX):
+        info = await service.streams.read(name, id, caller)
+        live = str(info["epoch"])
+        if not live.startswith(_EPOCH_PREFIX) or info["owner"] != caller.name:
             raise
         if call.parameters.seq != "any":
             return None
         await _forward(service, name, call)  # a request that would be refused replaces nothing
-        await _close(service, name, id, live)
+        await _close(service, name, id, caller, live)
         await service.streams.open(name, id, request, caller)
     return epoch
 
 
-async def _states(service: Service, name: str, id: str, seq: int) -> dict[str, Array]:
-    info: dict[str, Any] = dict(await service.streams.read(name, id))
+async def _states(service: Service, name: str, id: str, caller: Caller, seq: int) -> dict[str, Array]:
+    info: dict[str, Any] = dict(await service.streams.read(name, id, caller))
     if info["seq"] != seq:
         detail = f"step {seq} was taken, but so was another before its state could be read"
         raise Problem("seq_conflict", detail)
     return {state: info[state][:, None] for state in ("h_n", "c_n") if state in info}
 
 
-async def _close(service: Service, name: str, id: str, epoch: str | None = None) -> None:
+async def _close(service: Service, name: str, id: str, caller: Caller, epoch: str | None = None) -> None:
     with suppress(Problem):  # its ttl will end it; the step's own outcome matters more
-        await service.streams.close(name, id, epoch)
+        await service.streams.close(name, id, caller, epoch)

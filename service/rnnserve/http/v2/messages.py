@@ -15,7 +15,6 @@ from rnnserve.wire.encodings import JSON, Encoding
 from rnnserve.wire.tensors import Array
 
 VERSION = "1"  # the protocol's are numbers, and ours are hashes: this one is always the current
-JSON_LENGTH = b"inference-header-content-length"
 
 DATATYPE_OF = {
     dtype: name.replace("bfloat", "BF").replace("float", "FP").upper()

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from rnnserve.http.exchange import OCTET_STREAM, Admitted, Reply
+from rnnserve.http.exchange import JSON_LENGTH, OCTET_STREAM, Admitted, Reply
 from rnnserve.http.openapi import CellName
 from rnnserve.http.routes import health
 from rnnserve.http.v2 import calls, compression, messages
-from rnnserve.http.v2.messages import DATATYPE_OF, JSON_LENGTH, VERSION
+from rnnserve.http.v2.messages import DATATYPE_OF, VERSION
 from rnnserve.problems import Problem
 from rnnserve.signature import Port, signature
 from rnnserve.streams.lifecycle import why_cannot_stream

@@ -1,0 +1,110 @@
+"""Limits on connections, which uvicorn lacks: how many, how slow, and how long a head."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+
+from rnnserve.http.exchange import PROBLEM_JSON
+from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
+from rnnserve.http.websocket import RESTART
+from rnnserve.problems import Problem
+from rnnserve.wire.encodings import JSON
+
+SURPLUS = "surplus"  # in the state of a request on a connection past the limit
+MAX_HEAD_BYTES = 2**16
+MIN_BYTES_PER_SECOND = 512  # of a body or a reply
+
+_MOST_SURPLUS = 1024  # connections that are told why they are refused, or are probes
+
+
+class HttpConnection(CorkedProtocol):
+    """Looks at its client once in every `patience` seconds, so a request needs no timer."""
+
+    def __init__(self, max_connections: int, patience: float, **options: Any) -> None:
+        super().__init__(**options)
+        self._max_connections, self._patience = max_connections, patience
+        self._head_bytes = self._body_bytes = 0
+        self._last_look: tuple[object, int] | None = (None, 0)  # which request, and how far
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch = self.loop.call_later(self._patience, self._look)
+        if (surplus := len(self.connections) - self._max_connections) > _MOST_SURPLUS:
+            transport.abort()
+        elif surplus > 0:
+            self.app_state, self.deadline = self.app_state | {SURPLUS: True}, 0  # one request
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self) -> None:
+        self._watch.cancel()
+        self._head_bytes = 0
+        super().handle_websocket_upgrade()
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)  # until a part of a body, or a reply, shows otherwise
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._end(Problem("head_too_large", f"the headers exceed {MAX_HEAD_BYTES} bytes"))
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        self._body_bytes += len(body)
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_response_complete()
+
+    def _look(self) -> None:
+        self._watch = self.loop.call_later(self._patience, self._look)
+        unsent = self.transport.get_write_buffer_size()
+        last, progress = self._last_look, self._body_bytes - unsent
+        self._last_look = (self.scope, progress) if unsent or self._awaits_request() else None
+        if (
+            last
+            and self._last_look
+            and last[0] is self.scope
+            and 0 <= progress - last[1] < MIN_BYTES_PER_SECOND * self._patience
+        ):
+            self._end(Problem("request_timeout", "the request came too slowly (client_timeout)"))
+
+    def _awaits_request(self) -> bool:
+        if (cycle := self.cycle) and not cycle.response_complete:
+            is_held_back = self.flow.read_paused or cycle.waiting_for_100_continue
+            return cycle.more_body and not is_held_back
+        return self.timeout_keep_alive_task is None  # which ends an idle connection
+
+    def _end(self, problem: Problem) -> None:
+        transport = self.transport
+        if transport.get_write_buffer_size() or transport.is_closing():
+            transport.abort()
+            return
+        cycle = self.cycle
+        is_answered = cycle and cycle.scope is self.scope and cycle.response_started
+        if self.scope and not is_answered:
+            body, status = JSON.encode(problem.details()), HTTPStatus(problem.status)
+            head = (
+                f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: {PROBLEM_JSON}\r\n"
+                f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
+            )
+            transport.write(head.encode() + body)
+        if cycle:
+            cycle.disconnected = True  # so that its handler's reply goes nowhere
+        transport.close()
+
+
+class SocketConnection(SocketProtocol):
+    def keepalive_timeout(self) -> None:
+        super().keepalive_timeout()
+        self.transport.abort()  # a client that reads nothing would never let it close
+
+    def shutdown(self) -> None:
+        """Let the application answer what it has taken, and close. uvicorn would close at once."""
+        if not self.handshake_complete or self.close_sent:
+            super().shutdown()
+            return
+        self.close_timeout = 1
+        self.queue.put_nowait({"type": "websocket.disconnect", "code": RESTART})
