@@ -24,7 +24,9 @@ _HANDSHAKE = (
 ).encode()
 
 
-def _http(path: str, media_type: str, body: bytes, method: str = "POST", more: str = "") -> bytes:
+def http_request(
+    path: str, media_type: str, body: bytes, method: str = "POST", more: str = ""
+) -> bytes:
     head = f"{method} {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: {media_type}\r\n{more}"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
@@ -57,7 +59,7 @@ def _frame_body(data: bytes) -> bytes | None:
     return data[start:]
 
 
-def _tensor(array: np.ndarray) -> dict[str, object]:
+def tensor(array: np.ndarray) -> dict[str, object]:
     return {"shape": array.shape, "dtype": "float32", "data": array.tobytes()}
 
 
@@ -68,19 +70,20 @@ def _before_seq(**fields: object) -> bytes:
 
 def open_streams(port: int, groups: Groups) -> None:
     requests = [
-        iter([_http(f"{CELL}/streams/{id}", JSON, b"{}", "PUT") for id in ids]) for ids in groups
+        iter([http_request(f"{CELL}/streams/{id}", JSON, b"{}", "PUT") for id in ids])
+        for ids in groups
     ]
     drive(Traffic(port, requests, _http_body), float("inf"))
 
 
 def binary(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
-    start = _before_seq(x=_tensor(x[:, 0]))
+    start = _before_seq(x=tensor(x[:, 0]))
 
     def requests(ids: Sequence[str]) -> Iterator[bytes]:
         for seq in count(1):
             body = start + msgspec.msgpack.encode(seq)
             for id in ids:
-                yield _http(f"{CELL}/streams/{id}/step", MSGPACK, body)
+                yield http_request(f"{CELL}/streams/{id}/step", MSGPACK, body)
 
     return Traffic(port, list(map(requests, groups)), _http_body)
 
@@ -90,14 +93,16 @@ def text(port: int, groups: Groups) -> Traffic:
 
     def requests(id: str) -> Iterator[bytes]:
         for seq in count(1):
-            yield _http(f"{CELL}/streams/{id}/step", JSON, b'{"x": %s, "seq": %d}' % (x, seq))
+            yield http_request(
+                f"{CELL}/streams/{id}/step", JSON, b'{"x": %s, "seq": %d}' % (x, seq)
+            )
 
     return Traffic(port, [requests(id) for (id,) in groups], _http_body)
 
 
 def websocket(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     def requests(id: str) -> Iterator[bytes]:
-        start = _before_seq(id=0, stream=id, x=_tensor(x[:, 0]))
+        start = _before_seq(id=0, stream=id, x=tensor(x[:, 0]))
         return (_frame(start + msgspec.msgpack.encode(seq)) for seq in count(1))
 
     return Traffic(port, [requests(id) for (id,) in groups], _frame_body, _HANDSHAKE)
@@ -105,9 +110,11 @@ def websocket(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
 
 def many(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     def requests(ids: Sequence[str]) -> Iterator[bytes]:
-        start = _before_seq(streams=ids, x=_tensor(x))
+        start = _before_seq(streams=ids, x=tensor(x))
         for seq in count(1):
-            yield _http(f"{CELL}/step", MSGPACK, start + msgspec.msgpack.encode([seq] * len(ids)))
+            yield http_request(
+                f"{CELL}/step", MSGPACK, start + msgspec.msgpack.encode([seq] * len(ids))
+            )
 
     return Traffic(port, list(map(requests, groups)), _many_body)
 
@@ -124,27 +131,29 @@ def sequences(port: int, groups: Groups) -> Traffic:
             parameters = {"sequence_id": id, **flags, "seq": seq}
             text = msgspec.json.encode({"inputs": inputs, "parameters": parameters})
             length = f"Inference-Header-Content-Length: {len(text)}\r\n"
-            yield _http("/v2/models/lstm/infer", OCTET_STREAM, text + data, more=length)
+            yield http_request("/v2/models/lstm/infer", OCTET_STREAM, text + data, more=length)
 
     return Traffic(port, [requests(id) for (id,) in groups], _http_body)
 
 
 def baseline_binary(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     body, media_type = x[:, 0].tobytes(), OCTET_STREAM
-    requests = [repeat(_http(f"/binary/{id}", media_type, body)) for (id,) in groups]
+    requests = [repeat(http_request(f"/binary/{id}", media_type, body)) for (id,) in groups]
     return Traffic(port, requests, _http_body)
 
 
 def baseline_text(port: int, groups: Groups, route: str = "json") -> Traffic:
     body = json.dumps({"x": X[:, 0].tolist()}).encode()
     return Traffic(
-        port, [repeat(_http(f"/{route}/{id}", JSON, body)) for (id,) in groups], _http_body
+        port, [repeat(http_request(f"/{route}/{id}", JSON, body)) for (id,) in groups], _http_body
     )
 
 
 def baseline_many(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     bodies = (msgspec.msgpack.encode([ids, x.tobytes()]) for ids in groups)
-    return Traffic(port, [repeat(_http("/many", MSGPACK, body)) for body in bodies], _http_body)
+    return Traffic(
+        port, [repeat(http_request("/many", MSGPACK, body)) for body in bodies], _http_body
+    )
 
 
 def output_in(body: bytes, size: int) -> np.ndarray:

@@ -58,7 +58,7 @@ class Metrics:
             if labels[0] == "request":
                 totals["latency", *labels[1:-1]] += numbers
         registry = CollectorRegistry()
-        registry.register(_Snapshot(totals, streams))  # type: ignore[arg-type]
+        registry.register(_Snapshot(totals, streams))
         return generate_latest(registry)
 
     def close(self) -> None:

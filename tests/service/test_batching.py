@@ -97,7 +97,7 @@ async def test_a_step_sent_twice_at_once_advances_once(service):
 
 
 async def test_a_caller_who_leaves_or_errs_touches_no_other_stream(service, cell):
-    leaving = asyncio.create_task(step(service, "s0", 0, 1, seq=1), ANYONE)
+    leaving = asyncio.create_task(step(service, "s0", 0, 1, seq=1))
     narrow = await service.steps.submit("a", "s1", Step(x=X[:1, 0, :2], seq=1), ANYONE)
     staying = asyncio.create_task(step(service, "s2", 0, 3))
     await asyncio.sleep(0)

@@ -69,7 +69,9 @@ class StepSocket:
         try:
             id, request = await self._offload.parse(_parse, encoding, body)
             if type(request) is SocketStep:
-                return id, await self._steps.submit(self._cell, request.stream, request, self._caller)
+                return id, await self._steps.submit(
+                    self._cell, request.stream, request, self._caller
+                )
             if type(request) is StepMany:
                 return id, await self._steps.submit_many(self._cell, request, self._caller)
             assert isinstance(request, Problem)

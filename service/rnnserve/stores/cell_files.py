@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from rnncell import Descriptor
 from rnncell.saved import write
 from rnnserve.problems import Problem
 from rnnserve.stores.base import CellRecord
@@ -42,13 +41,17 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
+def _checksum(record: CellRecord) -> int:
+    return zlib.crc32(json.dumps(record).encode())
+
+
 @lru_cache(maxsize=1024)
 def _parse(data: bytes) -> CellRecord:
     fields = json.loads(data)
     if (format := fields.pop("format")) != FORMAT:
         raise ValueError(f"it is in format {format}, and this release reads format {FORMAT}")
-    record = CellRecord(**fields)
-    Descriptor.model_validate_json(record.descriptor)
+    if fields.pop("checksum") != _checksum(record := CellRecord(**fields)):
+        raise ValueError("its checksum does not match its contents")
     return record
 
 
@@ -112,7 +115,7 @@ class CellFiles:
         sync_folder(self.root)
         if saved is not None and record.version is not None:
             write(self.weights_path(record.name, record.version), saved)
-        fields = {"format": FORMAT, **record._asdict()}
+        fields = {"format": FORMAT, **record._asdict(), "checksum": _checksum(record)}
         write(self._record_path(record.name), json.dumps(fields).encode())
 
     def discard_version(self, name: str, version: str) -> None:

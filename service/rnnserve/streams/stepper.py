@@ -17,7 +17,9 @@ Group = tuple[list[Row], list[bytes]]  # rows on one version, and the records th
 
 
 class Stepper:
-    def __init__(self, store: Store, catalogue: Catalogue, offload: Offload, metrics: Metrics) -> None:
+    def __init__(
+        self, store: Store, catalogue: Catalogue, offload: Offload, metrics: Metrics
+    ) -> None:
         self._store, self._catalogue = store, catalogue
         self._offload, self._metrics = offload, metrics
 

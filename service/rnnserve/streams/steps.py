@@ -39,7 +39,12 @@ class Ticket(msgspec.Struct):
 
 class Steps:
     def __init__(
-        self, store: Store, catalogue: Catalogue, offload: Offload, metrics: Metrics, settings: Settings
+        self,
+        store: Store,
+        catalogue: Catalogue,
+        offload: Offload,
+        metrics: Metrics,
+        settings: Settings,
     ) -> None:
         self._catalogue, self._offload, self._limit = catalogue, offload, settings.max_queued_steps
         self._batcher = Batcher(Stepper(store, catalogue, offload, metrics).run)
@@ -86,7 +91,9 @@ class Steps:
     def _enqueue(self, cell: str, rows: list[Row], values: int, *, is_many: bool) -> Ticket:
         self.admit()
         places = len(rows) + values // _VALUES_PER_PLACE
-        if (cost := self._catalogue.likely_cost(cell, rows[0].form.steps, len(rows))) > _COST_PER_PLACE:
+        if (
+            cost := self._catalogue.likely_cost(cell, rows[0].form.steps, len(rows))
+        ) > _COST_PER_PLACE:
             places += min(cost // _COST_PER_PLACE, _MOST_PLACES_FOR_COST)
         self.queued += places
         return Ticket(cell, rows, is_many, places, self._batcher.submit(cell, rows))

@@ -159,7 +159,9 @@ async def _start(service: Service, name: str, id: str, call: Call, caller: Calle
     return epoch
 
 
-async def _states(service: Service, name: str, id: str, caller: Caller, seq: int) -> dict[str, Array]:
+async def _states(
+    service: Service, name: str, id: str, caller: Caller, seq: int
+) -> dict[str, Array]:
     info: dict[str, Any] = dict(await service.streams.read(name, id, caller))
     if info["seq"] != seq:
         detail = f"step {seq} was taken, but so was another before its state could be read"
@@ -167,6 +169,8 @@ async def _states(service: Service, name: str, id: str, caller: Caller, seq: int
     return {state: info[state][:, None] for state in ("h_n", "c_n") if state in info}
 
 
-async def _close(service: Service, name: str, id: str, caller: Caller, epoch: str | None = None) -> None:
+async def _close(
+    service: Service, name: str, id: str, caller: Caller, epoch: str | None = None
+) -> None:
     with suppress(Problem):  # its ttl will end it; the step's own outcome matters more
         await service.streams.close(name, id, caller, epoch)
