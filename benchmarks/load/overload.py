@@ -54,7 +54,9 @@ def _cases() -> dict[str, Requests]:
 class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self._parser = transport, httptools.HttpResponseParser(self)
-        self.data_received = self._parser.feed_data
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
 
     def on_message_complete(self) -> None:
         self._status.set_result(self._parser.get_status_code())
@@ -86,7 +88,7 @@ class Crowd:
             connection, request = await _connect(self._port), self._requests(number)
         else:
             raise RuntimeError("the server neither answers nor refuses")
-        status = await asyncio.wait_for(connection.ask(request), 60)
+        status = await asyncio.wait_for(connection.ask(request), 10)
         self.answers.append((now := time.perf_counter(), status, now - start))
         self._idle.append((connection, request))
 

@@ -134,8 +134,8 @@ def test_eight_bit_codes_are_sent_and_asked_for(api, dtype, shift):
         ({"x": packed(X) | {"data": b"1234"}}, "invalid_request", "takes 360 bytes"),
         ({"x": None}, "invalid_request", "x: expected nested lists"),
         ({"h_0": X}, "invalid_request", "h_0"),
-        ({"x": np.empty((0, 2**30, 5), np.float32)}, "limit_exceeded", "max_work"),
-        ({"x": np.empty((0, 2**25, 5), np.float32)}, "limit_exceeded", "max_request_bytes"),
+        ({"x": np.empty((0, 2**30, 5), np.float32)}, "limit_exceeded", "max_batch"),
+        ({"x": np.empty((2**25, 0, 5), np.float32)}, "limit_exceeded", "max_steps"),
     ],
 )
 def test_bad_input_is_refused_by_name(api, change, code, cause):
