@@ -29,9 +29,9 @@ def forward(descriptor, weights, x, h0=None, c0=None, lengths=None, attention=No
     if attention is not None:
         attention = _masked(np.asarray(attention, np.float64).reshape(steps, batch, 1), valid)
     if descriptor.input_layers and descriptor.input_layers[0].type == "embedding":
-        x = _apply(descriptor.input_layers, weights, x)
+        x, _ = _apply(descriptor.input_layers, weights, x)
     else:
-        x = _apply(descriptor.input_layers, weights, x.astype(np.float64))
+        x, _ = _apply(descriptor.input_layers, weights, x.astype(np.float64))
     y, h_n, c_n, gates = _stack(descriptor, weights, x, h0, c0, valid, attention)
     return Output(y, h_n, c_n, _head(descriptor, weights, y, h_n, valid), gates)
 
@@ -160,7 +160,8 @@ def _stack(d, weights, x, h0, c0, valid, attention):
 def _head(d, weights, y, h_n, valid):
     layers = d.output_layers
     at = next((index for index, layer in enumerate(layers) if layer.type in POOLS), len(layers))
-    frames = _masked(_apply(layers[:at], weights, y), valid)
+    frames, channels = _apply(layers[:at], weights, y)
+    frames = _masked(frames, valid)
     if at == len(layers):
         return frames
     lengths = valid.sum(0)
@@ -171,15 +172,15 @@ def _head(d, weights, y, h_n, valid):
             pooled = frames.sum(0) / np.maximum(lengths, 1)[:, None]
         case "final_states":
             pooled = _join(d, list(h_n[-_directions(d) :]))
-    return _apply(layers[at + 1 :], weights, pooled)
+    return _apply(layers[at + 1 :], weights, pooled, channels)[0]
 
 
-def _apply(layers, weights, v):
+def _apply(layers, weights, v, channels=None):
     """Frames are flat on the last axis, with `channels` giving their structure."""
-    channels = v.shape[-1]
+    channels = channels or v.shape[-1]
     for layer in layers:
         v, channels = _layer(layer, weights, v, channels)
-    return v
+    return v, channels
 
 
 def _layer(layer, weights, v, channels):

@@ -15,7 +15,6 @@ from rnncell.planning.memory import SLOTS, Bytes, Region, aligned
 from rnncell.planning.needs import Needs
 from rnncell.planning.planner import BACKWARD_KINDS, Kind
 from rnncell.planning.program import Program
-from rnncell.shapes import check_sizes
 from rnncell.tensors import weight_shapes
 
 _BUFFERS = ("scratch", "workspace")
@@ -41,7 +40,6 @@ class Binding:
     def __init__(self, needs: Needs, current_weights: Callable[[], Packed], train: bool) -> None:
         network = needs.planner.network
         self._descriptor = descriptor = network.descriptor
-        check_sizes(descriptor, needs.steps, needs.batch)
         self._needs, self._current_weights = needs, current_weights
         self._train = train and needs.can_train
         self._steps = needs.steps
@@ -50,8 +48,9 @@ class Binding:
         self._bound: dict[str, NDArray[Any]] = {}
         self._own: dict[str, Bytes] = {}
         self._ready: dict[str, _Ready] = {}
-        # The weights, steps and lengths of the forward that the workspace holds.
-        self._taped: Packed | None = None
+        self._layouts: dict[str, Layout] = {}
+        # The forward that the workspace holds, with its steps and lengths.
+        self._taped: _Ready | None = None
         self._taped_steps = 0
         self._lengths: NDArray[np.int64] | None = None  # a copy, as they shape the workspace
 
@@ -75,7 +74,9 @@ class Binding:
         self._steps = int(steps)
 
     def layout(self, name: str) -> Layout:
-        return layout(self._descriptor, name, self.max_steps, self.batch)
+        if name not in self._layouts:
+            self._layouts[name] = layout(self._descriptor, name, self.max_steps, self.batch)
+        return self._layouts[name]
 
     def scratch_size(self, kind: Kind = "forward") -> int:
         return self._needs.scratch_size(kind)
@@ -160,7 +161,7 @@ class Binding:
                 self._lengths[:] = self._bound["lengths"]
         run(program, arrays, self._steps, needs.steps, needs.batch)
         if forward:
-            self._taped, self._taped_steps = packed, self._steps
+            self._taped, self._taped_steps = ready, self._steps
         else:
             for parts, target, form in gradients:
                 store_gradient(parts, target, form, accumulate)
@@ -172,7 +173,7 @@ class Binding:
             raise StateError(f"{kind} needs a binding made with train=True")
         if self._taped is None or self._taped_steps != self._steps:
             raise StateError(f"{kind} needs a forward first, with the same steps and workspace")
-        return self._taped
+        return self._taped.packed
 
     def _roles(self, kind: str) -> tuple[list[str], list[str]]:
         """The bound tensors that a pass reads, and those that it writes."""
@@ -192,6 +193,12 @@ class Binding:
             if self._bound.keys().isdisjoint(choice):
                 raise StateError(f"{kind} needs {' or '.join(choice[:4])} to be bound")
         return [n for n in reads if n in self._bound], [n for n in writes if n in self._bound]
+
+    def _check_same_inputs(self, kind: str, named: dict[str, NDArray[Any]]) -> None:
+        assert self._taped
+        for name in named.keys() & {"x", "attention"}:
+            if named[name].ctypes.data != self._taped.arrays[SLOTS.index(name)].ctypes.data:
+                raise StateError(f"{kind} needs the {name} of its forward, but another is bound")
 
     def _buffer(self, name: str, size: int) -> Bytes:
         if name in self._bound:
@@ -222,13 +229,14 @@ class Binding:
         if self._lengths is not None:
             named["lengths"] = self._lengths
         if kind != "forward":
+            self._check_same_inputs(kind, named)
             named["transposed"] = packed.transposed
         gradients = []
-        for weight, parts in program.gradient_parts(named["scratch"]).items():
+        for weight, parts in program.gradient_parts(named["scratch"], self.batch).items():
             if (name := f"d{weight}") in writes:
                 form = self.layout(name)
                 blocked = form if form.format == "packed" else None
-                gradients.append((parts if self.batch else [], named[name], blocked))
+                gradients.append((parts, named[name], blocked))
         return _Ready(packed, program, in_slots(program, named), gradients)
 
 

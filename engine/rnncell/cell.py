@@ -11,14 +11,15 @@ from rnncell import threads as cpus
 from rnncell.binding import Binding
 from rnncell.descriptor import Descriptor
 from rnncell.devices import Backend, Feature, backend_type
-from rnncell.errors import BlockingWarning, StateError, TensorError
+from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
 from rnncell.exchange import Floats, OutputDType, narrow
 from rnncell.execution import Packed
 from rnncell.layout import Layout, blocking_warnings, layout, layouts
 from rnncell.planning.memory import Region
 from rnncell.planning.needs import Needs
-from rnncell.planning.planner import Kind
+from rnncell.planning.planner import Kind, check_kind
 from rnncell.results import Gradients, Result
+from rnncell.shapes import call_sizes
 from rnncell.tensors import tensor_table
 from rnncell.weights import Naming, Weights
 
@@ -41,8 +42,6 @@ class Cell:
     def __init__(
         self, descriptor: Descriptor, threads: int | None = None, device: str = "cpu"
     ) -> None:
-        if not isinstance(descriptor, Descriptor):
-            raise TensorError(f"expected a Descriptor, got {type(descriptor).__name__}")
         self._backend_type = backend_type(descriptor, device)
         tensor_table(descriptor)  # refuses layers whose tensors' names clash
         self._descriptor = descriptor
@@ -119,7 +118,9 @@ class Cell:
         `train` keeps what `backward` needs, and `gates` returns every step's activations.
         """
         packed, threads = self._packed or self._current(), self._threads or cpus.default
-        result = self._passes.forward(packed, threads, x, h0, c0, lengths, attention, train, gates)
+        result = self._passes.forward(
+            packed, threads, x, h0, c0, lengths, attention, bool(train), bool(gates)
+        )
         if output_dtype is not None:
             y = narrow(result.y, output_dtype)
             result.y, result.out = (
@@ -161,8 +162,7 @@ class Cell:
         tape = result.tape if isinstance(result, Result) else None
         if tape is None or tape.passes.descriptor != self._descriptor:
             raise StateError("backward needs the result of this cell's forward(..., train=True)")
-        if kind not in _BACKWARD_KINDS:
-            raise TensorError(f"kind must be one of {', '.join(_BACKWARD_KINDS)}, got {kind!r}")
+        check_kind(kind, _BACKWARD_KINDS)
         if dy is not None and dout is not None:
             raise TensorError("pass the output's gradient once, as dy or as dout")
         if accumulate is not None and not (
@@ -187,7 +187,7 @@ class Cell:
         return Binding(self._needs(max_steps, batch), self._current, train)
 
     def _needs(self, steps: int | None, batch: int | None) -> Needs:
-        steps, batch = layout(self._descriptor, "y", steps, batch).plain_shape[:2]
+        steps, batch = call_sizes(self._descriptor, steps, batch)
         return self._passes.needs(steps, batch, self.threads)
 
     def layout(self, name: str, steps: int | None = None, batch: int | None = None) -> Layout:
@@ -227,7 +227,10 @@ class Cell:
         return saved.dump(self._descriptor, packed.weights if (packed := self._packed) else None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        saved.write(path, self.to_bytes())
+        try:
+            saved.write(path, self.to_bytes())
+        except OSError as error:
+            raise ModelFileError(f"cannot write {path}: {error.strerror}") from error
 
     def __reduce__(self) -> tuple[object, ...]:
         return self.from_bytes, (self.to_bytes(), self._threads, self.device)

@@ -1,11 +1,10 @@
 """What a cell computes, apart from its weights and from where it runs."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from rnncell.errors import DescriptorError
 from rnncell.fields import MAX_WIDTH, Count, DType, Frozen, Real, Width
 from rnncell.layers import (
     DEFAULT_ALPHA,
@@ -100,21 +99,6 @@ class Descriptor(Frozen):
     )
     input_layers: Layers = ()
     output_layers: Layers = ()
-
-    if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
-
-        def __init__(self, /, **fields: Any) -> None:
-            try:
-                super().__init__(**fields)
-            except ValidationError as error:
-                raise DescriptorError.summarizing(error) from None
-
-        # Otherwise pydantic would call it while validating a message, and lose the locations.
-        __init__.__pydantic_base_init__ = True
-
-    def replace(self, **changes: Any) -> "Descriptor":
-        """A checked copy with some fields changed."""
-        return Descriptor(**(dict(self) | changes))
 
     @property
     def gates(self) -> tuple[str, ...]:

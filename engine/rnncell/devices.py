@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from rnncell.descriptor import Descriptor
-from rnncell.errors import UnsupportedError
+from rnncell.errors import TensorError, UnsupportedError
 from rnncell.passes import Passes
 from rnncell.planning.needs import Needs
 from rnncell.results import Result
@@ -47,6 +47,8 @@ class Backend(Protocol):
 
 def backend_type(descriptor: Descriptor, device: str) -> Callable[[Descriptor], Backend]:
     """Refuses a device that is absent, or that cannot run such a cell."""
+    if not isinstance(descriptor, Descriptor):
+        raise TensorError(f"expected a Descriptor, got {type(descriptor).__name__}")
     if device == "cpu":
         return Passes
     if device == "cuda":

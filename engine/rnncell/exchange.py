@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rnncell.errors import TensorError
+from rnncell.fields import plain_value
 
 Floats = NDArray[np.float32]
 
@@ -31,6 +32,7 @@ class Quantization:
     shift: float = 0.0
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", plain_value(self.dtype))
         if self.dtype not in ("uint8", "int8"):
             raise TensorError(f"quantized values must be uint8 or int8, got {self.dtype}")
         if not _is_between(self.scale, _SMALLEST, _LARGEST):

@@ -1,8 +1,12 @@
 """Field types that the descriptor and its layers share."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from rnncell.errors import DescriptorError
 
 MAX_WIDTH = 65_536
 
@@ -13,5 +17,43 @@ Real = Annotated[float, Field(strict=True, ge=-1e30, le=1e30)]  # finite in floa
 TensorName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
+def plain_value(value: object) -> object:
+    """A numpy scalar as Python's own, and a numpy type as its name."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
+    return value
+
+
 class Frozen(BaseModel):
+    """Checked whichever way it is made, since kernels trust its sizes."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
+
+        def __init__(self, /, **fields: Any) -> None:
+            try:
+                super().__init__(**fields)
+            except ValidationError as error:
+                raise DescriptorError.summarizing(error) from None
+
+        # Otherwise pydantic would call it while validating a message, and lose the locations.
+        __init__.__pydantic_base_init__ = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_numpy(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: plain_value(value) for name, value in fields.items()}
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return type(self)(
+            **({name: getattr(self, name) for name in self.model_fields_set} | changes)
+        )
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        return self.replace(**(update or {}))

@@ -14,7 +14,7 @@ from rnncell.importers.choice import choose
 from rnncell.importers.formats import open_source
 from rnncell.importers.request import DescriptorLike, read_request
 from rnncell.importers.source import Arrays, Draft
-from rnncell.weights import Weights
+from rnncell.weights import Weights, relaid
 
 
 def load(
@@ -51,7 +51,8 @@ def read(
     request = read_request(descriptor)
     with _reading(path):
         chosen, arrays, _ = choose(open_source(Path(path)), prefix, request)
-    return chosen if dtype is None else chosen.replace(dtype=dtype), arrays
+    typed = chosen if dtype is None else chosen.replace(dtype=dtype)
+    return typed, relaid(arrays, chosen, typed)
 
 
 class TensorInfo(NamedTuple):

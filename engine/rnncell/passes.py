@@ -177,8 +177,8 @@ class Passes:
         if wants_weights:
             if totals is None:
                 totals = {n: np.empty(shape, _FLOAT32) for n, shape in self._weight_shapes.items()}
-            for name, parts in program.gradient_parts(scratch).items():
-                store_gradient(parts if call.batch else [], totals[name], None, adds)
+            for name, parts in program.gradient_parts(scratch, call.batch).items():
+                store_gradient(parts, totals[name], None, adds)
         return_scratch(scratch)
         dx, dh0, dc0, dattention = map(data.get, ("dx", "dh0", "dc0", "dattention"))
         return Gradients(dx, dh0, dc0, dattention, totals, packed.weights)

@@ -38,7 +38,7 @@ class Shapes:
         if len(x_shape) == len(form.axes):
             steps = named["T"]
             batch = named["N"] if "N" in named else named["Nb"] * named["bn"]
-            check_sizes(self.descriptor, steps, batch)
+            _check_sizes(self.descriptor, steps, batch)
             expected: object = self.of("x", steps, batch)
             if x_shape == expected:
                 return steps, batch
@@ -50,7 +50,19 @@ class Shapes:
         raise TensorError(f"x must have shape {expected}, with axes ({axes}), got {x_shape}")
 
 
-def check_sizes(descriptor: Descriptor, steps: int, batch: int) -> None:
+def call_sizes(descriptor: Descriptor, steps: int | None, batch: int | None) -> tuple[int, int]:
+    """The sizes that a query or a binding names, or else the descriptor's limits."""
+    if (steps is None and not descriptor.max_steps) or (batch is None and not descriptor.max_batch):
+        raise TensorError(
+            "pass the batch and the steps (a binding's max_steps), or give the descriptor "
+            "max_batch and max_steps"
+        )
+    steps, batch = layout(descriptor, "y", steps, batch).plain_shape[:2]
+    _check_sizes(descriptor, steps, batch)
+    return steps, batch
+
+
+def _check_sizes(descriptor: Descriptor, steps: int, batch: int) -> None:
     limits = {"steps": (steps, descriptor.max_steps), "batch": (batch, descriptor.max_batch)}
     for name, (size, limit) in limits.items():
         if size > (limit or _MAX_SIZE):

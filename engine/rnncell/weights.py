@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rnncell.descriptor import Descriptor
 from rnncell.errors import TensorError
@@ -118,6 +119,17 @@ class Weights:
         check_matches_torch(self.descriptor.replace(forget_bias=0.0))  # it goes into the bias
         arrays = to_torch(self._torch or TorchNames(self.descriptor), plain)
         return arrays | {name: plain[name].copy() for name in self._layer_shapes}
+
+
+def relaid(
+    arrays: Mapping[str, NDArray[Any]], old: Descriptor, new: Descriptor
+) -> dict[str, NDArray[Any]]:
+    """Weights in one descriptor's layouts, in those of another that differs only in them."""
+    moved = dict(arrays)
+    for name in arrays.keys() & weight_shapes(old).keys():
+        if (source := layout(old, name)) != (target := layout(new, name)):
+            moved[name] = target.pack(source.unpack(arrays[name]))
+    return moved
 
 
 class _Computed(Mapping[str, Floats]):

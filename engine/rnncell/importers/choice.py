@@ -10,6 +10,9 @@ from rnncell.importers import recurrent
 from rnncell.importers.request import LAYER_LISTS, SERVING_FIELDS, Request
 from rnncell.importers.source import Arrays, Draft, Fields, Source, listed
 from rnncell.tensors import layer_shapes, weight_shapes
+from rnncell.weights import relaid
+
+_LAYOUT_FIELDS = ("weight_format", "block_c", "block_k", "dtype")
 
 # The axes of each layer's `weight`, by the fields that hold their sizes.
 _WEIGHT_AXES = {
@@ -45,6 +48,11 @@ def choose(source: Source, prefix: str | None, request: Request) -> Choice:
     if draft.lacks_biases:
         shapes = weight_shapes(descriptor)
         arrays = {name: np.zeros(shapes[name]) for name in shapes if name[:3] == "b_x"} | arrays
+    if draft.recorded:
+        stored = {
+            f: draft.fields.get(f, Descriptor.model_fields[f].default) for f in _LAYOUT_FIELDS
+        }
+        arrays = relaid(arrays, descriptor.replace(**stored), descriptor)
 
     taken = draft.sources | layer_arrays.keys()
     unused = tuple(name for name in source.tensors if name not in taken) if draft.sources else ()

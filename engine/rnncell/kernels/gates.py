@@ -100,7 +100,8 @@ def rnn(cell: _Cell, at: Block) -> None:
 
 @_phase("h dy dz")
 def rnn_backward(cell: _Cell, at: Block) -> None:
-    at["dz"] = equations.rnn_backward(cell.candidate.slope, at["h"], at["dy"] + at.carried["sums"])
+    dh = at["dy"] + at.carried["sums"]
+    at.set_real_planes("dz", equations.rnn_backward(cell.candidate.slope, at["h"], dh))
 
 
 @_phase("z unprojected c peephole gates")
@@ -127,7 +128,7 @@ def lstm_backward(cell: _Cell, at: Block) -> None:
         dh,
         at.carried["carry"],
     )
-    at.set_planes("dz", di, dg, df, do)
+    at.set_real_planes("dz", di, dg, df, do)
     if cell.form.peephole:
         at.offer_planes("dpeephole", di * c_before, df * c_before, do * at["c"])
 
@@ -139,7 +140,7 @@ def projection(cell: _Cell, at: Block) -> None:
 
 @_phase("dy dh")
 def projection_backward(cell: _Cell, at: Block) -> None:
-    at["dh"] = at["dy"] + at.carried["sums"]
+    at.set_real_planes("dh", at["dy"] + at.carried["sums"])
 
 
 @_phase("z h gates")
@@ -168,8 +169,8 @@ def linear_gru_backward(cell: _Cell, at: Block) -> None:
     r, u, n, recurrent_n = at.planes("gates", 4)
     du, dn = _gru_update_backward(cell, at, u, n)
     dr, drecurrent_n = equations.gru_gates_backward(cell.gate.slope, r, recurrent_n, dn)
-    at.set_planes("dz", dr, du, dn)
-    at.set_planes("dsums", dr, du, drecurrent_n)
+    at.set_real_planes("dz", dr, du, dn)
+    at.set_real_planes("dsums", dr, du, drecurrent_n)
 
 
 @_phase("z h gates")
@@ -190,12 +191,13 @@ def gru_update(cell: _Cell, at: Block) -> None:
 @_phase("h gates dy carry dz dattention")
 def gru_update_backward(cell: _Cell, at: Block) -> None:
     _, u, n = at.planes("gates", 3)
-    at.set_planes("dz", None, *_gru_update_backward(cell, at, u, n))
+    at.set_real_planes("dz", None, *_gru_update_backward(cell, at, u, n))
 
 
 @_phase("h gates carry dz")
 def gru_reset_backward(cell: _Cell, at: Block) -> None:
-    at["dz"], dh = equations.gru_gates_backward(
+    dr, dh = equations.gru_gates_backward(
         cell.gate.slope, at["gates"], at.before["h"], at.carried["sums"]
     )
+    at.set_real_planes("dz", dr)
     at.carried["carry"] = at.carried["carry"] + dh

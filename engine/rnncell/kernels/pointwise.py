@@ -83,6 +83,10 @@ class Block:
             if value is not None:
                 self._plane(name, plane).store(value)
 
+    def set_real_planes(self, name: str, *values: Vec | None) -> None:
+        """With zeros for the padding, in an operand whose whole width a product sums over."""
+        self.set_planes(name, *(value and self.real.select(value, 0) for value in values))
+
     def offer_planes(self, name: str, *values: Vec | None) -> None:
         """Store them if the operand is there."""
         with self.row.emit.when(self.row.present(name)):

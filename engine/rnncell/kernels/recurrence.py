@@ -2,13 +2,13 @@
 
 from rnncell.kernels.cpu import PANEL, VECTOR_BYTES
 from rnncell.kernels.intrinsics import call, struct_at
-from rnncell.kernels.jit import Kernel
+from rnncell.kernels.jit import Kernel, inlined
 from rnncell.kernels.state import Chain, Rows, portion, row_address, shares_of
 from rnncell.kernels.structs import Struct
 from rnncell.kernels.team import share
 
-# The step whose rows a phase multiplies, counted from its own; or all of the run's at once.
-EARLIER, SAME, LATER, WHOLE_RUN = -1, 0, 1, 2
+# The step whose rows a phase multiplies, counted from its own.
+EARLIER, SAME, LATER = -1, 0, 1
 
 EVERY_STEP = -2
 _GROUP_VECTORS = 256  # sums that are still in L1 when the pointwise kernel comes for them
@@ -52,74 +52,83 @@ class Recurrence(Struct):
     phases: list[int]  # ends with 0
 
 
+@inlined
+def _blocks(phase: Phase, part: int, parts: int) -> tuple[int, int]:
+    shift = phase.bundle_shift
+    first, last = portion(((phase.blocks - 1) >> shift) + 1, part, parts)
+    return first << shift, min(last << shift, phase.blocks)
+
+
+@inlined
+def _operand(phase: Phase, source: int, stride: int, rows: int, part: int) -> tuple[int, int]:
+    """These rows in the product's number type, with their stride."""
+    if not phase.convert:
+        return source, stride
+    converted = phase.converted
+    target = converted.address + part * converted.advance
+    call(phase.convert, source, stride, target, converted.stride, rows, phase.depth)
+    return target, converted.stride
+
+
+@inlined
+def _multiply(
+    phase: Phase, a: tuple[int, int], rows: int, first: int, last: int, out: int, turned: int
+) -> None:
+    vector, vectors = first * phase.gates, (last - first) * phase.gates
+    panels, column = phase.weights + vector // PANEL * phase.panel_bytes, vector * VECTOR_BYTES
+    call(
+        phase.product, a[0], a[1], 4, rows, panels, phase.lines, vectors,
+        phase.start + column, 0, out + column, phase.out.stride, turned,
+    )  # fmt: skip
+
+
 @Kernel
-def run_phase(phase: Phase, steps: int, part: int, parts: int) -> None:
-    """`steps` is one step, or EVERY_STEP. A small step takes less time than reading the fields."""
+def run_product(phase: Phase, _: int, part: int, parts: int) -> None:
+    """A phase over all the rows of a run, without a pointwise kernel."""
+    chain = phase.chain
+    row, end, first, last = 0, chain.rows * phase.fan, 0, phase.blocks
+    if phase.by_rows:
+        row, end = portion(end, part, parts)
+    else:
+        first, last = _blocks(phase, part, parts)
+    if first < last:
+        source = row_address(phase.source, chain, row)
+        a = _operand(phase, source, phase.source.stride, end - row, part)
+        _multiply(phase, a, end - row, first, last, row_address(phase.out, chain, row), 0)
+
+
+@Kernel
+def run_steps(phase: Phase, step: int, part: int, parts: int) -> None:
+    """One step of a phase, or EVERY_STEP: a small one takes less time than a call does."""
     chain, timing, gates = phase.chain, phase.timing, phase.gates
-    first, last, least_shift = 0, phase.blocks, phase.bundle_shift
-    if parts > 1 and not phase.by_rows:
-        first, last = portion(((last - 1) >> least_shift) + 1, part, parts)
-        first, last = first << least_shift, min(last << least_shift, phase.blocks)
-        if first >= last:
-            return
-    source, source_stride = row_address(phase.source, chain, 0), phase.source.stride
-    out, out_stride = row_address(phase.out, chain, 0), phase.out.stride
-    converted = phase.converted.address + part * phase.converted.advance
-    product, convert, pointwise = phase.product, phase.convert, phase.pointwise
+    first, last = _blocks(phase, part, parts)
+    source, stride = row_address(phase.source, chain, 0), phase.source.stride
     starts, first_step, first_row = chain.starts, chain.first_step, chain.first_row
-
-    step, stop, direction = steps, steps + 1, 1
-    if steps == EVERY_STEP:
+    stop, direction = step + 1, 1
+    if step == EVERY_STEP:
         step, stop, direction = (chain.steps - 1, -2, -1) if chain.backward else (0, chain.steps, 1)
-    while step != stop:
-        if timing == WHOLE_RUN:
-            row, rows = 0, chain.rows * phase.fan
-            if phase.by_rows:
-                row, end = portion(rows, part, parts)
-                rows = end - row
-            source_row = out_row = before = row
-            product_rows, turned = rows, 0
-        else:
-            row, before = starts[step + 1], starts[max(step, 0)]
-            rows = product_rows = starts[step + 2] - row
-            source_row, out_row = starts[step + 1 + timing], 0
-            if timing == LATER:
-                rows, product_rows = rows if step >= 0 else 0, starts[step + 3] - source_row
-            # Turn round at each step, to begin with the weights that are still in the cache.
-            turned = (first_step + step) & 1
 
-        a, a_stride = source + source_row * source_stride, source_stride
-        if convert:
-            call(convert, a, a_stride, converted, phase.converted.stride, product_rows, phase.depth)
-            a, a_stride = converted, phase.converted.stride
+    while step != stop and first < last:
+        row, before = starts[step + 1], starts[max(step, 0)]
+        source_row = starts[step + 1 + timing]
+        rows = starts[step + 2] - row if step >= 0 else 0
+        source_rows = starts[step + 3] - source_row if timing == LATER else rows
+        a = _operand(phase, source + source_row * stride, stride, source_rows, part)
 
-        block, size, left = first, last - first, 1
-        if pointwise and rows * gates * size > _GROUP_VECTORS:
-            shift = least_shift
+        # Turn round at each step, to begin with the weights that are still in the cache.
+        turned = (first_step + step) & 1
+        block, size, groups = first, last - first, 1
+        if rows * gates * size > _GROUP_VECTORS:
+            shift = phase.bundle_shift
             while (rows * gates) << (shift + 1) <= _GROUP_VECTORS:
                 shift += 1
-            size, left = 1 << shift, ((size - 1) >> shift) + 1
-            block += (left - 1) * size * turned
-        while left:
-            end, vector = min(block + size, last), block * gates
-            call(
-                product,
-                a,
-                a_stride,
-                4,
-                product_rows,
-                phase.weights + vector // PANEL * phase.panel_bytes,
-                phase.lines,
-                (end - block) * gates,
-                phase.start + vector * VECTOR_BYTES,
-                0,
-                out + out_row * out_stride + vector * VECTOR_BYTES,
-                out_stride,
-                turned,
-            )
-            if pointwise:
-                call(pointwise, phase.operands, first_row, row, before, rows, block, end)
-            block, left = block - size if turned else block + size, left - 1
+            size, groups = 1 << shift, ((size - 1) >> shift) + 1
+            block += (groups - 1) * size * turned
+        for _ in range(groups):
+            end = min(block + size, last)
+            _multiply(phase, a, source_rows, block, end, phase.out.address, turned)
+            call(phase.pointwise, phase.operands, first_row, row, before, rows, block, end)
+            block += -size if turned else size
         step += direction
 
 

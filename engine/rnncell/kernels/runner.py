@@ -8,16 +8,15 @@ from rnncell.kernels.state import (
     BAD_LENGTH,
     NEEDS_WORKERS,
     OK,
-    ROW_BITS,
-    ROW_MASK,
     Call,
     Chain,
     Lane,
+    key_of,
     length_of,
     shares_of,
 )
 from rnncell.kernels.structs import Struct
-from rnncell.kernels.team import disband, enlist, hired, share
+from rnncell.kernels.team import disband, enlist, share, sought
 
 # The first slots of a call's tensors. The rest are for programs to assign.
 PROGRAM_SLOT, TEAM_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)
@@ -37,6 +36,7 @@ class Program(Struct):
     copy: int  # where in scratch the first lane's copy goes
     lane_bytes: int
     lanes: int
+    turns: int  # parts of the batch that each lane takes, one after another
     threads: int
     alone: int  # bytes to a program that is better when the team is not to be had, or 0
     run_lane: int
@@ -113,21 +113,20 @@ def run_lane(job: Call, _: int, part: int, parts: int) -> None:
     """A stage is (task, the number of chains that run side by side, those chains); 0 ends them."""
     program, tensors = struct_at(Program, job.program), words_at(job.tensors)
     address = tensors[SCRATCH_SLOT] + program.copy + part * program.lane_bytes
-    copy = words_at(address)
+    copy, lane, pitch = words_at(address), struct_at(Lane, address), parts * program.turns
     image, links = words_at(job.program + program.image), words_at(job.program + program.links)
-    for index in range(program.image_words):
-        copy[index] = image[index]
-    for index in range(0, 3 * program.link_count, 3):
-        copy[links[index]] += tensors[links[index + 1]] + part * links[index + 2]
-
-    lane = struct_at(Lane, address)
-    lane.keys, lane.pitch = words_at(job.keys + 8 * part), parts
-    lane.rows = (job.batch - part + parts - 1) // parts
-    stages, index = lane.stages, 0
-    while stages[index] and lane.rows > 0:
-        task, count, chains = stages[index], stages[index + 1], stages[index + 2]
-        share(job.team, job.threads, task, chains, job.threads if count == 1 else 1, count)
-        index += 3
+    for first in range(part * program.turns, min((part + 1) * program.turns, job.batch)):
+        for index in range(program.image_words):
+            copy[index] = image[index]
+        for index in range(0, 3 * program.link_count, 3):
+            copy[links[index]] += tensors[links[index + 1]] + part * links[index + 2]
+        lane.keys, lane.pitch = words_at(job.keys + 8 * first), pitch
+        lane.rows = (job.batch - first + pitch - 1) // pitch
+        stages, index = lane.stages, 0
+        while stages[index]:
+            task, count, chains = stages[index], stages[index + 1], stages[index + 2]
+            share(job.team, job.threads, task, chains, job.threads if count == 1 else 1, count)
+            index += 3
 
 
 @inlined
@@ -137,7 +136,7 @@ def _sort_rows(keys: list[int], lengths: list[int], batch: int, steps: int) -> b
         length = lengths[row]
         if length < 0 or length > steps:
             return False
-        keys[row] = length << ROW_BITS | ROW_MASK - row
+        keys[row] = key_of(length, row)
     gap = batch
     while gap > 1:
         gap = max(1, gap * 5 // 11)
@@ -163,7 +162,7 @@ def execute(addresses: Addresses, steps: int, extent: int, batch: int) -> int:
 
     program, workers = struct_at(Program, job.program), 0
     if program.threads > 1:
-        if hired(job.team) < program.threads - 1:
+        if sought(job.team) < program.threads - 1:
             return NEEDS_WORKERS
         workers = enlist(job.team, program.threads - 1)
         if workers == 0 and program.alone:
@@ -172,9 +171,9 @@ def execute(addresses: Addresses, steps: int, extent: int, batch: int) -> int:
     lanes = program.lanes
     if not lengths:
         row = 0  # each lane gets neighbouring rows, so that lanes write to different cache lines
-        for lane in range(lanes):
-            for index in range(lane, batch, lanes):
-                keys[index] = steps << ROW_BITS | ROW_MASK - row
+        for first in range(lanes * program.turns):
+            for index in range(first, batch, lanes * program.turns):
+                keys[index] = key_of(steps, row)
                 row += 1
 
     mode = system.float_mode()

@@ -9,8 +9,8 @@ OK, BAD_LENGTH, BAD_ID, NEEDS_WORKERS = range(4)
 SHARE_UNIT = 1024  # an op's work per row counts in these parts of what is worth a thread
 LEAST_ROWS = 3  # fewer rows take as long as this many: their time goes into reading weights
 
-ROW_BITS = 32
-ROW_MASK = (1 << ROW_BITS) - 1
+_ROW_BITS = 32
+_ROW_MASK = (1 << _ROW_BITS) - 1
 
 
 class Call(Struct):
@@ -24,7 +24,7 @@ class Call(Struct):
     team: int = 0
     threads: int = 0  # that each lane may use
     status: int = 0
-    keys: int = 0  # length << ROW_BITS | ROW_MASK - row, for each row; the longest first
+    keys: int = 0  # one for each row, the longest first
 
 
 class Lane(Struct):
@@ -78,14 +78,24 @@ def row_address(rows: Rows, chain: Chain, row: int) -> int:
 
 
 @inlined
-def length_of(lane: Lane, row: int) -> int:
-    return lane.keys[row * lane.pitch] >> ROW_BITS
+def key_of(length: int, number: int) -> int:
+    """Keys sort by length, and then by the row's place in the caller's batch."""
+    return length << _ROW_BITS | _ROW_MASK - number
 
 
 @inlined
-def number_of(lane: Lane, row: int) -> int:
-    """Where the caller has this row in the batch."""
-    return ROW_MASK - (lane.keys[row * lane.pitch] & ROW_MASK)
+def length_in(key: int) -> int:
+    return key >> _ROW_BITS
+
+
+@inlined
+def number_in(key: int) -> int:
+    return _ROW_MASK - (key & _ROW_MASK)
+
+
+@inlined
+def length_of(lane: Lane, row: int) -> int:
+    return length_in(lane.keys[row * lane.pitch])
 
 
 @inlined

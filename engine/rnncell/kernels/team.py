@@ -20,9 +20,9 @@ from rnncell.threads import MAX_THREADS
 _BOX_BYTES = 256  # two pairs of cache lines: the prefetcher fetches lines in pairs
 # A mailbox's words. Box 0 describes the team.
 _STATE, _TASK, _OP, _INDEX, _PART, _PARTS = range(6)
-_WANTED, _ASLEEP, _RESTING, _LOCK = range(16, 20)
-_LED, _WORKERS = range(2)
-_IDLE, _POSTED, _TAKEN, _DISMISSED = range(4)
+_WANTED, _ASLEEP, _RESTING, _DISMISSED, _LOCK = range(16, 21)
+_LED, _WORKERS, _SOUGHT = range(3)  # the system may have refused some of the workers sought
+_IDLE, _POSTED, _TAKEN = range(3)
 
 _SPIN_NS = 200_000  # how long a worker waits for the next call before it sleeps
 _OFFER_NS = 100_000  # how often it offers its core to others, at a moment when it holds no part
@@ -36,7 +36,7 @@ def enlist(team: int, wanted: int) -> int:
     if not system.exchange(team + 8 * _LED, 0, 1):
         return 0
     workers = 0
-    while workers < wanted:
+    while workers < min(wanted, words_at(team)[_WORKERS]):
         address = team + (workers + 1) * _BOX_BYTES
         box = words_at(address)
         if system.acquire(address + 8 * _RESTING):
@@ -58,8 +58,8 @@ def disband(team: int, workers: int) -> None:
 
 
 @inlined
-def hired(team: int) -> int:
-    return words_at(team)[_WORKERS]
+def sought(team: int) -> int:
+    return words_at(team)[_SOUGHT]
 
 
 @inlined
@@ -93,11 +93,9 @@ def serve(address: int) -> None:
     box = words_at(address)
     needed = offered = rested = system.nanoseconds()
     rest = _REST_US[0]
-    while True:
+    while not system.acquire(address + 8 * _DISMISSED):
         for _ in range(64):
             state = system.acquire(address)
-            if state == _DISMISSED:
-                return
             if state == _POSTED and system.exchange(address, _POSTED, _TAKEN):
                 call(box[_TASK], box[_OP], box[_INDEX], box[_PART], box[_PARTS])
                 system.release(address, _IDLE)
@@ -109,7 +107,9 @@ def serve(address: int) -> None:
             needed = now
         if now - needed > _SPIN_NS:
             system.exchange(address + 8 * _ASLEEP, 0, 1)
-            called = system.acquire(address + 8 * _WANTED)
+            called = system.acquire(address + 8 * _WANTED) | system.acquire(
+                address + 8 * _DISMISSED
+            )
             if not (called and system.exchange(address + 8 * _ASLEEP, 1, 0)):
                 system.wait_for(box[_LOCK])
             needed = offered = system.nanoseconds()
@@ -127,9 +127,7 @@ def serve(address: int) -> None:
 
 @Entry
 def dismiss(address: int) -> None:
-    while not system.exchange(address, _IDLE, _DISMISSED):
-        system.give_way()
-    words_at(address)[_WANTED] = 1
+    system.exchange(address + 8 * _DISMISSED, 0, 1)
     if system.exchange(address + 8 * _ASLEEP, 1, 0):
         system.signal(words_at(address)[_LOCK])
 
@@ -159,9 +157,13 @@ class Team:
                 ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
                 name, args = f"rnncell-{worker}", (box.ctypes.data,)
                 thread = threading.Thread(None, serve.run, name, args, daemon=True)
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError:  # no more threads are allowed; calls run with fewer
+                    break
                 self._threads.append(thread)
                 self._boxes[0, _WORKERS] = worker
+            self._boxes[0, _SOUGHT] = max(self._boxes[0, _SOUGHT], threads - 1)
 
     def _dismiss_all(self) -> None:
         """No worker may be running compiled code when the interpreter frees it."""

@@ -7,12 +7,11 @@ from rnncell.kernels.cpu import LANES
 from rnncell.kernels.jit import Kernel, inlined
 from rnncell.kernels.moving import ADD, CLEAR, COPY, FILL, copy_vectors, move
 from rnncell.kernels.state import (
-    ROW_BITS,
-    ROW_MASK,
     Chain,
     Rows,
+    length_in,
     length_of,
-    number_of,
+    number_in,
     portion,
     row_address,
 )
@@ -30,7 +29,8 @@ TIME_MAJOR, BATCH_MAJOR, PACKED, PRIVATE = range(4)
     INITIAL,  # the state before the first step
     OPENING,  # one row each, before the first run
     CLOSING,  # one row each, after the last run
-) = range(7)
+    PADDING,  # the times past its length, which become zero
+) = range(8)
 
 
 class Transfer(Struct):
@@ -53,110 +53,104 @@ class Transfer(Struct):
 
 
 @inlined
-def _move_steps(
-    op: Transfer,
-    begin: int,
-    end: int,
-    done: int,
-    piece: int,
-    action: int,
-    pads: bool,
-    part: int,
-    parts: int,
-) -> None:
-    """Move `piece` floats from column `done` of the rows, in the run's steps `begin` to `end`.
+def _steps(chain: Chain, selection: int) -> tuple[int, int]:
+    """The steps that may have something to move, counted from the run's first."""
+    lane = chain.lane
+    if selection == INITIAL:
+        return -1, 0 if chain.opening else -1
+    if selection == OPENING:
+        return 0, chain.opening
+    if selection == CLOSING:
+        return 0, chain.closing
+    if selection == PADDING:  # the last run also takes the times that no row reaches
+        last = chain.steps if chain.later_rows else lane.call.steps - chain.first_step
+        return max(0, length_of(lane, lane.rows - 1) - chain.first_step), last
+    if selection in (LAST, LAST_OR_INITIAL) and chain.later_rows == lane.rows:
+        return 0, 0
+    return -1 if selection == LAST_OR_INITIAL and chain.first_step == 0 else 0, chain.steps
 
-    If it `pads`, it takes the rows that have ended instead.
-    """
-    chain, selection, layout, reads = op.chain, op.selection, op.format, op.reads
-    lane, starts, keys, pitch = chain.lane, chain.starts, chain.lane.keys, chain.lane.pitch
-    rows, stride = row_address(op.rows, chain, 0) + 4 * done, op.rows.stride
-    lowest, highest = portion(lane.rows, part, parts)
 
-    batch, column, row_bytes = lane.call.batch, op.column + done, 4 * op.width
-    time_stride = row_bytes * (lane.rows if layout == PRIVATE else batch)
-    block_n, block_bytes = 1, 4 * op.block_width
-    if layout == BATCH_MAJOR:
-        time_stride, row_bytes = row_bytes, row_bytes * lane.call.extent
-    elif layout == PACKED:
+@inlined
+def _rows(chain: Chain, selection: int, step: int) -> tuple[int, int]:
+    """The rows that move at a step. Those that go on longest come first."""
+    starts = chain.starts
+    going = starts[step + 2] - starts[step + 1] if step < chain.steps else 0
+    if selection in (EACH, EACH_TO_ONE):
+        return 0, going
+    if selection in (LAST, LAST_OR_INITIAL):
+        later = starts[step + 3] - starts[step + 2] if step + 1 < chain.steps else chain.later_rows
+        return later, going
+    return going if selection == PADDING else 0, chain.lane.rows
+
+
+@inlined
+def _strides(op: Transfer, column: int) -> tuple[int, int, int, int]:
+    """The column's address at `op.time`, the bytes between times and rows, and a block's rows."""
+    lane, row_bytes, block_n = op.chain.lane, 4 * op.width, 1
+    batch = lane.call.batch
+    time_bytes = row_bytes * (lane.rows if op.format == PRIVATE else batch)
+    if op.format == BATCH_MAJOR:
+        time_bytes, row_bytes = row_bytes, row_bytes * lane.call.extent
+    elif op.format == PACKED:
         block_n = batch if batch % op.block_n else op.block_n
         column += (column - column % op.block_width) * (block_n - 1)
-    origin = op.tensor + 4 * column + op.time * time_stride
-    if selection != EACH:
-        time_stride = 0
-    # Going in reverse, a row's time counts down from its own length.
-    length_stride = time_stride if chain.reverse and not pads else 0
-    time_stride -= 2 * length_stride
-    origin += chain.first_step * time_stride - length_stride
+    return op.tensor + 4 * column + op.time * time_bytes, time_bytes, row_bytes, block_n
 
-    steps = chain.steps
-    if selection == EACH and not pads and highest - lowest < steps and block_n == 1:
-        for row in range(lowest, highest):  # the longer loop goes inside
-            length, n = length_of(lane, row), row if layout == PRIVATE else number_of(lane, row)
-            there = origin + length * length_stride + n * row_bytes
-            for step in range(min(steps, length - chain.first_step)):
-                near = rows + (starts[step + 1] + row) * stride
-                move(near if reads else there, there if reads else near, piece, action)
-                there += time_stride
+
+@inlined
+def _move_columns(op: Transfer, first: int, count: int, action: int, part: int, parts: int) -> None:
+    chain, selection, reads, private = op.chain, op.selection, op.reads, op.format == PRIVATE
+    lane, starts, keys, pitch = chain.lane, chain.starts, chain.lane.keys, chain.lane.pitch
+    rows, stride = row_address(op.rows, chain, 0) + 4 * first, op.rows.stride
+    origin, time_bytes, row_bytes, block_n = _strides(op, op.column + first)
+    within_block = 4 * op.block_width - row_bytes
+    step_bytes, length_bytes = time_bytes if selection in (EACH, PADDING) else 0, 0
+    if selection == EACH and chain.reverse:  # a row's time counts down from its own length
+        step_bytes, length_bytes = -time_bytes, time_bytes
+    origin += chain.first_step * step_bytes - length_bytes
+
+    def move_one(row: int, step: int) -> None:
+        key = keys[row * pitch]
+        n = row if private else number_in(key)
+        there = origin + step * step_bytes + length_in(key) * length_bytes + n * row_bytes
+        if block_n > 1:
+            there += n % block_n * within_block
+        here = 0 if selection == PADDING else rows + (starts[step + 1] + row) * stride
+        move(here if reads else there, there if reads else here, count, action)
+
+    begin, end = _steps(chain, selection)
+    lowest, highest = portion(lane.rows, part, parts)
+    if selection == EACH and highest - lowest < end:  # the longer loop goes inside
+        for row in range(lowest, highest):
+            for step in range(min(end, length_of(lane, row) - chain.first_step)):
+                move_one(row, step)
         return
     for step in range(begin, end):
-        here = starts[min(step, steps) + 1]
-        first, last = 0, starts[min(step, steps) + 2] - here
-        if pads:
-            first, last = last, highest
-        elif selection >= INITIAL:
-            last = highest
-        elif selection >= LAST:
-            first = starts[step + 3] - starts[step + 2] if step + 1 < steps else chain.later_rows
-        for row in range(max(first, lowest), min(last, highest)):
-            key = keys[row * pitch]
-            n = row if layout == PRIVATE else ROW_MASK - (key & ROW_MASK)
-            there = origin + step * time_stride + (key >> ROW_BITS) * length_stride + n * row_bytes
-            if block_n > 1:
-                there += n % block_n * (block_bytes - row_bytes)
-            near = rows + (here + row) * stride
-            move(near if reads else there, there if reads else near, piece, action)
+        low, high = _rows(chain, selection, step)
+        for row in range(max(low, lowest), min(high, highest)):
+            move_one(row, step)
 
 
 @Kernel
 def run_transfer(op: Transfer, _: int, part: int, parts: int) -> None:
-    chain, selection, count = op.chain, op.selection, op.count
-    begin, end = 0, chain.steps
-    if selection == LAST_OR_INITIAL and chain.first_step == 0:
-        begin = -1
-    elif selection == INITIAL:
-        begin, end = -1, -1 + chain.opening
-    elif selection >= OPENING:
-        end = chain.opening if selection == OPENING else chain.closing
-    if not (op.reads or op.tensor):
+    count, (begin, end) = op.count, _steps(op.chain, op.selection)
+    if begin >= end or not (op.reads or op.tensor):
         return
-    if LAST <= selection < INITIAL and chain.later_rows == chain.lane.rows:
-        return
-    action = CLEAR if not op.tensor else ADD if op.adds else FILL if op.reads else COPY
-    if op.reads and not op.tensor:
-        count = (count + LANES - 1) // LANES * LANES
+    action = ADD if op.adds else FILL if op.reads else COPY
     in_pieces = op.format == PACKED and op.tensor != 0
-    if op.reads and in_pieces and (op.block_width | op.column) % LANES:
-        action = COPY
-        _move_steps(op, begin, end, (count - 1) // LANES * LANES, LANES, CLEAR, False, part, parts)
-
-    # A sequence that goes to the caller is zero past each row's length.
-    pads = selection == EACH and action == COPY and not op.reads and op.format != PRIVATE
-    pads = (
-        pads
-        and not chain.pooled
-        and length_of(chain.lane, chain.lane.rows - 1) < chain.lane.call.steps
-    )
+    if op.selection == PADDING:
+        action = CLEAR
+    elif not op.tensor:
+        action, count = CLEAR, (count + LANES - 1) // LANES * LANES
+    elif op.reads and in_pieces and (op.block_width | op.column) % LANES:
+        action = COPY  # FILL could run over the row's end
+        _move_columns(op, (count - 1) // LANES * LANES, LANES, CLEAR, part, parts)
     done = 0
     while done < count:
         piece = count - done
         if in_pieces:
             piece = min(piece, op.block_width - (op.column + done) % op.block_width)
-        _move_steps(op, begin, end, done, piece, action, False, part, parts)
-        if pads:
-            last_run = chain.first_step + end == length_of(chain.lane, 0)
-            until = chain.lane.call.steps - chain.first_step if last_run else end
-            _move_steps(op, begin, until, done, piece, CLEAR, True, part, parts)
+        _move_columns(op, done, piece, action, part, parts)
         done += piece
 
 

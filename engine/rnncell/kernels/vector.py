@@ -234,9 +234,6 @@ class Vec:
     def __neg__(self) -> "Vec":
         return Vec(self.emit, self.emit.builder.fneg(self.value))
 
-    def __abs__(self) -> "Vec":
-        return self._intrinsic("fabs")
-
     def __lt__(self, other: "Vec | float") -> Mask:
         return self._compare("<", other)
 

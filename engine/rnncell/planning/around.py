@@ -8,7 +8,7 @@ from rnncell.kernels import frames, lookups
 from rnncell.kernels.jit import Kernel
 from rnncell.kernels.pointwise import Pointwise
 from rnncell.kernels.state import Rows
-from rnncell.planning.chain import ABSENT, ChainBuilder, repeated
+from rnncell.planning.chain import ABSENT, MOVE_WORK, ChainBuilder, repeated
 from rnncell.planning.memory import padded, vectors_of
 from rnncell.planning.node import Node, gradient_rows
 from rnncell.planning.packing import Plain, Source, Store
@@ -157,7 +157,7 @@ class Lookup(Node):
             entries=self._entries,
             vectors=vectors_of(self.width),
         )
-        chain.add(self._kernel, op, 8 * self.width)
+        chain.add(self._kernel, op, MOVE_WORK * self.width)
 
 
 def _unspaced(chain: ChainBuilder, name: str, width: int) -> Rows:

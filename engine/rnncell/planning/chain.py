@@ -1,6 +1,6 @@
 """Builds one chain: reserves its rows and appends its ops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rnncell.kernels import outer, pointwise, recurrence, transfer
@@ -15,7 +15,7 @@ from rnncell.planning.packing import Matrix
 from rnncell.planning.ports import Port
 from rnncell.planning.schedule import Schedule, in_share_units
 
-_MOVE_WORK = 8  # multiply-adds that take as long as moving or activating one float
+MOVE_WORK = 8  # multiply-adds that take as long as moving or activating one float
 
 ABSENT = Rows(address=0, stride=0)
 
@@ -109,6 +109,9 @@ class ChainBuilder:
 
     def write(self, port: Port, rows: Rows) -> None:
         self._transfer(port, rows, reads=False)
+        is_sequence = port.selection == transfer.EACH and not self.struct.pooled
+        if is_sequence and port.format != transfer.PRIVATE and not port.adds:
+            self._transfer(replace(port, selection=transfer.PADDING), rows, reads=False)
 
     def _transfer(self, port: Port, rows: Rows, reads: bool) -> None:
         op = transfer.Transfer(
@@ -126,7 +129,7 @@ class ChainBuilder:
             block_n=port.block_n,
             block_width=port.block_width,
         )
-        work = _MOVE_WORK * port.count if port.selection == transfer.EACH else 0
+        work = MOVE_WORK * port.count if port.selection == transfer.EACH else 0
         self.add(transfer.run_transfer, op, work if self._batch > 1 else 0)
 
     def _tensor(self, port: Port) -> int:
@@ -154,7 +157,7 @@ class ChainBuilder:
             operands=_table(function, width, operands),
             blocks=vectors_of(width),
         )
-        self.add(pointwise.run_map, op, _MOVE_WORK * width)
+        self.add(pointwise.run_map, op, MOVE_WORK * width)
 
     def phase(
         self,
@@ -162,14 +165,14 @@ class ChainBuilder:
         source: Rows,
         out: Rows,
         *,
-        timing: int = recurrence.WHOLE_RUN,
+        timing: int = recurrence.SAME,
         bias: int | None = None,
         fan: int = 1,
         then: pointwise.Pointwise | None = None,
         operands: dict[str, Rows] | None = None,
     ) -> recurrence.Phase:
-        """out = bias + source @ matrix, and `then`, to which `out` is the operand `sums`."""
-        whole_run, blocks = timing == recurrence.WHOLE_RUN, vectors_of(matrix.units)
+        """out = bias + source @ matrix, for a run; or for a step, `then` on those `sums`."""
+        whole_run, blocks = then is None, vectors_of(matrix.units)
         convert, converted = convert_kernel(matrix.arithmetic), ABSENT
         if convert:
             row_bytes = padded(matrix.depth) * matrix.arithmetic.itemsize
@@ -206,12 +209,12 @@ class ChainBuilder:
         self, matrix: Matrix, source: Rows, out: Rows, bias: int | None = None, fan: int = 1
     ) -> Rows:
         op = self.phase(matrix, source, out, bias=bias, fan=fan)
-        self.add(recurrence.run_phase, op, fan * matrix.depth * matrix.columns)
+        self.add(recurrence.run_product, op, fan * matrix.depth * matrix.columns)
         return out
 
     def recur(self, phases: list[Any]) -> None:
         op = recurrence.Recurrence(
-            chain=self.struct, task=Code(recurrence.run_phase), phases=phases
+            chain=self.struct, task=Code(recurrence.run_steps), phases=phases
         )
         self.add(recurrence.run_recurrence, op)
 

@@ -30,23 +30,27 @@ def lower_layers(
     descriptor: Descriptor,
     store: Store,
     transposed: Store,
-    width: int,
+    frame: layers.Frame,
     named_layers: Iterable[tuple[str, layers.Layer]],
 ) -> list[Node]:
-    lowering = _Lowering(descriptor, store, transposed, width)
+    lowering = _Lowering(descriptor, store, transposed, frame)
     for name, layer in named_layers:
         lowering.add(name, layer)
+        frame = layer.output(frame)
+        assert lowering.places.shape == frame or layer.type == "argmax"
     lowering.flatten("flat")
     return lowering.nodes
 
 
 class _Lowering:
-    def __init__(self, descriptor: Descriptor, store: Store, transposed: Store, width: int) -> None:
+    def __init__(
+        self, descriptor: Descriptor, store: Store, transposed: Store, frame: layers.Frame
+    ) -> None:
         self.descriptor, self.store, self.transposed = descriptor, store, transposed
         self.nodes: list[Node] = []
         self.name = ""
-        self.width = width  # of the rows
-        self.places: Places = np.arange(width)[:, None]  # (channels, length)
+        self.width = frame.width  # of the rows
+        self.places: Places = np.arange(frame.width).reshape(frame)
 
     def push(self, node: Node, places: Places | None = None) -> None:
         self.nodes.append(node)

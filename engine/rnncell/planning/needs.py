@@ -1,10 +1,11 @@
 """The programs and the memory of calls of one exact size."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from rnncell.kernels.cpu import CACHE_LINE
 from rnncell.planning.memory import Region
-from rnncell.planning.planner import Planner
+from rnncell.planning.planner import BACKWARD_KINDS, Planner, check_kind
 from rnncell.planning.program import Program
 
 
@@ -17,11 +18,12 @@ class Needs:
     batch: int
     threads: int
 
-    @property
+    @cached_property
     def can_train(self) -> bool:
         return self.planner.network.descriptor.backward_refusal is None
 
     def program(self, kind: str, train: bool = True, observe: bool = False) -> Program:
+        check_kind(kind, ("forward", *BACKWARD_KINDS))
         forward = self.planner.forward(self.steps, self.batch, self.threads, observe, train=train)
         return forward if kind == "forward" else self.planner.backward(forward, kind)
 

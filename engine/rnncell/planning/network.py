@@ -116,8 +116,8 @@ class Network:
             directions=descriptor.directions,
         )
 
-    def _lower(self, width: int, named: list[tuple[str, layers.Layer]]) -> list[Node]:
-        return lower_layers(self.descriptor, self.store, self.transposed, width, named)
+    def _lower(self, frame: layers.Frame, named: list[tuple[str, layers.Layer]]) -> list[Node]:
+        return lower_layers(self.descriptor, self.store, self.transposed, frame, named)
 
     def _private(self, width: int, pooled: bool = False) -> Port:
         return private_port(len(self.stages), width, pooled)
@@ -129,9 +129,9 @@ class Network:
         after = [(f"output_layers.{n}", layer) for n, layer in enumerate(descriptor.output_layers)]
         at = next((n for n, (_, layer) in enumerate(after) if isinstance(layer, layers.Pool)), None)
         pooling = None if at is None else after[at][1].type
-        per_step = self._lower(descriptor.y_size, after[:at])
+        per_step = self._lower(descriptor.output_frames[0], after[:at])
 
-        source, nodes = x, self._lower(x.count, before)
+        source, nodes = x, self._lower(descriptor.input_frames[0], before)
         if descriptor.directions == 1:
             nodes += self._sweeps
             top = [Segment(source, nodes, y, reverse=descriptor.direction == "reverse")]
@@ -159,7 +159,7 @@ class Network:
             return
         pooled = self._private(descriptor.output_frames[at].width, pooled=True)
         self._close(top, replace(pooled, selection=_POOLING[pooling], adds=pooling == "mean"))
-        head = self._lower(pooled.width, after[at + 1 :])
+        head = self._lower(descriptor.output_frames[at], after[at + 1 :])
         self.stages.append([Segment(pooled, head, out, averages=pooling == "mean")])
 
     def _close(self, stage: list[Segment], target: Port) -> None:

@@ -1,5 +1,6 @@
 """A network's programs, made as calls need them."""
 
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Literal
 
@@ -22,6 +23,11 @@ BACKWARD_KINDS = {
 }
 
 
+def check_kind(kind: object, known: Collection[str]) -> None:
+    if not isinstance(kind, str) or kind not in known:
+        raise TensorError(f"kind must be one of {', '.join(known)}, got {kind!r}")
+
+
 def _coarse(size: int) -> int:
     """The next size with two leading bits, so that similar calls share a program."""
     spare = max((size - 1).bit_length() - 2, 0)
@@ -31,8 +37,8 @@ def _coarse(size: int) -> int:
 class Planner:
     def __init__(self, descriptor: Descriptor) -> None:
         self.network = Network(descriptor)
-        self.forward = lru_cache(64)(self._forward)
-        self.backward = lru_cache(16)(self._backward)
+        self.forward = lru_cache(256)(self._forward)  # training plans for each exact size
+        self.backward = lru_cache(256)(self._backward)
 
     def inference(self, steps: int, batch: int, threads: int, observe: bool) -> Program:
         """A program for at least this size that also runs well when other calls have the team."""
@@ -51,14 +57,12 @@ class Planner:
         network = self.network
         if train:
             self.check_backward()
-        plan = schedule(network.load, steps, batch, threads)
+        plan = schedule(network.load, steps, batch, threads, train)
         alone = self._forward(steps, batch, 1, observe) if flexible and plan.lanes > 1 else None
         workspace = Arena(SLOTS.index("workspace")) if train else None
         return Program(network, plan, workspace=workspace, observe=observe, alone=alone)
 
     def _backward(self, forward: Program, kind: str) -> Program:
-        if kind not in BACKWARD_KINDS:
-            raise TensorError(f"kind must be forward, {', '.join(BACKWARD_KINDS)}, got {kind!r}")
         data, weights = BACKWARD_KINDS[kind]
         return Program(
             self.network, forward.schedule, workspace=forward.workspace, data=data, weights=weights

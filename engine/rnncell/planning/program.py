@@ -162,6 +162,7 @@ class Program:
             copy=self._places[_SCRATCH, "program"][0],
             lane_bytes=self._scratch.nbytes,
             lanes=self.schedule.lanes,
+            turns=self.schedule.turns,
             threads=self.schedule.threads,
             alone=8 * (head + len(words) + len(links)) if self._alone else 0,
             run_lane=runner.run_lane.address,
@@ -169,7 +170,7 @@ class Program:
         alone = self._alone.image.tolist() if self._alone else []
         return np.array([*vars(header).values(), *words, *links, *alone], np.int64)
 
-    def gradient_parts(self, scratch: Bytes) -> dict[str, list[Floats]]:
+    def gradient_parts(self, scratch: Bytes, batch: int) -> dict[str, list[Floats]]:
         """For each weight, the views of scratch that add up to its gradient."""
         parts: dict[str, list[Floats]] = {}
         for gradient in self._gradients:
@@ -178,6 +179,6 @@ class Program:
                 np.ndarray(
                     gradient.shape, np.float32, scratch, offset + lane * pitch, gradient.strides
                 )
-                for lane in range(self.schedule.lanes)
+                for lane in range(min(self.schedule.lanes, batch))
             )
         return parts

@@ -86,7 +86,7 @@ class Recurrent(Node):
 
         self._bias = store.row("b" + sweep.suffix, self._full_bias, self._units, self._gates)
         self._recurrent_bias = None
-        if self._products[0].gradient == "dsums":
+        if descriptor.kind == "gru" and descriptor.linear_before_reset:
             self._recurrent_bias = store.row("b_x" + sweep.suffix, self._b_x, self._units, 3)
         self._constants = {"constants": repeated(store.numbers("constants", *_numbers(descriptor)))}
         if descriptor.peephole:

@@ -11,6 +11,7 @@ _CACHE_BYTES = 768 << 10  # weights that stay in a core's own cache
 _NEAR_BYTES = 8 << 20  # weights that stay in the shared cache
 _BYTES_PER_ROW = 128 << 10  # a thread that reads all weights needs a row for each of these ...
 _MOST_ROWS = 48  # ... up to so many, with which it does not wait even for memory
+_TURN_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ class Schedule:
     batch: int
     threads: int
     lanes: int  # parts of the batch that go through the network on their own, one thread each
+    turns: int  # further parts that a lane takes one after another, so that each fits the cache
     side_by_side: bool  # the directions have one thread each
     run_rows: int
 
     @property
     def lane_rows(self) -> int:
-        return -(-self.batch // self.lanes)
+        return -(-self.batch // (self.lanes * self.turns))
 
     @property
     def has_many_runs(self) -> bool:
@@ -48,16 +50,15 @@ class Schedule:
 
 
 def in_share_units(work: int) -> int:
-    return min(-(-work * SHARE_UNIT // max(MIN_SHARE, 1)), 1 << 30)
+    return min(-(-work * SHARE_UNIT // MIN_SHARE), 1 << 30)
 
 
-def schedule(load: Load, steps: int, batch: int, threads: int) -> Schedule:
+def schedule(load: Load, steps: int, batch: int, threads: int, train: bool) -> Schedule:
     """Threads that never meet beat threads that meet at every step, unless dividing the units is
     what lets each core keep its weights in its cache."""
-    steps, batch = max(steps, 1), max(batch, 1)
-    if MIN_SHARE:
-        shares = max(steps * batch, LEAST_ROWS) * load.work // MIN_SHARE
-        threads = max(1, min(threads, shares // _SHARES_TO_WAKE))
+    steps, batch = max(steps if batch else 0, 1), max(batch, 1)
+    shares = max(steps * batch, LEAST_ROWS) * load.work // MIN_SHARE
+    threads = max(1, min(threads, shares // _SHARES_TO_WAKE))
 
     read = load.step_bytes if steps > 1 else load.run_bytes
     rows_per_lane = min(max(read // _BYTES_PER_ROW, LEAST_ROWS), _MOST_ROWS)
@@ -72,9 +73,11 @@ def schedule(load: Load, steps: int, batch: int, threads: int) -> Schedule:
     else:
         lanes = min(threads, batch)
 
+    turns = 1 if train else -(-batch // (lanes * _TURN_ROWS))  # backward needs every row kept
+
     # A run is long enough to repay reading the weights again, and short enough for its sums to
     # be in the cache when the recurrence comes for them.
-    lane_rows = -(-batch // lanes)
+    lane_rows = -(-batch // (lanes * turns))
     run_rows = min(96 if load.run_bytes <= _NEAR_BYTES else 240, _NEAR_BYTES // load.row_bytes)
     run_rows = min(steps * lane_rows, max(lane_rows, run_rows))
-    return Schedule(steps, batch, threads, lanes, side_by_side, run_rows)
+    return Schedule(steps, batch, threads, lanes, turns, side_by_side, run_rows)
