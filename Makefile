@@ -5,10 +5,10 @@ BIN := .venv/bin
 PROJECT := .[onnx,keras]
 PINNED := --quiet --constraint constraints.txt
 
-.PHONY: help serve test check lint format bench peers image-check pin clean
+.PHONY: help serve test check lint format bench bench-service peers image-check pin clean
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 serve: .venv/project.installed ## start the service; ARGS="model.onnx --port 9000"
 	exec $(BIN)/rnnserve serve $(ARGS)
@@ -29,6 +29,12 @@ format: .venv/lint.installed ## format the code, and fix what ruff can
 
 bench: peers ## measure the engine into docs/performance.md; SUITES="forward tiny"
 	$(BIN)/python -m benchmarks --page docs/performance.md $(SUITES) $(ARGS)
+
+bench-service: peers ## measure the service likewise; PARTS="steps realtime"
+	set -e; for part in $(or $(PARTS),steps realtime interfaces overload); do \
+		tables=$$($(BIN)/python -m benchmarks.load.$$part); \
+		echo "$$tables" | $(BIN)/python -m benchmarks.page docs/performance.md $$part; \
+	done
 
 peers: .venv/peers.installed ## install PyTorch and the rest that benchmarks and optional tests use
 	@# OpenVINO requires this package, and reports its use through it.

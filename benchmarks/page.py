@@ -1,5 +1,9 @@
-"""Rewrites the generated sections of a Markdown page."""
+"""Rewrites the generated sections of a Markdown page.
 
+`python -m benchmarks.page PAGE SECTION` takes the text from standard input.
+"""
+
+import sys
 from pathlib import Path
 
 
@@ -11,3 +15,7 @@ def rewrite(page: Path, section: str, text: str) -> None:
     if not found:
         raise ValueError(f"{page} has no section between {begin} and {end}")
     page.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}", "utf-8")
+
+
+if __name__ == "__main__":
+    rewrite(Path(sys.argv[1]), sys.argv[2], sys.stdin.read().strip())

@@ -2,14 +2,17 @@
 
 import re
 
+import pytest
+
 import rnncell
 from tests.engine.processes import ROOT
 
 MANUAL = (ROOT / "docs/engine.md").read_text(encoding="utf-8")
 
 
-def test_the_examples_run():
-    examples = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/engine.md", "docs/precision.md"])
+def test_the_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})
 

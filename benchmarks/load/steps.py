@@ -90,7 +90,7 @@ def crowd(core: int, few: servers.Servers, options: argparse.Namespace) -> Table
 
 def main() -> None:
     known = [*SCENARIOS, "crowd"]
-    parser = argparse.ArgumentParser("python -m benchmarks.load", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.load.steps", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--seconds", type=float, default=1.0, help="of each round")
     parser.add_argument("--rounds", type=int, default=3, help="for each server, in turns")
