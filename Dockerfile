@@ -34,8 +34,10 @@ VOLUME /data
 EXPOSE 8000
 
 HEALTHCHECK --interval=15s --timeout=5s --start-period=2m \
-    CMD ["python3", "-Ic", "import http.client, os; \
-server = http.client.HTTPConnection('127.0.0.1', int(os.environ['RNNSERVE_PORT'])); \
+    CMD ["python3", "-Ic", "import http.client, os, ssl; \
+address = '127.0.0.1', int(os.environ['RNNSERVE_PORT']); \
+server = http.client.HTTPSConnection(*address, context=ssl._create_unverified_context()) \
+if os.environ.get('RNNSERVE_SSL_CERTFILE') else http.client.HTTPConnection(*address); \
 server.request('GET', '/readyz'); raise SystemExit(server.getresponse().status != 200)"]
 ENTRYPOINT ["rnnserve"]
 CMD ["serve"]

@@ -43,10 +43,12 @@ def _cases() -> dict[str, Requests]:
         return lambda _: request
 
     binary = msgspec.msgpack.encode({"x": tensor(x[:40]), "outputs": ["h_n"]})
+    text = json.dumps({"x": x[:60, :8].tolist(), "outputs": ["h_n"]})
     step = msgspec.msgpack.encode({"x": tensor(x[:, 0]), "seq": "any"})
     return {
         "forward, binary": forward(MSGPACK, binary),
-        "forward, JSON": forward(JSON, json.dumps({"x": x[:30, :4].tolist()}).encode()),
+        "forward, JSON": forward(JSON, json.dumps({"x": x[:40, :4].tolist()}).encode()),
+        "forward, JSON, final state": forward(JSON, text.encode()),
         "long steps": lambda n: http_request(f"{CELL}/streams/s{n}/step", MSGPACK, step),
     }
 

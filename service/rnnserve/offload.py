@@ -22,6 +22,7 @@ LOOP_JSON_VALUES = 2**16
 # A quarter of that takes turns on the loop, or a crowd of them would hold it for seconds.
 _TURN_JSON_BYTES = LOOP_BODY_BYTES // 4
 _TURN_JSON_VALUES = LOOP_JSON_VALUES // 4
+_POLLS_PER_TURN = 16  # of the sockets. The loop accepts only one connection in each.
 
 COST_OF_VALUE = 64  # to convert, check or copy one number
 
@@ -78,7 +79,8 @@ class Offload:
         self.jobs += 1
         try:
             async with self._turn:
-                await asyncio.sleep(0)  # the loop looks at its sockets between any two
+                for _ in range(_POLLS_PER_TURN if self.jobs > 1 else 1):
+                    await asyncio.sleep(0)
                 return function(*args)
         finally:
             self.jobs -= 1

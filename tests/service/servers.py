@@ -34,13 +34,18 @@ def wait_until(condition, seconds=60):
 
 
 class Server:
-    """`rnnserve serve ARGS` in a process group of its own. It restarts on the same port."""
+    """`rnnserve serve ARGS` in a process group of its own. It restarts on the same port.
 
-    def __init__(self, data_dir, *args, env=(), **settings):
+    `trust` is the SSL context that accepts its certificate, if it has one.
+    """
+
+    def __init__(self, data_dir, *args, env=(), trust=None, **settings):
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if trust else 'http'}://127.0.0.1:{self.port}"
         self.log = data_dir.parent / f"server-{self.port}.log"
-        self.api = Api(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
+        self.api = Api(
+            httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=trust or True)
+        )
         self._command = [*SERVE, *map(str, args)]
         self._env = environment(data_dir=data_dir, port=self.port, **settings) | dict(env)
         self.process = None

@@ -10,6 +10,7 @@ import safetensors.numpy
 import rnncell
 from tests import factories
 from tests.service.api import JSON, MSGPACK, assert_same_bits, ok, refused
+from tests.service.servers import wait_until
 
 LSTM = factories.descriptor()
 WEIGHTS = factories.weights(LSTM)
@@ -157,6 +158,7 @@ def test_cells_survive_a_restart(start_app):
     [
         ("*.safetensors", lambda data: data[:-1] + b"\1", "checksum"),
         ("cell.json", lambda data: data[:20], "record"),
+        ("cell.json", lambda data: data.replace(b"lstm", b"lstn"), "checksum"),
         (
             "cell.json",
             lambda data: json.dumps(json.loads(data) | {"format": 9}).encode(),
@@ -165,13 +167,15 @@ def test_cells_survive_a_restart(start_app):
     ],
 )
 def test_a_damaged_cell_is_reported_and_can_be_replaced(
-    start_app, data_dir, pattern, damage, cause
+    start_app, data_dir, caplog, pattern, damage, cause
 ):
     api = start_app()
     api.serve("bad"), api.serve("good")
     (path,) = data_dir.glob(f"cells/bad-*/{pattern}")
     path.write_bytes(damage(path.read_bytes()))
     api, inputs = start_app(), factories.inputs(LSTM)
+    wait_until(lambda: api.http.get("/readyz").is_success)
+    assert "'bad'" in caplog.text
     refused(api.forward("bad", **inputs), 500, "cell_damaged", cause)
     ok(api.forward("good", **inputs))
     api.serve("bad")

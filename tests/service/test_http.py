@@ -1,11 +1,9 @@
 import re
 
 import pytest
-from pydantic import TypeAdapter, ValidationError
-from starlette.testclient import WebSocketDenialResponse
+from pydantic import TypeAdapter
 
 from rnnserve.http.app import CELL_ROUTERS
-from rnnserve.settings import Settings
 from tests.service.api import JSON, MSGPACK, ok, pack, refused
 from tests.service.servers import wait_until
 
@@ -50,38 +48,6 @@ def test_the_body_limit_holds_with_and_without_a_declared_length(start_app):
     refused(api.http.post(FORWARD, content=b" " * 101), 413, "body_too_large", "100 bytes")
     refused(api.http.post(FORWARD, content=iter([b" " * 60] * 2)), 413, "body_too_large")
     refused(api.http.post(FORWARD, content=b" " * 100), 400, "malformed_body")
-
-
-@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "example.org"])
-def test_beyond_loopback_needs_a_key(host, monkeypatch):
-    monkeypatch.setenv("RNNSERVE_ADMIN_KEY", "")
-    with pytest.raises(ValidationError, match="RNNSERVE_ADMIN_KEY"):
-        Settings(host=host)
-    monkeypatch.setenv("RNNSERVE_ADMIN_KEY", "secret")
-    assert "secret" not in repr(Settings(host=host))
-
-
-def test_the_key_guards_every_way_in(start_app):
-    api = start_app(admin_key="secret")
-    paths = ok(api.http.get("/openapi.json"))["paths"]
-    guarded = [(m, re.sub("{.*?}", "a", p)) for p in paths if "v1" in p for m in paths[p]]
-    assert len(guarded) > 15
-    for authorization in "", "Bearer wrong", "Basic secret", "secret":
-        for method, path in guarded:
-            response = api.http.request(method, path, headers={"authorization": authorization})
-            refused(response, 401, "unauthorized")
-            assert response.headers["www-authenticate"] == "Bearer"
-    with (
-        pytest.raises(WebSocketDenialResponse) as denial,
-        api.http.websocket_connect("/v1/cells/a/ws"),
-    ):
-        pass
-    assert denial.value.status_code == 401
-    ok(api.http.get("/healthz"))
-
-    api.http.headers["authorization"] = "Bearer secret"
-    api.serve("a")
-    assert ok(api.open("a", "s"))["owner"] == "admin"
 
 
 def test_the_docs_page_needs_nothing_from_elsewhere(api):

@@ -65,6 +65,7 @@ async def test_opens_that_are_refused(store):
     assert [await store.open_stream("a", id, later, NOW + 10) for id in "ps"] == ["opened"] * 2
     await store.sweep(NOW + 11)
     assert await store.read_streams("a", list("pqs")) == [later, None, later]
+    assert await store.count_streams() == {"a": 2}
 
 
 async def test_a_version_stays_while_a_stream_uses_it(store):
@@ -105,3 +106,4 @@ async def test_streams_are_listed_in_order_and_end_with_their_cell(store):
     assert await store.read_streams("a", list("pq")) == [None, None]
     outcomes = [await store.open_stream("a.b", id, record(), NOW) for id in "rstu"]
     assert outcomes == ["exists", "opened", "opened", "full"]
+    assert await store.count_streams() == {"a": 0, "a.b": 3}

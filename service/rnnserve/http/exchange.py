@@ -94,10 +94,10 @@ class Exchange:
             self.service.steps.admit()
 
     def _hold(self, size: int) -> None:
-        """Count the body until `release`. One alone may pass the limit, as a file must."""
+        """Count the body until `release`. Only others shut it out, so a file may be longer."""
         service = self.service
         others = service.buffered - self._held
-        if others and others + size > service.settings.max_buffered_bytes:
+        if others >= service.settings.max_buffered_bytes:
             raise Problem("overloaded", "too many large bodies are under way (max_buffered_bytes)")
         service.buffered, self._held = others + size, size
 

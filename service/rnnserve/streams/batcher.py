@@ -13,7 +13,7 @@ import msgspec
 from rnnserve.streams.rows import Row
 
 MAX_ROWS = 128  # of a batch, which then stays in the processor's cache
-MAX_FRAMES = 32_768  # rows times steps
+MAX_FRAMES = 8192  # rows times steps, whose replies all leave at once
 _ENOUGH_ROWS = 64  # a request of this many gains nothing by waiting for company
 
 Run = Callable[[str, list[Row]], Awaitable[None]]

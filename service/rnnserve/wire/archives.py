@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -45,11 +44,18 @@ def write(arrays: Mapping[str, Any], format: Format) -> bytes:
 def _read_npz(data: bytes, max_bytes: int) -> dict[str, Array]:
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-            if (size := sum(entry.file_size for entry in archive.zip.infolist())) > max_bytes:
-                raise Problem(
-                    "body_too_large", f"the npz file holds {size} bytes; the limit is {max_bytes}"
-                )
+            _check_size(archive.zip.infolist(), max_bytes)
             return dict(archive)
-    # RuntimeError is zipfile's for encryption, and MemoryError numpy's for an absurd shape.
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, MemoryError) as e:
-        raise Problem("invalid_file", f"the npz file cannot be read: {e}") from None
+    except Problem:
+        raise
+    except Exception as error:  # zipfile and numpy raise a dozen kinds for a damaged file
+        raise Problem("invalid_file", f"the npz file cannot be read: {error!s:.400}") from None
+
+
+def _check_size(entries: list[zipfile.ZipInfo], max_bytes: int) -> None:
+    # These are all that numpy writes. zipfile inflates the others without any bound.
+    if {entry.compress_type for entry in entries} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+        raise Problem("invalid_file", "an npz file must be plain or compressed by deflate")
+    if (size := sum(entry.file_size for entry in entries)) > max_bytes:
+        detail = f"the npz file holds {size} bytes; the limit is {max_bytes}"
+        raise Problem("body_too_large", detail)

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import reprlib
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
@@ -38,7 +39,9 @@ def decode(value: Any) -> Array | Quantized:
         return _from_lists(value)
     if isinstance(value, np.ndarray | Quantized):
         return value
-    raise ValueError(f"expected nested lists or a map of shape, dtype and data, got {value!r:.40}")
+    raise ValueError(
+        f"expected nested lists or a map of shape, dtype and data, got {_brief(value)}"
+    )
 
 
 def to_map(tensor: Array | Quantized) -> dict[str, Any]:
@@ -67,6 +70,11 @@ def values_in(tensors: Iterable[Any]) -> int:
     return count
 
 
+def _brief(value: object) -> str:
+    """`repr` would walk all of a value, however long or deep."""
+    return reprlib.repr(value)[:80]
+
+
 def _from_lists(items: list[Any]) -> Array:
     """int64 if all are integers, else float32. numpy would also take text and null as numbers."""
     shape = [len(items)]
@@ -91,7 +99,7 @@ def _from_lists(items: list[Any]) -> Array:
     except (struct.error, OverflowError):
         for item in items:
             if not isinstance(item, int | float):
-                raise ValueError(f"expected numbers, got {item!r:.40}") from None
+                raise ValueError(f"expected numbers, got {_brief(item)}") from None
         raise ValueError("a value overflows float32") from None
 
 
@@ -100,12 +108,12 @@ def _from_map(fields: dict[str, Any]) -> Array | Quantized:
         return _quantized(fields)
     shape, name, data = fields["shape"], fields["dtype"], fields["data"]
     if type(name) is not str or name not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {name!r:.40}")
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {_brief(name)}")
     if type(shape) is not list or len(shape) > MAX_AXES:
-        raise ValueError(f"shape must be a list of at most {MAX_AXES} sizes, got {shape!r:.80}")
+        raise ValueError(f"shape must be a list of at most {MAX_AXES} sizes, got {_brief(shape)}")
     for size in shape:
         if type(size) is not int or not 0 <= size < 2**31:
-            raise ValueError(f"a size must be an integer from 0 to 2^31 - 1, got {size!r:.40}")
+            raise ValueError(f"a size must be an integer from 0 to 2^31 - 1, got {_brief(size)}")
     if type(data) is str:
         try:
             data = base64.b64decode(data, validate=True)
@@ -127,4 +135,7 @@ def _quantized(fields: dict[str, Any]) -> Quantized:
         )
     values = _from_map({key: fields[key] for key in _PLAIN_KEYS})
     assert isinstance(values, np.ndarray)
-    return Quantized(values, fields["scale"], fields.get("shift", 0.0))
+    numbers = fields["scale"], fields.get("shift", 0.0)
+    if not all(type(number) in (int, float) for number in numbers):
+        raise ValueError(f"scale and shift must be numbers, got {_brief(numbers)}")
+    return Quantized(values, *numbers)

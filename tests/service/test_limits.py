@@ -1,0 +1,225 @@
+"""Each limit refuses by name, and what is refused or allowed takes bounded memory."""
+
+import contextlib
+import gzip
+import http.client
+import io
+import json
+import resource
+import socket
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from websockets.sync.client import connect
+
+from tests import factories
+from tests.service.api import JSON, MSGPACK, ok, pack, refused
+from tests.service.servers import Server, wait_until
+
+LSTM = factories.descriptor()
+LSTM_BYTES = sum(array.nbytes for array in factories.weights(LSTM).values())
+MIB = 2**20
+HEAD = b"POST /v1/cells/a/forward HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+
+
+def zeros(steps, batch):
+    return np.zeros((steps, batch, 5), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("setting", "limit", "within", "beyond"),
+    [
+        ("max_steps", 3, (3, 2), (4, 2)),
+        ("max_batch", 3, (2, 3), (2, 4)),
+        ("max_work", 100_000, (5, 2), (50, 2)),
+        ("max_request_bytes", 3 * MIB, (10_000, 2), (100_000, 2)),
+    ],
+)
+def test_limits_on_a_request(start_app, setting, limit, within, beyond):
+    api = start_app(**{setting: limit})
+    api.serve("a")
+    for id in (ids := [f"s{i}" for i in range(beyond[1])]):
+        ok(api.open("a", id))
+    refused(api.forward("a", x=zeros(*beyond)), 422, "limit_exceeded", setting)
+    refused(api.step_many("a", ids, zeros(*beyond), "any"), 422, "limit_exceeded", setting)
+    ok(api.forward("a", x=zeros(*within)))
+    assert set(ok(api.step_many("a", ids[: within[1]], zeros(*within), "any"))["seq"]) == {1}
+
+
+def test_the_limit_on_cells_lets_one_be_replaced(start_app):
+    api = start_app(max_cells=2)
+    data = api.serve("a").to_bytes()
+    ok(api.create("b", LSTM))
+    refused(api.create("c", LSTM), 422, "limit_exceeded", "max_cells")
+    refused(api.put_file("c", data), 422, "limit_exceeded", "max_cells")
+    api.serve("a", seed=1)
+    api.delete("b")
+    api.serve("c")
+
+
+def test_total_weights_count_the_versions_that_streams_keep(start_app):
+    api = start_app(max_total_weight_bytes=2 * LSTM_BYTES)
+    data = api.serve("a").to_bytes()
+    ok(api.open("a", "s"))
+    api.serve("a", seed=1)
+    ok(api.create("b", LSTM))
+    for response in api.put_file("b", data), api.upload("b", factories.weights(LSTM)):
+        refused(response, 422, "limit_exceeded", "max_total_weight_bytes")
+    api.delete("a/streams/s")
+    api.serve("a", seed=2)
+    api.serve("b")
+
+
+@pytest.mark.parametrize("encoding", [JSON, MSGPACK])
+def test_ten_times_the_request_takes_at_most_ten_times_the_memory(api, encoding):
+    api.serve("a")
+    ok(api.open("a", "s"))
+
+    def peak(call, steps):
+        x = factories.inputs(LSTM, steps, 1)["x"]
+        ok(call(x))
+        tracemalloc.start()
+        try:
+            assert call(x).is_success
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    for call in (
+        lambda x: api.forward("a", encoding, x=x),
+        lambda x: api.step("a", "s", x[:, 0], "any", encoding),
+    ):
+        assert peak(call, 2000) <= 10 * peak(call, 200)
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    """A real server with little patience."""
+    limits = {"client_timeout": 0.5, "max_connections": 8, "max_buffered_bytes": 2 * MIB}
+    server = Server(tmp_path_factory.mktemp("strict") / "data", **limits)
+    try:
+        server.start().api.serve("a")
+        yield server
+    finally:
+        server.api.http.close()
+        server.kill()
+
+
+def linked(server, first=b""):
+    link = socket.create_connection(("127.0.0.1", server.port), timeout=20)
+    link.sendall(first)
+    return link
+
+
+def problem_on(link):
+    response = http.client.HTTPResponse(link)
+    response.begin()
+    return response.status, json.loads(response.read())["code"]
+
+
+@pytest.mark.slow
+def test_slow_clients_are_cut_off(strict):
+    with (
+        linked(strict) as silent,
+        linked(strict, HEAD) as in_head,
+        linked(strict, HEAD + b"Content-Length: 900\r\n\r\n[") as in_body,
+    ):
+        assert silent.recv(1) == b""
+        for link in in_head, in_body:
+            assert problem_on(link) == (408, "request_timeout")
+            assert link.recv(1) == b""
+
+    body = json.dumps({"x": zeros(1, 1).tolist()}).encode().ljust(30_000)
+    with linked(strict, HEAD + b"Content-Length: 30000\r\n\r\n") as link:
+        for start in range(0, len(body), 1000):  # a steady one may take its time
+            time.sleep(0.05)
+            link.sendall(body[start : start + 1000])
+        assert link.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.slow
+def test_clients_that_read_nothing_are_cut_off(strict):
+    body = pack({"x": zeros(10_000, 64)})
+    request = HEAD.replace(b"json", b"msgpack") + b"Content-Length: %d\r\n\r\n" % len(body) + body
+    with linked(strict, request) as link:
+        link.recv(1, socket.MSG_PEEK)
+
+        def is_cut_off():
+            try:
+                link.sendall(b"\r\n")
+            except ConnectionError:
+                return True
+
+        wait_until(is_cut_off, 20)
+
+
+@pytest.mark.slow
+def test_endless_headers_and_trailers_are_refused(strict):
+    for start in HEAD, HEAD + b"Transfer-Encoding: chunked\r\n\r\n0\r\n":
+        with linked(strict, start + b"X-Long: " + b"x" * 70_000) as link:
+            assert problem_on(link) == (431, "head_too_large")
+
+
+@pytest.mark.slow
+def test_surplus_connections_are_told_so_and_probes_pass(strict):
+    with contextlib.ExitStack() as stack:
+        for _ in range(6):
+            url = f"ws://127.0.0.1:{strict.port}/v1/cells/a/ws"
+            stack.enter_context(connect(url, proxy=None))
+        for _ in range(2):
+            link = stack.enter_context(linked(strict, b"GET /healthz HTTP/1.1\r\n\r\n"))
+            assert link.recv(12) == b"HTTP/1.1 200"
+        with linked(strict, b"GET /v1/cells HTTP/1.1\r\n\r\n") as link:
+            assert problem_on(link) == (503, "overloaded")
+            assert link.recv(1) == b""
+    wait_until(lambda: strict.api.http.get("/v1/cells").is_success)
+
+
+@pytest.mark.slow
+def test_large_bodies_share_a_budget(start_server):
+    server = start_server(max_buffered_bytes=2 * MIB)
+    server.api.serve("a")
+
+    def large():
+        return server.api.forward("a", x=zeros(1000, 64), outputs=["h_n"])
+
+    with linked(server, HEAD + b"Content-Length: 9000000\r\n\r\n" + b" " * 3 * MIB):
+        wait_until(lambda: not large().is_success)
+        refused(large(), 503, "overloaded", "max_buffered_bytes")
+        ok(server.api.forward("a", x=zeros(2, 2)))
+    wait_until(lambda: large().is_success)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="caps another process's memory")
+def test_what_is_past_a_limit_is_refused_under_a_cap_on_memory(start_server):
+    server = start_server(max_body_bytes=16 * MIB, max_weight_bytes=8 * MIB, threads=1)
+    api, pid = server.api, server.process.pid
+    api.serve("a")
+    ok(api.open("a", "s"))
+    ok(api.forward("a", x=zeros(20_000, 2)))
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[5])
+    resource.prlimit(pid, resource.RLIMIT_DATA, 2 * [pages * resource.getpagesize() + 160 * MIB])
+
+    def post(body, path="/v1/cells/a/forward", **headers):
+        return api.http.post(path, content=body, headers={"content-type": JSON} | headers)
+
+    refused(post(b" " * MIB for _ in range(300)), 413, "body_too_large")
+    bomb = gzip.compress(bytes(300 * MIB), 1)
+    assert post(bomb, "/v2/models/a/infer", **{"content-encoding": "gzip"}).status_code == 413
+    np.savez_compressed(file := io.BytesIO(), w=np.zeros(300 * MIB, np.uint8))
+    refused(api.put_file("a/weights", file.getvalue()), 413, "body_too_large")
+    for opening, media_type in (b"[", JSON), (b'{"x":', JSON), (b"\x91", MSGPACK):
+        refused(post(opening * MIB, **{"content-type": media_type}), 400, "malformed_body")
+    for shape in (2**31 - 1, 0), (0, 2**31 - 1):
+        refused(api.forward("a", x=zeros(*shape)), 422, "limit_exceeded")
+    huge = factories.descriptor("lstm", 8192, 8192)
+    refused(api.create("huge", huge), 422, "limit_exceeded", "max_weight_bytes")
+    ok(api.get("a/layouts", steps=2**24, batch=2**10))
+
+    assert ok(api.step("a", "s", zeros(2, 1)[:, 0], 1))["seq"] == 1
+    assert "Traceback" not in server.log.read_text()

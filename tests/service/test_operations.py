@@ -1,0 +1,200 @@
+"""Metrics, logs, readiness, stopping, and the manual's table of settings."""
+
+import asyncio
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from rnnserve import metrics
+from rnnserve.compiler import Compiler
+from rnnserve.problems import STATUS_OF_CODE
+from rnnserve.settings import Settings
+from tests import factories
+from tests.service.api import assert_same_bits, ok, pack, refused, unpack
+from tests.service.servers import wait_until
+
+DOCS = Path(__file__).parents[2] / "docs"
+X = factories.inputs(factories.descriptor(), steps=2, batch=3)["x"]
+
+
+def samples(text):
+    return {
+        (sample.name.removeprefix("rnnserve_"), *dict(sorted(sample.labels.items())).values()): (
+            sample.value
+        )
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def scrape(api):
+    return samples(api.http.get("/metrics").raise_for_status().text)
+
+
+def test_metrics_count_what_happened(api):
+    api.serve("a"), api.serve("b")
+    for id in "rstu":
+        ok(api.open("a", id))
+    api.delete("a/streams/u")
+    ok(api.step_many("a", list("rst"), X, "any"))
+    ok(api.step("a", "s", X[:, 0], 2))
+    api.step("a", "s", X[:, 0], 9)
+    with api.http.websocket_connect("ws://127.0.0.1/v1/cells/a/ws") as socket:
+        socket.send_bytes(pack({"stream": "s", "x": X[:, 0], "seq": 3}))
+        socket.receive_bytes()
+    found = scrape(api)
+    expected = {
+        ("requests_total", "a", "step", "200"): 1,
+        ("requests_total", "a", "step", "409"): 1,
+        ("requests_total", "a", "socket_step", "200"): 1,
+        ("requests_total", "a", "close_stream", "204"): 1,
+        ("requests_total", "b", "put_cell", "201"): 1,
+        ("request_duration_seconds_count", "a", "step"): 2,
+        ("batch_size_bucket", "a", "1.0"): 2,
+        ("batch_size_bucket", "a", "4.0"): 3,
+        ("batch_size_sum", "a"): 5,
+        ("streams", "a"): 3,
+        ("streams", "b"): 0,
+        ("queued_steps", "a"): 0,
+        ("queued_jobs",): 0,
+    }
+    assert {key: found.get(key) for key in expected} == expected
+    assert found["request_duration_seconds_sum", "a", "step"] > 0
+
+
+def test_callers_cannot_make_up_series(api):
+    def stray(name):
+        api.forward(name, x=X), api.get(name), api.get(f"{name}/{name}"), api.get(f"{name} é")
+        api.step(name, name, X[:, 0], 1)
+
+    stray("first"), scrape(api)
+    before = {key for key in scrape(api) if "metrics" not in key}
+    stray("second")
+    assert {key for key in scrape(api) if "metrics" not in key} == before
+
+
+def test_workers_figures_add_up_outlive_them_and_stay_bounded(tmp_path):
+    cells = {f"cell-{i}".ljust(128, "x") for i in range(10_000)} | {"a"}
+    one, other = metrics.Metrics(tmp_path, cells), metrics.Metrics(tmp_path, cells)
+    for worker in one, other:
+        worker.batch("a", 2)
+        worker.queues({"a": 5}, 1)
+    one.close()
+    successor = metrics.Metrics(tmp_path, cells)
+    successor.batch("a", 2)
+    successor.queues({}, 0)
+    found = samples(other.text({"a": 0}).decode())
+    assert (found["batch_size_sum", "a"], found["queued_steps", "a"]) == (6, 5)
+    assert len(list(tmp_path.iterdir())) == 2
+
+    for cell in cells - {"a"}:
+        other.request(cell, "download_weights", 200, 0.1)
+    text = other.text({}).decode()
+    assert sum(map(float, re.findall(r"^rnnserve_requests_total.* (.*)", text, re.M))) == 10_000
+    other.close(), successor.close()
+
+
+def test_it_is_ready_only_once_the_stored_cells_are_compiled(start_app, monkeypatch):
+    start_app().serve("a")
+    compiling, compiled = threading.Event(), threading.Event()
+
+    async def prepare(*_):
+        compiling.set()
+        await asyncio.to_thread(compiled.wait, 30)
+
+    monkeypatch.setattr("rnncell.is_compiled", lambda *_, **__: False)
+    monkeypatch.setattr(Compiler, "prepare", prepare)
+    api = start_app()
+    assert compiling.wait(30)
+    ok(api.http.get("/healthz"))
+    refused(api.http.get("/readyz"), 503, "not_ready")
+    compiled.set()
+    wait_until(lambda: api.http.get("/readyz").is_success)
+
+
+def test_logs_are_json_lines_with_ids_and_without_keys(start_server):
+    server = start_server(admin_key="hush-1", log_level="debug")
+    http, forged = server.api.http, '\n{"level": "forged"}\x1b[0m'
+    refused(http.get("/v1/cells", headers={"authorization": "Bearer hush-2"}), 401, "unauthorized")
+    http.headers["authorization"] = "Bearer hush-1"
+    server.api.serve("a")
+    url = f"ws://127.0.0.1:{server.port}/v1/cells/a/ws?key=hush-1"
+    with connect(url, additional_headers={"authorization": "Bearer hush-1"}, proxy=None):
+        pass
+    given = http.post("/v1/cells/a/forward", json={forged: 1}, headers={"x-request-id": "mine-1"})
+    made = http.get("/%0A%22?key=hush-1", headers={"x-request-id": '" "'})
+    server.stop()
+
+    assert server.process.returncode == 0
+    text = server.log.read_text()
+    assert "hush" not in text
+    assert "\x1b" not in text
+    by_id = {entry.get("request_id"): entry for entry in map(json.loads, text.splitlines())}
+    assert given.headers["x-request-id"] == "mine-1"
+    assert (by_id["mine-1"]["caller"], by_id["mine-1"]["status"]) == ("admin", 422)
+    assert forged in by_id["mine-1"]["detail"]
+    assert re.fullmatch(r"[\w-]+", made.headers["x-request-id"])
+    assert by_id[made.headers["x-request-id"]]["path"] == '/\n"'
+
+
+@pytest.mark.slow
+def test_any_worker_reports_for_all(start_server):
+    api = start_server("--workers", 2).api
+    api.http.headers["connection"] = "close"  # so that any worker may get any request
+    api.serve("a")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda i: ok(api.open("a", f"s{i}")), range(100)))
+    for _ in range(10):
+        found = scrape(api)
+        assert found["requests_total", "a", "open_stream", "201"] == found["streams", "a"] == 100
+
+
+@pytest.mark.slow
+def test_sigterm_finishes_accepted_work(start_server):
+    server, wide = start_server(), factories.descriptor("lstm", 1, 512)
+    api, x = server.api, factories.inputs(wide, 20_000, 1)["x"]
+    expected = api.serve("a", wide).forward(x)
+    ok(api.open("a", "s"))
+    with (
+        connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None, max_size=None) as socket,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        forward = pool.submit(api.forward, "a", x=x, outputs=["h_n"])
+        socket.send(pack({"stream": "s", "x": x[:, 0], "seq": 1}))
+        wait_until(lambda: scrape(api)["queued_jobs",] == 2)
+        assert scrape(api)["queued_steps", "a"] == 1
+        server.process.terminate()
+        assert_same_bits(ok(forward.result())["h_n"], expected.h_n)
+        assert_same_bits(unpack(socket.recv(60))["y"], expected.y[:, 0])
+        with pytest.raises(ConnectionClosed, match="1012"):
+            socket.recv(60)
+    assert server.process.wait(30) == 0
+    assert "Traceback" not in server.log.read_text()
+    assert ok(server.start().api.get("a/streams/s"))["seq"] == 1
+
+
+def test_the_manual_lists_every_setting_with_its_default():
+    section = (DOCS / "deployment.md").read_text().partition("## Settings")[2].partition("\n## ")[0]
+    listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.M))
+    assert list(listed) == list(Settings.model_fields)
+    for name, field in Settings.model_fields.items():
+        if type(default := field.default) is bool:
+            assert listed[name] == ("on" if default else "off")
+        elif isinstance(default, str):
+            assert listed[name] == f"`{default}`"
+        elif isinstance(default, int | float):
+            number, _, unit = listed[name].replace(",", "").partition(" ")
+            assert float(number) * {"": 1, "s": 1, "MiB": 2**20, "GiB": 2**30}[unit] == default
+
+
+def test_the_manual_lists_every_error_code():
+    text = (DOCS / "http-api.md").read_text()
+    for code, status in STATUS_OF_CODE.items():
+        assert re.search(rf"^\|[^|]*{status}.*`{code}`", text, re.M), code
