@@ -1,4 +1,4 @@
-"""Rough times in microseconds, from a Hopper GPU's rates and latencies.
+"""Rough times in microseconds, estimated from a Hopper GPU's rates and latencies.
 
 They only choose between kernels.
 """

@@ -63,11 +63,6 @@ def load_quad(pointer: Pointer, at: int) -> Quad:
     return cast(Quad, tuple(pointer[at : at + 4]))
 
 
-@instruction("{ .reg .b64 a; mad.lo.s64 a, $1, 4, $0; prefetch.global.L1 [a]; }", "pl")
-def prefetch(pointer: Pointer, at: int) -> None:
-    _ = pointer[at]
-
-
 @instruction(
     "{ .reg .b32 a; mad.lo.u32 a, $5, 4, $4; ld.shared.v4.f32 {$0, $1, $2, $3}, [a]; }",
     "sr",

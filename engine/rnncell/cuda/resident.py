@@ -73,7 +73,7 @@ def _tile(product: Product, tiling: Tiling, width: int) -> _Tile:
 
 def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
     lanes, units, rows, copies = tiling.lanes, tiling.units, tiling.rows, tiling.copies
-    threads, slots, ahead = tiling.threads, tiling.mailbox_slots, tiling.ahead
+    threads, slots = tiling.threads, tiling.mailbox_slots
     hidden_size, state_size, gates = form.hidden_size, form.state_size, form.gates
     directions, reverse, constant_count = form.directions, form.reverse, form.constants
     has_c, has_attention, two_phases = form.kind == "lstm", form.attention, len(form.products) == 2
@@ -153,8 +153,6 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
                     for at in range(gates):
                         z_next[at] = z[z_at + at]
                     a_next = attention[frame] if has_attention else ZERO
-                if ahead and left > ahead:
-                    gpu.prefetch(z, z_at + ahead * z_advance)
 
                 receive(seat, turn)
                 multiply(sums, weights, buffer(turn), lane)

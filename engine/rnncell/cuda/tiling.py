@@ -34,7 +34,6 @@ class Tiling(NamedTuple):
     threads: int
     blocks: int
     link: Link
-    ahead: int = 0
 
     @property
     def span(self) -> int:
