@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_process
 
+from rnnserve.memory_cap import parse_within
 from rnnserve.problems import Problem
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import MSGPACK, Encoding
@@ -30,12 +31,12 @@ COST_OF_VALUE = 64  # to convert, check or copy one number
 class Offload:
     """Threads for work that releases the GIL, and processes for parsers, which do not."""
 
-    def __init__(self, threads: int, max_jobs: int) -> None:
+    def __init__(self, threads: int, max_jobs: int, max_bytes: int) -> None:
         # More threads than CPUs, so that a short job need not wait for long ones to end.
         self._threads = ThreadPoolExecutor(max(4, 2 * threads), "rnnserve-job")
         self._processes = CapacityLimiter(max(2, threads))
         self._turn = asyncio.Lock()
-        self._max_jobs = max_jobs
+        self._max_jobs, self._max_bytes = max_jobs, max_bytes
         self.jobs = 0
 
     def admit(self, cost: int = LOOP_COST + 1) -> None:
@@ -63,7 +64,7 @@ class Offload:
             return await self._in_turn(parser, encoding, body, *args)
         if encoding is MSGPACK and encodings.is_mostly_bytes(body):
             return await self.run(len(body) * COST_OF_VALUE // 4, parser, encoding, body, *args)
-        return await self._in_process(parser, encoding, body, *args)
+        return await self._in_process(parse_within, self._max_bytes, parser, encoding, body, *args)
 
     async def encode(self, encoding: Encoding, message: Mapping[str, Any]) -> bytes:
         values = values_in(message.values())

@@ -29,7 +29,9 @@ class Service:
     def __init__(self, settings: Settings, store: Store, tallies: Path | None = None) -> None:
         compiler = Compiler(settings.device)
         self.settings, self.store = settings, store
-        self.offload = Offload(rnncell.get_num_threads(), settings.max_queued_jobs)
+        self.offload = Offload(
+            rnncell.get_num_threads(), settings.max_queued_jobs, settings.max_request_bytes
+        )
         self.catalogue = Catalogue(store, compiler, settings)
         self.metrics = Metrics(tallies, self.catalogue.names)
         self.inference = Inference(self.catalogue, compiler, self.offload)

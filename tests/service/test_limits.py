@@ -96,6 +96,21 @@ def test_ten_times_the_request_takes_at_most_ten_times_the_memory(api, encoding)
         assert peak(call, 2000) <= 10 * peak(call, 200)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="no other system enforces the cap")
+def test_a_body_that_would_swell_is_refused(start_app):
+    api, count = start_app(max_request_bytes=32 * MIB), 2 * MIB
+    api.serve("a")
+    for body, media_type in [
+        (b"\x81\xa1x\xdd" + count.to_bytes(4) + b"\x90" * count, MSGPACK),
+        (b'{"x": [' + b"[]," * count + b"[]]}", JSON),
+    ]:
+        headers = {"content-type": media_type}
+        response = api.http.post("/v1/cells/a/forward", content=body, headers=headers)
+        refused(response, 422, "limit_exceeded", "max_request_bytes")
+    ok(api.forward("a", JSON, x=zeros(20_000, 2), outputs=["h_n"]))
+
+
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
     """A real server with little patience."""

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import random
+import socket
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import parse_headers
 
 import httpx
 import numpy as np
@@ -41,9 +43,9 @@ def test_all_that_was_acknowledged_survives_kill_9(start_server):
     server.start()
     assert_same_bits(ok(api.forward("a", x=X))["y"], y)
     assert_same_bits(ok(api.step("a", "s", X[:2, 0], 1))["y"], y[:2, 0])
-    with connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None) as socket:
-        socket.send(pack({"id": 1, "stream": "s", "x": X[2:, 0], "seq": 2}))
-        assert_same_bits(unpack(socket.recv())["y"], y[2:, 0])
+    with connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None) as websocket:
+        websocket.send(pack({"id": 1, "stream": "s", "x": X[2:, 0], "seq": 2}))
+        assert_same_bits(unpack(websocket.recv())["y"], y[2:, 0])
     server.stop()
     assert "Traceback" not in server.log.read_text()
 
@@ -122,10 +124,10 @@ def run_client(server, name, transport, finish, progress):
     rng, ids, chunks, outputs = random.Random(name), [f"{name}-{i}" for i in range(3)], [], []
 
     def by_socket(x, seq):
-        with connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None) as socket:
+        with connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None) as websocket:
             for i, id in enumerate(ids):
-                socket.send(pack({"id": i, "stream": id, "x": x[:, i], "seq": seq}))
-            replies = sorted((unpack(socket.recv(60)) for _ in ids), key=lambda r: r["id"])
+                websocket.send(pack({"id": i, "stream": id, "x": x[:, i], "seq": seq}))
+            replies = sorted((unpack(websocket.recv(60)) for _ in ids), key=lambda r: r["id"])
         return np.stack([reply["y"] for reply in replies], 1)
 
     def by_many(x, seq):
@@ -229,3 +231,21 @@ def test_compiling_and_large_work_stall_nothing(start_server, tmp_path):
         ),
     ]:
         assert probes_answered_during(server, request) > 20
+
+
+def test_pipelined_requests_are_answered_in_order(start_server):
+    server = start_server()
+    server.api.serve("a")
+    ok(server.api.open("a", "s"))
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as link:
+        replies = link.makefile("rb")
+        for seqs in [1], [2, 3, 4], [5]:
+            for seq in seqs:
+                body = pack({"x": X[:1, 0], "seq": seq})
+                head = f"POST /v1/cells/a/streams/s/step HTTP/1.1\r\nContent-Type: {MSGPACK}\r\n"
+                link.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+            for seq in seqs:
+                assert replies.readline() == b"HTTP/1.1 200 OK\r\n"
+                headers = parse_headers(replies)
+                assert {"date", "x-request-id"} < set(headers)
+                assert unpack(replies.read(int(headers["content-length"])))["seq"] == seq

@@ -24,6 +24,7 @@ class HttpConnection(CorkedProtocol):
         super().__init__(**options)
         self._max_connections, self._patience = max_connections, patience
         self._head_bytes = self._body_bytes = 0
+        self._idle_seconds = 0.0
         self._last_look: tuple[object, int] | None = (None, 0)  # which request, and how far
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -45,14 +46,14 @@ class HttpConnection(CorkedProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)  # until a part of a body, or a reply, shows otherwise
-        super().data_received(data)
+        CorkedProtocol.data_received(self, data)  # `super()` is slow enough to matter here
         if self._head_bytes > MAX_HEAD_BYTES:
             self._end(Problem("head_too_large", f"the headers exceed {MAX_HEAD_BYTES} bytes"))
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         self._body_bytes += len(body)
-        super().on_body(body)
+        CorkedProtocol.on_body(self, body)
 
     def on_response_complete(self) -> None:
         self._head_bytes = 0
@@ -61,38 +62,42 @@ class HttpConnection(CorkedProtocol):
     def _look(self) -> None:
         self._watch = self.loop.call_later(self._patience, self._look)
         unsent = self.transport.get_write_buffer_size()
+        is_idle = not unsent and self._is_answered()
         last, progress = self._last_look, self._body_bytes - unsent
-        self._last_look = (self.scope, progress) if unsent or self._awaits_request() else None
-        if (
-            last
-            and self._last_look
-            and last[0] is self.scope
-            and 0 <= progress - last[1] < MIN_BYTES_PER_SECOND * self._patience
-        ):
+        is_clients_turn = unsent or is_idle or self._awaits_request()
+        self._last_look = (self.scope, progress) if is_clients_turn else None
+        if not (is_clients_turn and last and last[0] is self.scope):
+            self._idle_seconds = 0.0
+        elif is_idle:
+            self._idle_seconds += self._patience
+            if self._idle_seconds >= self.timeout_keep_alive:
+                self.transport.close()
+        elif 0 <= progress - last[1] < MIN_BYTES_PER_SECOND * self._patience:
             self._end(Problem("request_timeout", "the request came too slowly (client_timeout)"))
 
+    def _is_answered(self) -> bool:
+        """Whether the latest request, of which a first byte has come, has had its reply."""
+        return bool(self.cycle) and self.cycle.scope is self.scope and self.cycle.response_complete
+
     def _awaits_request(self) -> bool:
-        if (cycle := self.cycle) and not cycle.response_complete:
-            is_held_back = self.flow.read_paused or cycle.waiting_for_100_continue
-            return cycle.more_body and not is_held_back
-        return self.timeout_keep_alive_task is None  # which ends an idle connection
+        if not (cycle := self.cycle) or cycle.response_complete:
+            return True
+        return cycle.more_body and not (self.flow.read_paused or cycle.waiting_for_100_continue)
 
     def _end(self, problem: Problem) -> None:
         transport = self.transport
         if transport.get_write_buffer_size() or transport.is_closing():
             transport.abort()
             return
-        cycle = self.cycle
-        is_answered = cycle and cycle.scope is self.scope and cycle.response_started
-        if self.scope and not is_answered:
+        if self.scope and not self._is_answered():
             body, status = JSON.encode(problem.details()), HTTPStatus(problem.status)
             head = (
                 f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: {PROBLEM_JSON}\r\n"
                 f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
             )
             transport.write(head.encode() + body)
-        if cycle:
-            cycle.disconnected = True  # so that its handler's reply goes nowhere
+        if self.cycle:
+            self.cycle.disconnected = True  # so that its handler's reply goes nowhere
         transport.close()
 
 

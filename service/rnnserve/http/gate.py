@@ -12,6 +12,7 @@ from rnnserve.http import journal
 from rnnserve.http.access import PUBLIC, Access
 from rnnserve.http.connections import SURPLUS
 from rnnserve.http.exchange import Exchange
+from rnnserve.http.protocol import PROTOCOL
 from rnnserve.http.routes import inference, streams
 from rnnserve.http.v2 import routes as v2
 from rnnserve.http.websocket import StepSocket
@@ -53,6 +54,8 @@ class Gate:
             exchange.release()
             respond.raw_headers.append(id_header)
             journal.end(exchange, method, path, respond.status_code)
+            if (protocol := scope["state"].get(PROTOCOL)) and protocol.send_at_once(scope, respond):
+                return None
             return await respond(scope, receive, send)
 
         if kind == "websocket":

@@ -3,8 +3,12 @@
 import asyncio
 from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.responses import Response
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+PROTOCOL = "protocol"  # in a request's state: the `CorkedProtocol` that it came by
 
 _LARGE = 2**16  # bytes, past which joining costs more than another call
 
@@ -42,6 +46,32 @@ class CorkedProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         self._socket, self._corked = transport, _Corked(transport)
         self.transport = cast(asyncio.Transport, self._corked)
+        self.app_state = self.app_state | {PROTOCOL: self}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.app_state = {}  # which would keep it until a full collection
+
+    def send_at_once(self, scope: Scope, reply: Response) -> bool:
+        """In the usual case, skip ASGI's messages and the checks of our own headers.
+
+        It sets no timer for an idle connection either, which `HttpConnection` does without.
+        """
+        cycle = self.cycle
+        if (
+            id(cycle.scope) != id(scope)  # another request is pipelined behind it
+            or reply.status_code != 200
+            or len(reply.body) > _LARGE
+            or not cycle.keep_alive
+            or cycle.disconnected
+            or self.flow.write_paused
+            or self.flow.read_paused
+        ):
+            return False
+        headers = b"\r\n".join(map(b": ".join, cycle.default_headers + reply.raw_headers))
+        self._socket.write(b"".join((STATUS_LINE[200], headers, b"\r\n\r\n", reply.body)))
+        cycle.response_started = cycle.response_complete = True
+        return True
 
     def on_response_complete(self) -> None:
         self._corked.flush()  # a reply to HEAD has no body
@@ -49,6 +79,7 @@ class CorkedProtocol(HttpToolsProtocol):
 
     def handle_websocket_upgrade(self) -> None:
         self.transport = self._socket  # a frame is one write already
+        del self.app_state[PROTOCOL]
         super().handle_websocket_upgrade()
 
 
