@@ -142,7 +142,7 @@ def run_recurrence(op: Recurrence, _: int, part: int, parts: int) -> None:
     chain, phases = op.chain, op.phases
     team, threads, starts = chain.lane.call.team, chain.threads, chain.starts
     work = struct_at(Phase, phases[0]).work
-    if not phases[1] and shares_of(starts[2] - starts[1], work, threads) == 1:
+    if not phases[1] and shares_of(chain, starts[2] - starts[1], work) == 1:
         call(op.task, phases[0], EVERY_STEP, 0, 1)
         return
     for index in range(chain.steps + chain.backward):
@@ -150,6 +150,6 @@ def run_recurrence(op: Recurrence, _: int, part: int, parts: int) -> None:
         rows = starts[step + 2] - starts[step + 1]
         number = 0
         while phases[number] and (step >= 0 or number == 0):
-            shares = shares_of(rows, struct_at(Phase, phases[number]).work, threads)
+            shares = shares_of(chain, rows, struct_at(Phase, phases[number]).work)
             share(team, threads, op.task, phases[number], step, shares)
             number += 1

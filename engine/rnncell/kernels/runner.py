@@ -8,6 +8,7 @@ from rnncell.kernels.state import (
     BAD_LENGTH,
     NEEDS_WORKERS,
     OK,
+    SHARE_UNIT,
     Call,
     Chain,
     Lane,
@@ -16,11 +17,12 @@ from rnncell.kernels.state import (
     shares_of,
 )
 from rnncell.kernels.structs import Struct
-from rnncell.kernels.team import disband, enlist, share, sought
+from rnncell.kernels.team import disband, enlist, round_trip, share, sought
 
 # The first slots of a call's tensors. The rest are for programs to assign.
 PROGRAM_SLOT, TEAM_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)
 CALL_BYTES = 128  # scratch starts with the `Call`, and its keys follow
+_USUAL_TRIP_NS = 170  # to a worker and back: what SHARE_UNIT of work repays
 
 
 class Program(Struct):
@@ -100,7 +102,7 @@ def run_chain(chains: list[int], threads: int, part: int, parts: int) -> None:
 
         index = 0
         while ops[index]:
-            shares = shares_of(rows, ops[index + 2], threads)
+            shares = shares_of(chain, rows, ops[index + 2])
             share(lane.call.team, threads, ops[index], ops[index + 1], 0, shares)
             index += 3
         if chain.closing:
@@ -179,6 +181,8 @@ def execute(addresses: Addresses, steps: int, extent: int, batch: int) -> int:
     mode = system.float_mode()
     system.set_float_mode(system.KERNEL_FLOAT_MODE)
     job.threads = workers + 1 if lanes == 1 else 1
+    trip = round_trip(job.team) or _USUAL_TRIP_NS
+    job.least_share = SHARE_UNIT * max(trip, _USUAL_TRIP_NS // 3) // _USUAL_TRIP_NS
     share(job.team, workers + 1, program.run_lane, tensors[SCRATCH_SLOT], 0, lanes)
     system.set_float_mode(mode)
     if workers:

@@ -23,6 +23,7 @@ class Call(Struct):
     batch: int = 0
     team: int = 0
     threads: int = 0  # that each lane may use
+    least_share: int = 0  # the work that is worth a thread now, where it is usually SHARE_UNIT
     status: int = 0
     keys: int = 0  # one for each row, the longest first
 
@@ -106,5 +107,7 @@ def portion(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @inlined
-def shares_of(rows: int, work: int, threads: int) -> int:
-    return max(1, min(threads, max(rows, LEAST_ROWS) * work // SHARE_UNIT))
+def shares_of(chain: Chain, rows: int, work: int) -> int:
+    if chain.threads == 1:
+        return 1
+    return max(1, min(chain.threads, max(rows, LEAST_ROWS) * work // chain.lane.call.least_share))

@@ -22,12 +22,16 @@ _BOX_BYTES = 256  # two pairs of cache lines: the prefetcher fetches lines in pa
 _STATE, _TASK, _OP, _INDEX, _PART, _PARTS = range(6)
 _WANTED, _ASLEEP, _RESTING, _DISMISSED, _LOCK = range(16, 21)
 _LED, _WORKERS, _SOUGHT = range(3)  # the system may have refused some of the workers sought
-_IDLE, _POSTED, _TAKEN = range(3)
+_ROUND_TRIP, _MEASURED = range(3, 5)
+_IDLE, _POSTED, _TAKEN, _PINGED = range(4)
 
 _SPIN_NS = 200_000  # how long a worker waits for the next call before it sleeps
 _OFFER_NS = 100_000  # how often it offers its core to others, at a moment when it holds no part
 _CROWDED_NS = 500_000  # if they keep the core this long, the worker would only be in the way ...
 _REST_US = 2_000, 128_000  # ... so it stays out, for longer each time
+_REMEASURE_NS = 1_000_000
+_TRIPS = 4
+_LONGEST_TRIP_NS = 2_000  # a worker that takes longer to answer is not running
 
 
 @inlined
@@ -51,7 +55,32 @@ def enlist(team: int, wanted: int) -> int:
 
 
 @inlined
+def round_trip(team: int) -> int:
+    """Nanoseconds for a word to reach a worker and come back; 0 until that is known.
+
+    It is ten times longer between cores that share no cache, and threads move between cores.
+    """
+    return words_at(team)[_ROUND_TRIP]
+
+
+@inlined
+def _measure(team: int, address: int) -> None:
+    began = system.nanoseconds()
+    for _ in range(_TRIPS):
+        system.release(address, _PINGED)
+        while system.acquire(address) == _PINGED:
+            late = system.nanoseconds() - began > _TRIPS * _LONGEST_TRIP_NS
+            if late and system.exchange(address, _PINGED, _IDLE):
+                return
+    words_at(team)[_ROUND_TRIP] = (system.nanoseconds() - began) // _TRIPS
+
+
+@inlined
 def disband(team: int, workers: int) -> None:
+    now, head = system.nanoseconds(), words_at(team)
+    if now - head[_MEASURED] > _REMEASURE_NS:
+        head[_MEASURED] = now
+        _measure(team, team + workers * _BOX_BYTES)
     for worker in range(1, workers + 1):
         words_at(team + worker * _BOX_BYTES)[_WANTED] = 0
     system.release(team + 8 * _LED, 0)
@@ -101,6 +130,8 @@ def serve(address: int) -> None:
                 system.release(address, _IDLE)
                 needed = 0
                 break
+            if state == _PINGED:
+                system.exchange(address, _PINGED, _IDLE)
             system.pause()
         now = system.nanoseconds()
         if needed == 0 or system.acquire(address + 8 * _WANTED):
