@@ -25,6 +25,8 @@ _TURN_JSON_BYTES = LOOP_BODY_BYTES // 4
 _TURN_JSON_VALUES = LOOP_JSON_VALUES // 4
 _POLLS_PER_TURN = 16  # of the sockets. The loop accepts only one connection in each.
 
+_LONG_COST = 2**32  # some fifty milliseconds, for which a shorter job does not wait
+
 COST_OF_VALUE = 64  # to convert, check or copy one number
 
 
@@ -32,8 +34,9 @@ class Offload:
     """Threads for work that releases the GIL, and processes for parsers, which do not."""
 
     def __init__(self, threads: int, max_jobs: int, max_bytes: int) -> None:
-        # More threads than CPUs, so that a short job need not wait for long ones to end.
-        self._threads = ThreadPoolExecutor(max(4, 2 * threads), "rnnserve-job")
+        # Short jobs come in crowds, and more of them than CPUs would starve the loop.
+        self._short = ThreadPoolExecutor(threads, "rnnserve-short")
+        self._long = ThreadPoolExecutor(max(3, threads), "rnnserve-long")
         self._processes = CapacityLimiter(max(2, threads))
         self._turn = asyncio.Lock()
         self._max_jobs, self._max_bytes = max_jobs, max_bytes
@@ -47,9 +50,10 @@ class Offload:
     async def run(self, cost: int, function: Callable[..., Result], *args: Any) -> Result:
         if cost <= LOOP_COST:
             return function(*args)
+        threads = self._long if cost > _LONG_COST else self._short
         self.jobs += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+            return await asyncio.get_running_loop().run_in_executor(threads, function, *args)
         finally:
             self.jobs -= 1
 
@@ -94,4 +98,5 @@ class Offload:
             self.jobs -= 1
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._short.shutdown()
+        self._long.shutdown()
