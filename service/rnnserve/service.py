@@ -35,8 +35,8 @@ class Service:
         self.catalogue = Catalogue(store, compiler, settings)
         self.metrics = Metrics(tallies, self.catalogue.names)
         self.inference = Inference(self.catalogue, compiler, self.offload)
-        self.streams = Streams(store, self.catalogue, settings)
         self.steps = Steps(store, self.catalogue, self.offload, self.metrics, settings)
+        self.streams = Streams(store, self.catalogue, self.steps, settings)
         self.buffered = 0  # bytes of large bodies
         self.ready = False  # until every stored cell has been loaded once
 

@@ -113,8 +113,10 @@ async def test_a_caller_who_leaves_or_errs_touches_no_other_stream(service, cell
 async def test_a_step_that_another_worker_overtakes_is_judged_again(
     service, cell, monkeypatch, seq, outcome
 ):
-    await step(service, "s1", 0, 2)
-    (moved,) = await service.store.read_streams("a", ["s1"])
+    epoch = await service.streams.epoch("a", "s0", ANYONE)
+    await service.streams.open("a", "twin", OpenStream(epoch=epoch), ANYONE)
+    await step(service, "twin", 0, 2)
+    (moved,) = await service.store.read_streams("a", ["twin"])
     commit = service.store.commit_streams
 
     async def overtaken(name, ids, before, after):

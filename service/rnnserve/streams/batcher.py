@@ -7,6 +7,7 @@ separate lanes, so that a short one is neither padded to a long one nor kept wai
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from itertools import chain
 
 import msgspec
 
@@ -32,7 +33,7 @@ class _Queue:
     def __init__(self) -> None:
         self.waiting: list[_Request] = []
         self.running_ids: set[str] = set()
-        self.lanes: dict[int, asyncio.Future[None]] = {}
+        self.lanes: dict[int, tuple[list[_Request], asyncio.Future[None]]] = {}
         self.is_scheduled = False
 
     def take(self) -> dict[int, list[_Request]]:
@@ -90,10 +91,17 @@ class Batcher:
             raise
         if len(queue.waiting) == 1 and queue.waiting[0] is request:
             [(lane, requests)] = queue.take().items()
-            queue.lanes[lane] = request.done
+            queue.lanes[lane] = requests, request.done
             await self._run_lane(cell, queue, requests)
         else:
             await request.done
+
+    def pin(self, cell: str, id: str, epoch: int | str) -> None:
+        """Give the epoch to the steps on this id that are queued now, and that name none."""
+        if queue := self._queues.get(cell):
+            for request in chain(queue.waiting, *(running for running, _ in queue.lanes.values())):
+                if id in request.ids and (row := request.rows[request.ids.index(id)]).epoch is None:
+                    row.epoch = epoch
 
     def by_cell(self) -> dict[str, int]:
         """How many rows are waiting or running."""
@@ -115,7 +123,8 @@ class Batcher:
     def _dispatch(self, cell: str, queue: _Queue) -> None:
         queue.is_scheduled = False
         for lane, requests in queue.take().items():
-            queue.lanes[lane] = self._loop.create_task(self._run_lane(cell, queue, requests))
+            task = self._loop.create_task(self._run_lane(cell, queue, requests))
+            queue.lanes[lane] = requests, task
 
     async def _run_lane(self, cell: str, queue: _Queue, requests: list[_Request]) -> None:
         rows = [row for request in requests for row in request.rows]

@@ -14,14 +14,19 @@ from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.stores.base import Store
 from rnnserve.streams import records, refusals
+from rnnserve.streams.steps import Steps
 from rnnserve.wire.replies import StreamInfo, StreamPage
 from rnnserve.wire.requests import OpenStream
 
 _SCAN = 250  # headers read at a time, to fill a page
+_NO_EPOCH = ""  # which no stream has
 
 
 class Streams:
-    def __init__(self, store: Store, catalogue: Catalogue, settings: Settings) -> None:
+    def __init__(
+        self, store: Store, catalogue: Catalogue, steps: Steps, settings: Settings
+    ) -> None:
+        self._steps = steps
         self._store, self._catalogue, self._settings = store, catalogue, settings
 
     async def open(
@@ -33,12 +38,13 @@ class Streams:
         while True:  # again, if the id was taken or the version removed meanwhile
             (record,) = await self._store.read_streams(cell, [id])
             if record is not None and (live := records.header(record)).deadline > self._store.now():
-                if (live.epoch, live.owner) != (epoch, caller.name):
+                if not live.has_epoch(epoch) or live.owner != caller.name:
                     raise Problem("stream_exists", f"stream {id!r} is open already")
                 return _describe(id, live), False
             model, state = await self._origin(cell, request, caller)
             now = self._store.now()
             header = records.Header(0, now + ttl, ttl, model.version, epoch, caller.name)
+            self._steps.pin(cell, id, _NO_EPOCH)  # they were sent to an earlier stream
             outcome = await self._store.open_stream(cell, id, header.pack() + state, now)
             if outcome == "opened":
                 return _describe(id, header), True
@@ -49,7 +55,7 @@ class Streams:
                 await self._catalogue.unload_unused(cell)
 
     async def read(
-        self, cell: str, id: str, caller: Caller, epoch: str | None = None
+        self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
     ) -> StreamInfo:
         record, model = await self._with_model(cell, id, caller, epoch)
         h, c = model.records.unpack(model.records.states([record]))
@@ -59,10 +65,17 @@ class Streams:
             info["c_n"] = c[:, 0]
         return info
 
-    async def close(self, cell: str, id: str, caller: Caller, epoch: str | None = None) -> None:
+    async def close(
+        self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
+    ) -> None:
         while True:  # again, if a step came between
-            if await self._store.close_stream(cell, id, await self._live(cell, id, caller, epoch)):
+            record = await self._live(cell, id, caller, epoch)
+            self._steps.pin(cell, id, records.header(record).epoch)
+            if await self._store.close_stream(cell, id, record):
                 return
+
+    async def epoch(self, cell: str, id: str, caller: Caller) -> int | str:
+        return records.header(await self._live(cell, id, caller, None)).epoch
 
     async def page(self, cell: str, caller: Caller, after: str, limit: int) -> StreamPage:
         await self._catalogue.record(cell)
@@ -81,7 +94,7 @@ class Streams:
             "next": shown[limit - 1]["id"] if len(shown) > limit else None,
         }
 
-    async def _live(self, cell: str, id: str, caller: Caller, epoch: str | None) -> bytes:
+    async def _live(self, cell: str, id: str, caller: Caller, epoch: int | str | None) -> bytes:
         (record,) = await self._store.read_streams(cell, [id])
         if record is None:
             raise (await refusals.missing(self._store, cell, [id]))[0]
@@ -90,12 +103,12 @@ class Streams:
             raise refusals.expired(id)
         if not caller.oversees(header.owner):
             raise refusals.foreign(id)
-        if epoch not in (None, str(header.epoch)):
+        if epoch is not None and not header.has_epoch(epoch):
             raise refusals.wrong_epoch(id, header)
         return record
 
     async def _with_model(
-        self, cell: str, id: str, caller: Caller, epoch: str | None = None
+        self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
     ) -> tuple[bytes, Model]:
         while True:  # again, if the stream ended meanwhile, and its version with it
             record = await self._live(cell, id, caller, epoch)

@@ -38,6 +38,10 @@ class Header(NamedTuple):
     epoch: int | str
     owner: str
 
+    def has_epoch(self, epoch: int | str) -> bool:
+        """1 and "1" are the same, since a URL cannot tell them apart."""
+        return epoch == self.epoch or str(epoch) == str(self.epoch)
+
     def pack(self) -> bytes:
         texts = map(str.encode, (self.version, json.dumps(self.epoch), self.owner))
         return _HEADER.pack(self.seq, 0, self.deadline, self.ttl, *texts)

@@ -54,7 +54,9 @@ class Stepper:
             if owner != row.form.owner:
                 row.error = refusals.foreign(row.id)
                 continue
-            if row.epoch is not None and row.epoch != (header := records.header(record)).epoch:
+            if row.epoch is not None and not (header := records.header(record)).has_epoch(
+                row.epoch
+            ):
                 row.error = refusals.wrong_epoch(row.id, header)
                 continue
             if row.seq == seq + 1 or isinstance(row.seq, str):
@@ -82,7 +84,7 @@ class Stepper:
         except Problem:
             if await self._store.read_streams(cell, [row.id for row in rows]) == before:
                 raise
-            return rows  # the streams ended meanwhile, and their version with them
+            return list(map(_pinned, rows, before))  # they ended, and their version with them
         _refuse_misfits(model, rows)
         if not _all_move(rows):
             rows, before = _left_to_compute(model, rows, before)
@@ -102,7 +104,13 @@ class Stepper:
         except Exception as error:  # the repeats among the batch have their answers all the same
             _refuse(rows, error)
             return []
-        return [rows[i] for i in conflicts]
+        return [_pinned(rows[i], before[i]) for i in conflicts]
+
+
+def _pinned(row: Row, record: bytes) -> Row:
+    """So that it is judged afresh by its own stream, and never by a successor with the same id."""
+    row.epoch = records.header(record).epoch
+    return row
 
 
 def _all_move(rows: list[Row]) -> bool:

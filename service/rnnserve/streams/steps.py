@@ -48,7 +48,7 @@ class Steps:
     ) -> None:
         self._catalogue, self._offload, self._limit = catalogue, offload, settings.max_queued_steps
         self._batcher = Batcher(Stepper(store, catalogue, offload, metrics).run)
-        self.by_cell = self._batcher.by_cell
+        self.by_cell, self.pin = self._batcher.by_cell, self._batcher.pin
         self.queued = 0
 
     async def submit(self, cell: str, id: str, request: Step, caller: Caller) -> Ticket:

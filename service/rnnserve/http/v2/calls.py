@@ -53,12 +53,17 @@ async def _step(service: Service, name: str, call: Call, caller: Caller) -> dict
     given, id = call.parameters, stream_id(call.parameters.sequence_id)
     cell = await service.catalogue.outline(name)
     request = _as_step(cell, call)
-    opened = await _start(service, name, id, call, caller) if given.sequence_start else None
+    wants_states, is_new = "h_n" in call.outputs or "c_n" in call.outputs, False
+    if given.sequence_start:
+        request.epoch, is_new = await _start(service, name, id, call, caller)
     try:
+        # All that a request does, it does to one stream, though another start may take the id.
+        if request.epoch is None and (given.sequence_end or wants_states):
+            request.epoch = await service.streams.epoch(name, id, caller)
         reply = await service.steps.reply(await service.steps.submit(name, id, request, caller))
     except Problem as problem:
-        if opened:
-            await _close(service, name, id, caller, opened)
+        if is_new:
+            await _close(service, name, id, caller, request.epoch)
         if problem.code != "stream_not_found":
             raise
         raise Problem(
@@ -68,11 +73,11 @@ async def _step(service: Service, name: str, call: Call, caller: Caller) -> dict
     output = "out" if "out" in reply else "y"
     reply[output] = _as_batch(cell, output, reply[output])
     if call.outputs:
-        if "h_n" in call.outputs or "c_n" in call.outputs:
-            reply |= await _states(service, name, id, caller, reply["seq"])
+        if wants_states:
+            reply |= await _states(service, name, id, caller, request.epoch, reply["seq"])
         reply = {key: reply[key] for key in (*call.outputs, "seq") if key in reply}
     if given.sequence_end:
-        await _close(service, name, id, caller)
+        await _close(service, name, id, caller, request.epoch)
     return reply
 
 
@@ -130,8 +135,10 @@ def _as_batch(cell: rnncell.Cell, name: str, row: Array) -> Array:
             return cell.layout(name, len(row), 1).pack(row[:, None])
 
 
-async def _start(service: Service, name: str, id: str, call: Call, caller: Caller) -> str | None:
-    """Open the stream and return its epoch, or None if this request repeats the one that did.
+async def _start(
+    service: Service, name: str, id: str, call: Call, caller: Caller
+) -> tuple[str, bool]:
+    """The stream's epoch, and whether it is new: this request may repeat the one that opened it.
 
     As in Triton, a start replaces a live sequence; but not if it has a `seq`, which makes it a
     repeat or a conflict, and never a stream that was opened otherwise.
@@ -152,17 +159,17 @@ async def _start(service: Service, name: str, id: str, call: Call, caller: Calle
         if not live.startswith(_EPOCH_PREFIX) or info["owner"] != caller.name:
             raise
         if call.parameters.seq != "any":
-            return None
+            return live, False
         await _forward(service, name, call)  # a request that would be refused replaces nothing
         await _close(service, name, id, caller, live)
         await service.streams.open(name, id, request, caller)
-    return epoch
+    return epoch, True
 
 
 async def _states(
-    service: Service, name: str, id: str, caller: Caller, seq: int
+    service: Service, name: str, id: str, caller: Caller, epoch: int | str | None, seq: int
 ) -> dict[str, Array]:
-    info: dict[str, Any] = dict(await service.streams.read(name, id, caller))
+    info: dict[str, Any] = dict(await service.streams.read(name, id, caller, epoch))
     if info["seq"] != seq:
         detail = f"step {seq} was taken, but so was another before its state could be read"
         raise Problem("seq_conflict", detail)
@@ -170,7 +177,7 @@ async def _states(
 
 
 async def _close(
-    service: Service, name: str, id: str, caller: Caller, epoch: str | None = None
+    service: Service, name: str, id: str, caller: Caller, epoch: int | str | None
 ) -> None:
     with suppress(Problem):  # its ttl will end it; the step's own outcome matters more
         await service.streams.close(name, id, caller, epoch)

@@ -1,0 +1,139 @@
+"""What happens to a stream while a step on it is running or queued."""
+
+import asyncio
+import threading
+
+import pytest
+
+from rnnserve.http.v2 import calls
+from rnnserve.http.v2.messages import Call, Parameters
+from rnnserve.keys import ANYONE
+from rnnserve.problems import Problem
+from rnnserve.service import Service, running
+from rnnserve.settings import Settings
+from rnnserve.streams import compute
+from rnnserve.wire.requests import OpenStream, Step
+from tests import factories
+from tests.service.api import assert_same_bits
+
+pytestmark = pytest.mark.anyio
+
+LSTM = factories.descriptor()
+X = factories.inputs(LSTM, steps=30_000, batch=1)["x"]
+
+
+@pytest.fixture
+def cell():
+    return factories.cell(LSTM)
+
+
+@pytest.fixture
+async def service(data_dir, cell):
+    async with running(Settings(data_dir=data_dir)) as service:
+        await service.catalogue.put("a", cell.to_bytes())
+        yield service
+
+
+@pytest.fixture
+async def other(service):
+    """A second worker."""
+    return Service(service.settings, service.store)
+
+
+@pytest.fixture
+def hold(monkeypatch):
+    """`await hold(request)` runs it into its long step, and gives what lets that finish."""
+    advance, has_begun, may_finish = compute.advance, threading.Event(), threading.Event()
+
+    def held(model, rows, records):
+        if rows[0].length == len(X):
+            has_begun.set()
+            assert may_finish.wait(30)
+        return advance(model, rows, records)
+
+    async def begin(request):
+        task = asyncio.create_task(request)
+        assert await asyncio.to_thread(has_begun.wait, 30)
+
+        async def finish():
+            may_finish.set()
+            return await task
+
+        return finish
+
+    monkeypatch.setattr(compute, "advance", held)
+    return begin
+
+
+async def step(worker, x, seq="any", **fields):
+    request = Step(x=x[:, 0], seq=seq, **fields)
+    return await worker.steps.reply(await worker.steps.submit("a", "s", request, ANYONE))
+
+
+def open_on(worker, **fields):
+    return worker.streams.open("a", "s", OpenStream(**fields), ANYONE)
+
+
+def infer(worker, x, **parameters):
+    call = Call({"x": x}, {}, None, Parameters(sequence_id="s", **parameters))
+    return calls.run(worker, "a", call, ANYONE)
+
+
+async def refusal(request):
+    with pytest.raises(Problem) as caught:
+        await request
+    return caught.value.code
+
+
+@pytest.mark.parametrize("seq", [1, "any"])
+async def test_a_reopened_id_does_not_take_a_running_step(service, other, hold, seq):
+    await open_on(service)
+    finish = await hold(step(service, X, seq))
+    await other.streams.close("a", "s", ANYONE)
+    await open_on(other)
+    assert await refusal(finish()) == "epoch_conflict"
+    assert (await service.streams.read("a", "s", ANYONE))["seq"] == 0
+
+
+@pytest.mark.parametrize("here", ["close", "open"])
+async def test_a_reopened_id_does_not_take_a_queued_step(service, other, hold, cell, here):
+    await open_on(service)
+    finish = await hold(step(service, X))
+    queued = await service.steps.submit("a", "s", Step(x=X[5:9, 0], seq="any"), ANYONE)
+    await (service if here == "close" else other).streams.close("a", "s", ANYONE)
+    await open_on(service if here == "open" else other)
+    own = await service.steps.submit("a", "s", Step(x=X[:2, 0], seq="any"), ANYONE)
+    assert await refusal(finish()) == await refusal(service.steps.reply(queued)) == "epoch_conflict"
+    assert_same_bits((await service.steps.reply(own))["y"], cell.forward(X[:2]).y[:, 0])
+
+
+async def test_an_epoch_is_the_same_as_a_number_and_as_text(service):
+    await open_on(service, epoch=1)
+    assert (await open_on(service, epoch="1"))[1] is False
+    assert (await step(service, X[:1], epoch="1"))["seq"] == 1
+    await service.streams.close("a", "s", ANYONE, "1")
+
+
+@pytest.mark.parametrize("is_end", [False, True])
+async def test_a_new_start_is_untouched_by_the_old_sequence(service, other, hold, cell, is_end):
+    await infer(service, X[:3], sequence_start=True)
+    finish = await hold(infer(service, X, sequence_end=is_end))
+    await infer(other, X[:1], sequence_start=True)
+    assert await refusal(finish()) == "epoch_conflict"
+    assert_same_bits((await infer(service, X[1:2]))["y"], cell.forward(X[:2]).y[1:])
+    await infer(service, X[:0], sequence_end=True)
+    assert await refusal(infer(service, X[:0], sequence_end=True)) == "invalid_request"
+
+
+async def test_an_end_closes_only_the_sequence_that_it_stepped(service, other, monkeypatch):
+    await infer(service, X[:3], sequence_start=True)
+    reply = service.steps.reply
+
+    async def overtaken(ticket):
+        answer = await reply(ticket)
+        await infer(other, X[:1], sequence_start=True)
+        return answer
+
+    monkeypatch.setattr(service.steps, "reply", overtaken)
+    await infer(service, X[:1], sequence_end=True)
+    assert (await infer(other, X[:1]))["seq"] == 2
