@@ -1,9 +1,11 @@
 """Metrics, logs, readiness, stopping, and the manual's table of settings."""
 
 import asyncio
+import gc
 import json
 import re
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +17,9 @@ from websockets.sync.client import connect
 from rnnserve import metrics
 from rnnserve.compiler import Compiler
 from rnnserve.problems import STATUS_OF_CODE
+from rnnserve.service import Service
 from rnnserve.settings import Settings
+from rnnserve.stores import open_store
 from tests import factories
 from tests.service.api import assert_same_bits, ok, pack, refused, unpack
 from tests.service.servers import wait_until
@@ -198,3 +202,24 @@ def test_the_manual_lists_every_error_code():
     text = (DOCS / "http-api.md").read_text()
     for code, status in STATUS_OF_CODE.items():
         assert re.search(rf"^\|[^|]*{status}.*`{code}`", text, re.M), code
+
+
+@pytest.mark.anyio
+async def test_replacing_weights_leaves_nothing_behind(data_dir):
+    lstm = factories.descriptor()
+    files = [factories.cell(lstm, factories.weights(lstm, seed)).to_bytes() for seed in range(6)]
+    async with open_store(settings := Settings(data_dir=data_dir)) as store:
+        catalogue, held = Service(settings, store).catalogue, []
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for file in files:
+                await catalogue.put("a", file)
+                for batch in range(1, 20):
+                    (await catalogue.current("a")).cell.forward(X[:, [0] * batch])
+                await catalogue.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    assert held[-1] - held[1] < held[1] / 2

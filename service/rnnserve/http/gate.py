@@ -75,6 +75,7 @@ class Gate:
             return await respond(scope, receive, send_with_id)
         finally:
             exchange.release()
+            del scope["exchange"]  # which refers back to it
 
     def _admit(self, exchange: Exchange, scope: Scope, method: str, path: str) -> None:
         if not path.startswith("/v1") and PUBLIC.fullmatch(path):

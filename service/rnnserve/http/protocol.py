@@ -81,6 +81,7 @@ class CorkedProtocol(HttpToolsProtocol):
         self.transport = self._socket  # a frame is one write already
         del self.app_state[PROTOCOL]
         super().handle_websocket_upgrade()
+        del self.parser  # which refers back to it, and would keep it until a collection
 
 
 class SocketProtocol(WebSocketsSansIOProtocol):
