@@ -19,7 +19,11 @@ async def prepare(
     rnncell.Cell(smallest, settings.threads, settings.device)
     _check_certificate(settings)
     async with open_store(settings) as store:
-        return [await _install(store, settings, *item, replace) for item in cells.items()]
+        return [
+            f"{await _install(store, settings, name, cell, replace)}; "
+            f"its x is ({', '.join(cell.layout('x', 0, 0).axes)})"
+            for name, cell in cells.items()
+        ]
 
 
 def _check_certificate(settings: Settings) -> None:

@@ -62,6 +62,18 @@ def test_replies_of_every_size_arrive_whole(start_server):
         assert api.delete("a/streams/s").status_code == 204
 
 
+@pytest.mark.slow
+def test_a_start_that_finds_the_port_taken_changes_nothing(start_server, data_dir, tmp_path):
+    old, new = (factories.cell(LSTM, factories.weights(LSTM, seed)) for seed in (0, 1))
+    old.save(file := tmp_path / "a.safetensors")
+    server = start_server(file)
+    assert "its x is (T, N, C)" in server.log.read_text()
+    new.save(file)
+    (line,) = refusal_to_start(data_dir, file, "--port", server.port).splitlines()
+    assert "already in use" in line
+    assert ok(server.api.get("a"))["version"] == old.version
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [

@@ -69,13 +69,17 @@ def serve(
 
     logging.config.dictConfig(logs.configuration(settings.log_level))
     cells = {name: load(file, prefix, descriptor, dtype) for name, file in named.items()}
+    try:  # before the files are stored, since a server that has the port may share the store
+        listener = server.listen(settings)
+    except OSError as error:
+        fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
     try:
         for note in asyncio.run(startup.prepare(settings, cells, replace=replace)):
             logging.getLogger(__name__).info("%s", note)
     except (Problem, rnncell.Error) as error:
         fail(str(error))
     del cells  # the workers load their own
-    server.run(settings)
+    server.run(settings, listener)
 
 
 def _settings(**flags: object) -> "Settings":

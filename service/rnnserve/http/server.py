@@ -1,11 +1,13 @@
 """The application on uvicorn."""
 
 import gc
+import logging
 import math
 import multiprocessing
 import os
 import resource
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -17,16 +19,27 @@ from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.supervisors import Multiprocess
 
 from rnnserve import logs
 from rnnserve.http.app import create_app
 from rnnserve.http.connections import HttpConnection, SocketConnection
 from rnnserve.settings import Settings
 
+log = logging.getLogger(__name__)
+
 _TALLIES = "_RNNSERVE_TALLIES"  # the variable that names the workers' folder of metrics
 
 
-def run(settings: Settings) -> None:
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    address = settings.host, settings.port
+    listener = socket.create_server(address, family=family, dualstack_ipv6=settings.host == "::")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
+    return listener
+
+
+def run(settings: Settings, listener: socket.socket) -> None:
     """Serve until a signal comes. Each worker reads the settings from the environment."""
     # Once it has stopped, uvicorn raises the signal again, which by default is no clean end.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -35,7 +48,13 @@ def run(settings: Settings) -> None:
         if settings.workers > 1:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rnnserve-"))
             os.environ[_TALLIES] = folder
-        _serve(settings)
+        config = _configuration(settings)
+        log.info("listening on %s port %d", *listener.getsockname()[:2])
+        with suppress(KeyboardInterrupt):
+            if settings.workers > 1:
+                Multiprocess(config, [listener]).run()
+            else:
+                uvicorn.Server(config).run([listener])
 
 
 def _allow_open_files(wanted: int) -> None:
@@ -45,12 +64,10 @@ def _allow_open_files(wanted: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else hard, hard))
 
 
-def _serve(settings: Settings) -> None:
-    uvicorn.run(
+def _configuration(settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
         f"{__name__}:worker_app",
         factory=True,
-        host=settings.host,
-        port=settings.port,
         workers=settings.workers,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
