@@ -138,9 +138,9 @@ class Catalogue:
             self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
         return await asyncio.shield(self._loading[key])
 
-    def likely_cost(self, name: str, steps: int, batch: int) -> int:
-        """Before it is known which version will run. Nothing, if none is loaded."""
-        return model.cost(steps, batch) if (model := self._latest.get(name)) else 0
+    def likely_model(self, name: str) -> Model | None:
+        """For estimates, before it is known which version will run. None, if none is loaded."""
+        return self._latest.get(name)
 
     async def refresh(self) -> None:
         """Load what other workers stored, before it is asked for, and drop what they removed."""

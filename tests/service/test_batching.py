@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rnncell
+from rnnserve.http import websocket
 from rnnserve.keys import ANYONE
 from rnnserve.problems import Problem
 from rnnserve.service import running
@@ -14,7 +15,7 @@ from rnnserve.settings import Settings
 from rnnserve.streams import compute
 from rnnserve.wire.requests import Forward, OpenStream, Step
 from tests import factories
-from tests.service.api import assert_same_bits
+from tests.service.api import assert_same_bits, pack, unpack
 
 pytestmark = pytest.mark.anyio
 
@@ -147,3 +148,29 @@ async def test_a_lone_caller_who_leaves_does_not_block_its_stream(service, turns
     leaving.cancel()
     assert (await step(service, "s0", 0, 19_999, seq=1))["seq"] == 1
     await service.steps.drain()
+
+
+async def test_a_socket_is_not_read_while_its_unread_replies_are_large(service, cell, monkeypatch):
+    size = X[:1000].nbytes + cell.forward(X[:1000]).y.nbytes
+    monkeypatch.setattr(websocket, "MAX_UNANSWERED_BYTES", 5 * size)
+    messages = [pack({"stream": id, "x": X[:1000, 0], "seq": 1}) for id in IDS[:50]]
+    events = [{"type": "websocket.receive", "bytes": message} for message in messages]
+    events = [{"type": "websocket.connect"}, *events, {"type": "websocket.disconnect"}]
+    replies, reads = [], asyncio.Event()
+
+    async def receive():
+        return events.pop(0)
+
+    async def send(event):
+        if "bytes" in event:
+            replies.append(unpack(event["bytes"])["seq"])
+            await reads.wait()
+
+    socket = asyncio.create_task(websocket.StepSocket(service, "a", ANYONE)({}, receive, send))
+    while not replies:
+        await asyncio.sleep(0.01)
+    await service.steps.drain()
+    assert len(events) == 46
+    reads.set()
+    await socket
+    assert replies == [1] * 50

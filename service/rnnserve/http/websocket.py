@@ -16,7 +16,10 @@ from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
 from rnnserve.wire.requests import SocketStep, StepMany
 
-MAX_UNANSWERED = 1024  # past it, the connection is not read until replies have left
+# Past either, the connection is not read until replies have left.
+MAX_UNANSWERED = 1024
+MAX_UNANSWERED_BYTES = 2**24  # of the messages and of their replies' tensors
+_ERROR_BYTES = 256  # what a stream's refusal may take in a reply
 RESTART = 1012  # the code with which a server that is stopping closes
 
 
@@ -41,7 +44,9 @@ class StepSocket:
     def __init__(self, service: Service, cell: str, caller: Caller) -> None:
         self._steps, self._offload, self._cell = service.steps, service.offload, cell
         self._metrics, self._caller = service.metrics, caller
-        self._answers: set[asyncio.Task[None]] = set()
+        self._catalogue = service.catalogue
+        self._answers: dict[asyncio.Task[None], int] = {}  # with the bytes that each may hold
+        self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
@@ -50,18 +55,31 @@ class StepSocket:
         while (event := await receive())["type"] == "websocket.receive":
             text = event.get("text")
             encoding, body = (MSGPACK, event["bytes"]) if text is None else (JSON, text.encode())
-            answer = loop.create_task(
-                self._answer(send, encoding, perf_counter(), *await self._take(encoding, body))
-            )
-            self._answers.add(answer)
-            answer.add_done_callback(self._answers.discard)
-            if len(self._answers) >= MAX_UNANSWERED:
+            arrival = perf_counter()
+            id, ticket = await self._take(encoding, body)
+            answer = loop.create_task(self._answer(send, encoding, arrival, id, ticket))
+            self._answers[answer] = size = len(body) + self._reply_bytes(ticket)
+            self._held += size
+            answer.add_done_callback(self._forget)
+            while len(self._answers) >= MAX_UNANSWERED or self._held >= MAX_UNANSWERED_BYTES:
                 await asyncio.wait(self._answers, return_when=asyncio.FIRST_COMPLETED)
         if self._answers:
             await asyncio.wait(self._answers)
         if event.get("code") == RESTART:
             with suppress(OSError, RuntimeError):
                 await send({"type": "websocket.close", "code": RESTART})
+
+    def _reply_bytes(self, ticket: Ticket | Problem) -> int:
+        """Counted ahead: once replies pile up, the steps of many more have been taken."""
+        if isinstance(ticket, Problem):
+            return 0
+        if (model := self._catalogue.likely_model(self._cell)) is None:
+            return MAX_UNANSWERED_BYTES  # unknown, until this step has loaded one
+        form = ticket.rows[0].form
+        return form.streams * (form.steps * model.output_frame.itemsize + _ERROR_BYTES)
+
+    def _forget(self, answer: asyncio.Task[None]) -> None:
+        self._held -= self._answers.pop(answer)
 
     async def _take(self, encoding: Encoding, body: bytes) -> tuple[Any, Ticket | Problem]:
         """Queue a message before the next is read, so that a stream's steps keep their order."""

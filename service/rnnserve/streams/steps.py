@@ -91,9 +91,8 @@ class Steps:
     def _enqueue(self, cell: str, rows: list[Row], values: int, *, is_many: bool) -> Ticket:
         self.admit()
         places = len(rows) + values // _VALUES_PER_PLACE
-        if (
-            cost := self._catalogue.likely_cost(cell, rows[0].form.steps, len(rows))
-        ) > _COST_PER_PLACE:
+        model = self._catalogue.likely_model(cell)
+        if model and (cost := model.cost(rows[0].form.steps, len(rows))) > _COST_PER_PLACE:
             places += min(cost // _COST_PER_PLACE, _MOST_PLACES_FOR_COST)
         self.queued += places
         return Ticket(cell, rows, is_many, places, self._batcher.submit(cell, rows))
