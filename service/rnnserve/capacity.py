@@ -12,7 +12,7 @@ from rnnserve.stores.base import CellRecord
 
 
 def check_servable(descriptor: rnncell.Descriptor, settings: Settings) -> None:
-    if (size := _weight_bytes(descriptor)) > settings.max_weight_bytes:
+    if (size := weight_bytes(descriptor)) > settings.max_weight_bytes:
         raise exceeded(f"this cell's weights take {size} bytes", "max_weight_bytes", settings)
     rnncell.Cell(descriptor, device=settings.device)  # refuses what the device does not run
 
@@ -30,7 +30,7 @@ def check_room(
     if record.version is None:
         return
     total = sum(_stored_bytes(cell.descriptor) for cell in cells if cell.version)
-    if (total := total + sum(map(_weight_bytes, retired))) > settings.max_total_weight_bytes:
+    if (total := total + sum(map(weight_bytes, retired))) > settings.max_total_weight_bytes:
         raise exceeded(f"all weights would take {total} bytes", "max_total_weight_bytes", settings)
 
 
@@ -39,10 +39,10 @@ def exceeded(fact: str, setting: str, settings: Settings) -> Problem:
     return Problem("limit_exceeded", f"{fact}; the limit ({setting}) is {limit}")
 
 
-def _weight_bytes(descriptor: rnncell.Descriptor) -> int:
+def weight_bytes(descriptor: rnncell.Descriptor) -> int:
     return 4 * sum(map(math.prod, weight_shapes(descriptor).values()))
 
 
 @lru_cache(maxsize=1024)
 def _stored_bytes(descriptor: str) -> int:
-    return _weight_bytes(rnncell.Descriptor.model_validate_json(descriptor))
+    return weight_bytes(rnncell.Descriptor.model_validate_json(descriptor))

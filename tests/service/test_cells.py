@@ -124,13 +124,24 @@ def test_a_failed_upload_leaves_the_old_weights_serving(api):
     assert_same_bits(ok(api.forward("a", **inputs))["y"], cell.forward(**inputs).y)
 
 
-def test_a_compressed_file_cannot_grow_past_the_limit(start_app):
-    api = start_app(max_weight_bytes=4096)
+def test_a_compressed_file_cannot_grow_past_what_its_cell_needs(api):
     ok(api.create("a", LSTM))
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("w.npy", bytes(2**21))
     refused(api.put_file("a/weights", file.getvalue()), 413, "body_too_large", "2097152 bytes")
+    refused(api.put_file("a/weights", bytes(2**21)), 413, "body_too_large")
+    refused(api.send("PUT", "a/weights", {"w": np.zeros(2**18)}), 413, "body_too_large")
+
+
+def test_the_longest_forms_of_weights_fit_and_need_no_content_type(api):
+    cell = api.serve("a", factories.descriptor(input_size=128, hidden_size=256))
+    weights = {name: array.astype(np.float64) for name, array in cell.weights().items()}
+    np.savez(file := io.BytesIO(), **weights)
+    text = json.dumps({name: array.tolist() for name, array in weights.items()}, indent=8)
+    for body in text, file.getvalue(), safetensors.numpy.save(weights):
+        assert ok(api.http.put("/v1/cells/a/weights", content=body))["version"] == cell.version
+    refused(api.put_file("a/weights", b'{"w": [1]}'), 422, "invalid_file", "application/json")
 
 
 def test_put_creates_and_then_replaces_with_any_descriptor(api):

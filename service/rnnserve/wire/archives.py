@@ -17,6 +17,11 @@ Format = Literal["safetensors", "npz"]
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
+def is_binary(data: bytes) -> bool:
+    """Both formats have a zero among their first bytes, and JSON never has one."""
+    return b"\0" in data[:8]
+
+
 def read(data: bytes, max_bytes: int) -> dict[str, Array]:
     """`max_bytes` bounds what a compressed file may grow to."""
     if data.startswith(b"PK\x03\x04"):
@@ -24,7 +29,8 @@ def read(data: bytes, max_bytes: int) -> dict[str, Array]:
     try:
         entries = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        raise Problem("invalid_file", f"expected safetensors or npz: {error}") from None
+        hint = "" if is_binary(data) else "; JSON goes with Content-Type: application/json"
+        raise Problem("invalid_file", f"expected safetensors or npz: {error}{hint}") from None
     arrays = {}
     for name, entry in entries:  # safetensors' numpy reader knows no bfloat16
         if entry["dtype"] not in _FLOATS:

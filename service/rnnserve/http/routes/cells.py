@@ -2,17 +2,20 @@
 
 import asyncio
 import secrets
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Response
 
 from rnncell import Descriptor
 from rnnserve import arrays, layouts
+from rnnserve.capacity import weight_bytes
 from rnnserve.http import examples
 from rnnserve.http.exchange import OCTET_STREAM, Admitted, Exchange, Reply
 from rnnserve.http.openapi import FILE, CellName, takes
 from rnnserve.settings import MIB
-from rnnserve.wire import archives, replies
+from rnnserve.wire import archives, encodings, replies
+from rnnserve.wire.encodings import JSON
 from rnnserve.wire.requests import Name, Naming, Weights
 
 router = APIRouter(tags=["cells"])
@@ -30,6 +33,23 @@ class NewCell(Descriptor):
 
 def _file_limit(exchange: Exchange) -> int:
     return 2 * exchange.service.settings.max_weight_bytes + MIB  # float64, and a header
+
+
+async def _read_weights(exchange: Exchange, descriptor: Descriptor) -> Mapping[str, Any]:
+    """From a body that is no longer than this cell's weights could make it."""
+    service, size = exchange.service, weight_bytes(descriptor)
+    file_limit = min(3 * size + MIB, _file_limit(exchange))  # float64, with PyTorch's two biases
+    message_limit = min(24 * size + MIB, service.settings.max_body_bytes)  # indented JSON
+    if exchange.sent:
+        body = await exchange.body(message_limit)
+    elif b"content-type" in exchange.headers:
+        body = await exchange.body(file_limit)
+        return await asyncio.to_thread(archives.read, body, file_limit)
+    else:
+        body = await exchange.body(max(file_limit, message_limit))
+        if archives.is_binary(body) or len(body) > message_limit:
+            return await asyncio.to_thread(archives.read, body, file_limit)
+    return (await service.offload.parse(encodings.parse, exchange.sent or JSON, body, Weights)).root
 
 
 @router.post(
@@ -57,12 +77,7 @@ async def create_cell(exchange: Admitted) -> Response:
 async def upload_weights(exchange: Admitted, name: CellName) -> Response:
     """Replace all weights, from a message, safetensors or npz. Live streams keep theirs."""
     catalogue = exchange.service.catalogue
-    await catalogue.record(name)  # before a long body is read in vain
-    if exchange.sent:
-        tensors = (await exchange.read(Weights)).root
-    else:
-        limit = _file_limit(exchange)
-        tensors = await asyncio.to_thread(archives.read, await exchange.body(limit), limit)
+    tensors = await _read_weights(exchange, (await catalogue.outline(name)).descriptor)
     weights = {key: arrays.for_engine(tensor) for key, tensor in tensors.items()}
     return await exchange.reply(await catalogue.set_weights(name, weights))
 
