@@ -1,7 +1,7 @@
 """Recurrent cells (RNN, LSTM, GRU) on compiled, blocked kernels."""
 
 from rnncell.binding import Binding
-from rnncell.cell import Cell, is_compiled, precompile
+from rnncell.cell import Cell, is_compiled, load_cached, precompile
 from rnncell.descriptor import Descriptor
 from rnncell.errors import (
     BlockingWarning,
@@ -42,6 +42,7 @@ __all__ = [
     "inspect",
     "is_compiled",
     "load",
+    "load_cached",
     "precompile",
     "set_num_threads",
 ]

@@ -31,6 +31,11 @@ def precompile(descriptor: Descriptor, backward: bool = False, device: str = "cp
     backend_type(descriptor, device)(descriptor).compile(backward)
 
 
+def load_cached(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> bool:
+    """Load such a cell's CPU kernels from the disk cache, without compiling. True if it has all."""
+    return backend_type(descriptor, device)(descriptor).load_cached(backward)
+
+
 def is_compiled(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> bool:
     """Whether this process has every kernel that such a cell needs."""
     return backend_type(descriptor, device)(descriptor).is_compiled(backward)

@@ -65,6 +65,9 @@ class Passes:
     def compile(self, backward: bool) -> None:
         self.planner.compile(backward)
 
+    def load_cached(self, backward: bool) -> bool:
+        return all(kernel.load_cached() for kernel in self.planner.kernels(backward))
+
     def is_compiled(self, backward: bool) -> bool:
         return all(kernel.is_compiled for kernel in self.planner.kernels(backward))
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+from functools import partial
 
 import anyio
 
@@ -21,8 +22,11 @@ class Compiler:
         """Return once this process has the kernels that such a cell needs."""
         if rnncell.is_compiled(descriptor, backward, self._device):
             return
+        load = partial(asyncio.to_thread, rnncell.load_cached, descriptor, backward, self._device)
+        if await load():  # another worker, or an earlier run, has compiled them
+            return
         async with self._turns[backward]:
-            if rnncell.is_compiled(descriptor, backward, self._device):
+            if await load():
                 return
             command = [sys.executable, "-P", "-m", __name__, self._device, *["backward"] * backward]
             job = descriptor.model_dump_json().encode()

@@ -20,9 +20,12 @@ with numba.core.event.install_recorder("numba:run_pass") as passes:
     cell = rnncell.Cell(descriptor)
     cell.layouts(1, 1), cell.scratch_size("backward", steps=1, batch=1), cell.packed_nbytes
     assert not passes.buffer and not rnncell.is_compiled(descriptor)
+    was_cached = rnncell.load_cached(descriptor)
+    assert not passes.buffer and rnncell.is_compiled(descriptor) == was_cached
     rnncell.precompile(descriptor)
     assert rnncell.is_compiled(descriptor) and not rnncell.is_compiled(descriptor, backward=True)
     compiled = len(passes.buffer)
+    assert was_cached == (not compiled)
     cell.set_weights({"w": [[2.0]], "r": [[0.0]], "b": [1.0]})
     y = cell.forward([[[3.0]]]).y.item()
     assert len(passes.buffer) == compiled

@@ -55,6 +55,9 @@ class Passes:
             for kernel in self._kernels(backward):
                 self._machine.load(kernel)
 
+    def load_cached(self, backward: bool) -> bool:
+        return self.is_compiled(backward)  # only `compile` reads this cache
+
     def is_compiled(self, backward: bool) -> bool:
         return all(map(self._machine.has_loaded, self._kernels(backward)))
 

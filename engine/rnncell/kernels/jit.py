@@ -11,6 +11,8 @@ from typing import Any, ClassVar, TypeVar, cast, get_type_hints
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from rnncell.kernels.cpu import TARGET
 from rnncell.kernels.structs import numba_type
@@ -45,15 +47,19 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
+def _cache(function: Callable[..., Any], name: str) -> Any:
+    # numba watches only the file that defines a function, and closures share a symbol. A name
+    # that covers the variant, every kernel source and the CPU sets both right.
+    function.__qualname__ = f"{name}{_MARK}{_SOURCES}_{_digest(repr(TARGET).encode())}"
+    return FunctionCache(function)
+
+
 def _compile(
     function: Callable[..., Any], name: str, build: Callable[[bool], Compiled]
 ) -> Compiled:
     """Run `build(cache)`, through the disk cache if that works."""
-    # numba watches only the file that defines a function, and closures share a symbol. A name
-    # that covers the variant, every kernel source and the CPU sets both right.
-    function.__qualname__ = f"{name}{_MARK}{_SOURCES}_{_digest(repr(TARGET).encode())}"
     try:
-        _prune(Path(FunctionCache(function).cache_path))
+        _prune(Path(_cache(function, name).cache_path))
         return build(True)
     except Exception as error:  # unwritable, full or damaged; a fault of ours is raised below
         _log.info("compiling %s without the disk cache: %r", name, error)
@@ -93,18 +99,30 @@ class Kernel:
                 self._compiled = self._compiled or _compile(self.function, self.name, self._build)
         return self._compiled
 
+    def load_cached(self) -> bool:
+        """Whether it is ready, after a look in the disk cache. This never compiles."""
+        # `compile` deals with a cache that is unusable.
+        with _compiling, global_compiler_lock, contextlib.suppress(Exception):
+            self._compiled = self._compiled or _cache(self.function, self.name).load_overload(
+                self._arguments, cpu_target.target_context
+            )
+        return self.is_compiled
+
     @functools.cached_property
     def address(self) -> int:
         """Under numba's own calling convention: its C wrapper doubles the cost of a call."""
         compiled = self.compile()
         return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
-    def _build(self, cache: bool) -> Any:
+    @property
+    def _arguments(self) -> tuple[Any, ...]:
         hints = get_type_hints(self.function, include_extras=True)
-        arguments = tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
+        return tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
+
+    def _build(self, cache: bool) -> Any:
         dispatcher = numba.njit(cache=cache, **self.options)(self.function)
-        dispatcher.compile(arguments)
-        return dispatcher.overloads[arguments]
+        dispatcher.compile(self._arguments)
+        return dispatcher.overloads[self._arguments]
 
 
 class Entry(Kernel):
