@@ -201,3 +201,10 @@ async def test_the_async_client(server, name, cell):
         first, second = await asyncio.gather(*at_once, return_exceptions=True)
         assert_same_bits(first, y[:1, 0])
         assert "one step at a time" in str(second)
+
+
+def test_a_stale_handle_does_not_fork_its_successor(client, name, cell):
+    stale = client.stream(name, "call")
+    stale.close()
+    with client.stream(name, "call"), pytest.raises(Conflict, match="another epoch"):
+        stale.fork()

@@ -85,7 +85,7 @@ class AsyncStream:
 
     def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opening["AsyncStream"]:
         """A new stream that begins with this one's state and version."""
-        fields = messages.given(fork_of=self.id, ttl=ttl)
+        fields = messages.given(fork_of=self.id, fork_epoch=self.epoch, ttl=ttl)
         return Opening(open_stream(self._connection, self.cell, id, fields), AsyncStream.close)
 
     async def close(self) -> None:

@@ -131,7 +131,9 @@ class Streams:
         """The version and the state that a new stream begins with."""
         wanted = request.version
         if request.fork_of is not None:
-            parent, model = await self._with_model(cell, request.fork_of, caller)
+            parent, model = await self._with_model(
+                cell, request.fork_of, caller, request.fork_epoch
+            )
             if wanted not in (None, version := model.version):
                 detail = f"stream {request.fork_of!r} is on version {version}, not {wanted!r}"
                 raise Problem("version_conflict", detail, {"version": version})

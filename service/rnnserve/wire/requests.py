@@ -96,6 +96,7 @@ class OpenStream(Request):
     h0: Tensor | None = Field(None, description="(layers, K); zero if absent.")
     c0: Tensor | None = None
     fork_of: Name | None = Field(None, description="Begin with this stream's state and version.")
+    fork_epoch: Epoch | None = Field(None, description="Refuse unless `fork_of` has this epoch.")
     version: Version | None = Field(None, description="The current version if absent.")
     ttl: float | None = Field(None, strict=True, gt=0, le=1e9, description="Idle seconds.")
     epoch: Epoch | None = Field(None, description="Give one to make the request safe to repeat.")
@@ -104,6 +105,8 @@ class OpenStream(Request):
     def _one_origin(self) -> Self:
         if self.fork_of is not None and (self.h0 is not None or self.c0 is not None):
             raise ValueError("give either fork_of or a state, not both")
+        if self.fork_of is None and self.fork_epoch is not None:
+            raise ValueError("fork_epoch needs fork_of")
         return self
 
 
