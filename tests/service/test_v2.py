@@ -182,3 +182,10 @@ def test_a_start_never_replaces_a_stream_that_was_opened_otherwise(api):
     ok(api.open("m", "7"))
     refused(infer(api, tensor(), sequence_id=7, sequence_start=True), 409, "open already")
     assert ok(api.get("m/streams/7"))["seq"] == 0
+
+
+def test_an_empty_tensor_cannot_have_any_other_sizes(api):
+    api.serve("m")
+    shape = [2**31 - 1, 2**31 - 1, 0]
+    for h0 in tensor(name="h0", shape=shape, data=[]), in_bytes(0, name="h0", shape=shape):
+        refused(infer(api, tensor(), h0), 400, "non-zero sizes")

@@ -38,6 +38,10 @@ def test_messagepack_agrees_with_another_implementation(dtype, shape):
     assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, shape, array.tobytes())
 
 
+def test_an_empty_tensor_counts_as_the_lists_that_json_writes():
+    assert tensors.values_in([np.empty((10**6, 0, 1)), {"a": np.empty((2, 3))}]) == 10**6 + 6
+
+
 def test_lists_are_integers_only_if_all_are():
     assert tensors.decode([[1], [2**40]]).tolist() == [[1], [2**40]]
     assert tensors.decode([1, 0.5]).dtype == np.float32
@@ -58,6 +62,7 @@ def test_lists_are_integers_only_if_all_are():
         (ONE | {"dtype": "object"}, "dtype must be"),
         (ONE | {"shape": [-1, -1]}, "a size must be"),
         (ONE | {"shape": [2**30, 2**30]}, "data has 4"),
+        (ONE | {"shape": [2**31 - 1, 2**31 - 1, 0], "data": ""}, "non-zero sizes"),
         (ONE | {"data": "not base64"}, "base64"),
         (ONE | {"data": [1.0]}, "data must be bytes"),
         (ONE | {"shift": 1}, "expected the keys"),

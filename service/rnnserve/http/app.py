@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import rnncell
 from rnnserve.failures import as_problem
@@ -65,11 +65,27 @@ def create_app(settings: Settings, tallies: Path | None = None) -> ASGIApp:
         app.include_router(router, prefix="/v1/cells")
     app.include_router(health.router)
     app.include_router(v2.router)
-    for kind in Problem, rnncell.Error, HTTPException, RequestValidationError, Exception:
+    for kind in Problem, rnncell.Error, HTTPException, RequestValidationError:
         app.add_exception_handler(kind, _refuse)
+    app.add_middleware(_refusing_failures)
     access = Access(settings)
     openapi.complete(app, needs_key=access.needs_key)
     return Gate(app, access)
+
+
+def _refusing_failures(app: ASGIApp) -> ASGIApp:
+    """After a handler for `Exception`, Starlette raises it again, which drops the connection."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except Exception as error:
+            if scope["type"] != "http":
+                raise
+            reply = await _refuse(Request(scope), error)
+            await reply(scope, receive, send)
+
+    return guarded
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -1,10 +1,12 @@
 """The one way in for steps, whatever carried them."""
 
+import math
 from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
 
+from rnnserve.arrays import shape_of
 from rnnserve.catalogue import Catalogue
 from rnnserve.keys import Caller
 from rnnserve.metrics import Metrics
@@ -19,7 +21,6 @@ from rnnserve.streams.records import owner_field
 from rnnserve.streams.rows import Row
 from rnnserve.streams.stepper import Stepper
 from rnnserve.wire.requests import Step, StepMany
-from rnnserve.wire.tensors import values_in
 
 # A long chunk takes more places in the queue, which bounds both its memory and its delay.
 _VALUES_PER_PLACE = 4096
@@ -52,12 +53,12 @@ class Steps:
         self.queued = 0
 
     async def submit(self, cell: str, id: str, request: Step, caller: Caller) -> Ticket:
-        values, owner = values_in((request.x,)), owner_field(caller.name)
+        values, owner = math.prod(shape_of(request.x)), owner_field(caller.name)
         rows = await self._offload.run(values * COST_OF_VALUE, row_codec.row_of, id, request, owner)
         return self._enqueue(cell, rows, values, is_many=False)
 
     async def submit_many(self, cell: str, request: StepMany, caller: Caller) -> Ticket:
-        values, owner = values_in((request.x,)), owner_field(caller.name)
+        values, owner = math.prod(shape_of(request.x)), owner_field(caller.name)
         rows = await self._offload.run(values * COST_OF_VALUE, row_codec.rows_of, request, owner)
         return self._enqueue(cell, rows, values, is_many=True)
 

@@ -4,7 +4,7 @@ import base64
 import math
 import reprlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -58,16 +58,29 @@ def to_listable(tensor: Array | Quantized) -> Array:
 
 
 def values_in(tensors: Iterable[Any]) -> int:
-    """How many numbers the tensors among these objects hold, those in maps included."""
+    """How many numbers the tensors among these objects hold, those in maps included.
+
+    An empty axis counts as one, since JSON still writes a list for each entry of the others.
+    """
     count = 0
     for each in tensors:
         if (kind := type(each)) is np.ndarray:
-            count += each.size
+            count += each.size or _extent(each.shape)
         elif kind is Quantized:
-            count += each.values.size
+            count += each.values.size or _extent(each.values.shape)
         elif kind is dict:
             count += values_in(each.values())
     return count
+
+
+def check_empty(shape: Sequence[int]) -> None:
+    """No data bounds the other sizes of a tensor that has an empty axis."""
+    if _extent(shape) >= 2**31:
+        raise ValueError(f"the non-zero sizes of shape {list(shape)} must multiply to under 2^31")
+
+
+def _extent(shape: Sequence[int]) -> int:
+    return math.prod(filter(None, shape))
 
 
 def _brief(value: object) -> str:
@@ -124,6 +137,8 @@ def _from_map(fields: dict[str, Any]) -> Array | Quantized:
     dtype = DTYPES[name]
     if len(data) != (needed := math.prod(shape) * dtype.itemsize):
         raise ValueError(f"{name} of shape {shape} takes {needed} bytes, but data has {len(data)}")
+    if not needed:
+        check_empty(shape)
     return np.ndarray(shape, dtype, data)
 
 

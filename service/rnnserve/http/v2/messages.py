@@ -156,6 +156,11 @@ def _parse(_: Encoding, text: bytes) -> Request:
         if each.datatype not in _DTYPE_OF:
             known = ", ".join(_DTYPE_OF)
             raise _invalid(each, f"datatype must be one of {known}, got {each.datatype!r:.40}")
+        if 0 in each.shape:
+            try:
+                tensors.check_empty(each.shape)
+            except ValueError as error:
+                raise _invalid(each, str(error)) from None
         size = each.parameters.binary_data_size if each.parameters else None
         if (each.data is None) == (size is None):
             raise _invalid(each, "it needs either data or the parameter binary_data_size")
