@@ -137,3 +137,15 @@ async def test_an_end_closes_only_the_sequence_that_it_stepped(service, other, m
     monkeypatch.setattr(service.steps, "reply", overtaken)
     await infer(service, X[:1], sequence_end=True)
     assert (await infer(other, X[:1]))["seq"] == 2
+
+
+async def test_a_step_may_outlast_its_streams_ttl(service, hold, monkeypatch):
+    now = service.store.now()
+    monkeypatch.setattr(service.store, "now", lambda: now)
+    await open_on(service, ttl=0.1)
+    finish = await hold(step(service, X, 1))
+    now += 0.5
+    await service.sweep()
+    await finish()
+    assert (await service.streams.read("a", "s", ANYONE))["expires_at"] == now + 0.1
+    assert (await step(service, X[:1], 2))["seq"] == 2

@@ -53,6 +53,15 @@ def header(record: bytes) -> Header:
     return Header(seq, deadline, ttl, version, json.loads(epoch), owner)
 
 
+def deadline(record: bytes) -> float:
+    return float(_PROGRESS.unpack_from(record)[2])
+
+
+def renewed(record: bytes, idle_from: float) -> bytes:
+    seq, digest, _, ttl, *_ = peek(record)
+    return _PROGRESS.pack(seq, digest, idle_from + ttl) + record[_PROGRESS.size :]
+
+
 # The first bytes of a record after a step, from its seq, digest and deadline.
 progress = _PROGRESS.pack
 

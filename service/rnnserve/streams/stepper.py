@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import repeat
 
 from rnnserve.catalogue import Catalogue
 from rnnserve.failures import as_problem
 from rnnserve.metrics import Metrics
 from rnnserve.model import Model
-from rnnserve.offload import Offload
+from rnnserve.offload import LOOP_COST, Offload
 from rnnserve.problems import Problem
 from rnnserve.stores.base import Store
 from rnnserve.streams import compute, records, refusals
 from rnnserve.streams.rows import Row
 
 Group = tuple[list[Row], list[bytes]]  # rows on one version, and the records that they start from
+
+_SLOWEST_PACE = 2e8  # multiply-adds a second: a hundredth of what a free core does
 
 
 class Stepper:
@@ -92,7 +95,12 @@ class Stepper:
                 return []
         cost = model.cost(max([row.length for row in rows]), len(rows))
         self._metrics.batch(cell, len(rows))
-        after = await self._offload.run(cost, compute.advance, model, rows, before)
+        if cost <= LOOP_COST:
+            after = compute.advance(model, rows, before)
+        else:
+            await self._keep_alive(cell, rows, before, cost / _SLOWEST_PACE)
+            after = await self._offload.run(cost, compute.advance, model, rows, before)
+            after = list(map(records.renewed, after, repeat(self._store.now())))
         if not _all_move(rows):
             moving = [i for i, row in enumerate(rows) if _all_move([row])]
             if not moving:
@@ -105,6 +113,23 @@ class Stepper:
             _refuse(rows, error)
             return []
         return [_pinned(rows[i], before[i]) for i in conflicts]
+
+    async def _keep_alive(
+        self, cell: str, rows: list[Row], before: list[bytes], seconds: float
+    ) -> None:
+        """Put off the deadlines that a long step might outlast, in the store and in `before`."""
+        end = self._store.now() + seconds
+        due = [
+            i for i, row in enumerate(rows) if row.progress and records.deadline(before[i]) < end
+        ]
+        if not due:
+            return
+        # Well past the end, so that another worker with the same step leaves them as they are.
+        kept = [records.renewed(before[i], end + seconds) for i in due]
+        ids, earlier = [rows[i].id for i in due], [before[i] for i in due]
+        conflicts = await self._store.commit_streams(cell, ids, earlier, kept)
+        for place in set(range(len(due))).difference(conflicts):
+            before[due[place]] = kept[place]
 
 
 def _pinned(row: Row, record: bytes) -> Row:
