@@ -42,10 +42,10 @@ def test_create_list_show_destroy(api):
 @pytest.mark.parametrize(
     ("fields", "code", "cause"),
     [
-        ({"kind": "transformer"}, "invalid_request", "kind"),
-        ({"hidden_size": 0}, "invalid_request", "hidden_size"),
-        ({"hiden_size": 3}, "invalid_request", "hiden_size"),
-        ({"kind": "gru", "peephole": True}, "invalid_request", "peephole is for lstm"),
+        ({"kind": "transformer"}, "invalid_descriptor", "kind"),
+        ({"hidden_size": 0}, "invalid_descriptor", "hidden_size"),
+        ({"hiden_size": 3}, "invalid_descriptor", "hiden_size"),
+        ({"kind": "gru", "peephole": True}, "invalid_descriptor", "peephole is for lstm"),
         ({"name": "../up"}, "invalid_request", "name"),
         ({"name": "a\n"}, "invalid_request", "name"),
         ({"hidden_size": 65536, "num_layers": 64}, "limit_exceeded", "max_weight_bytes"),
@@ -118,6 +118,7 @@ def test_a_failed_upload_leaves_the_old_weights_serving(api):
         (api.put_file("a/weights", npz(WEIGHTS)[:-30]), "invalid_file", "npz"),
         (api.put_file("a/weights", pickled), "invalid_file", "pickle"),
         (api.put_file("a", file), "invalid_file", "not a saved cell"),
+        (api.put_file("a", b"\x08\x07\x12\x07pytorch"), "invalid_file", "rnnserve push"),
         (api.put_file("a", other.to_bytes()[:-1] + b"\1"), "invalid_file", "checksum"),
     ]:
         refused(response, 422, code, cause)

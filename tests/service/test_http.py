@@ -95,3 +95,20 @@ def test_a_failure_is_answered_without_reaching_the_server(api, monkeypatch):
     """uvicorn would drop the connection, and the test client would raise."""
     monkeypatch.setattr("rnnserve.catalogue.Catalogue.show_all", lambda _: 1 / 0)
     refused(api.http.get("/v1/cells"), 500, "internal_error")
+
+
+def test_the_root_leads_to_the_docs(api):
+    assert api.http.get("/", follow_redirects=True).url.path == "/docs"
+
+
+def test_a_refusal_names_fields_and_not_pydantics_types(api):
+    api.serve("a")
+    fields = {"epoch": [1.5], "output_dtype": {"dtype": "int8", "scale": 1, "Extra": 1}}
+    reply = api.step_many("a", ["s"], [[[0.5]]], "any", **fields)
+    assert _fields_in(reply) == {"epoch.0", "output_dtype", "output_dtype.Extra"}
+    assert _fields_in(api.step_many("a", ["s"], [[[0.5]]], ["next"])) == {"seq", "seq.0"}
+
+
+def _fields_in(reply):
+    causes = refused(reply, 422, "invalid_request")["detail"].split("; ")
+    return {cause.partition(": ")[0] for cause in causes}

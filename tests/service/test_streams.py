@@ -278,3 +278,11 @@ def test_a_websocket_pipelines_and_outlives_bad_messages(api):
     ):
         pass
     assert denial.value.status_code == 404
+
+
+def test_an_open_with_the_same_epoch_but_other_fields_is_no_repeat(api):
+    h0 = np.ones((1, api.serve("a").descriptor.hidden_size), np.float32)
+    ok(api.open("a", "s", epoch=1, h0=h0))
+    assert api.open("a", "s", "application/json", epoch=1, h0=h0).status_code == 200
+    for fields in {}, {"h0": 2 * h0}, {"c0": h0}, {"h0": h0, "ttl": 5}:
+        refused(api.open("a", "s", epoch=1, **fields), 409, "stream_exists", "other fields")

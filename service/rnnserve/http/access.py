@@ -12,7 +12,7 @@ from rnnserve.settings import ENV_PREFIX, Settings, is_loopback
 
 ASSETS = "/docs/assets"
 PUBLIC = re.compile(
-    rf"/healthz|/readyz|/v2/health/(?:live|ready)|/openapi\.json|/docs|{ASSETS}/[^/]+"
+    rf"/|/healthz|/readyz|/v2/health/(?:live|ready)|/openapi\.json|/docs|{ASSETS}/[^/]+"
 )
 
 # All that the role `inference` may do. So a new route is an admin's until it is added here.

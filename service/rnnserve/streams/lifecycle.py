@@ -4,6 +4,7 @@ import asyncio
 import secrets
 
 import numpy as np
+from xxhash import xxh32
 
 import rnncell
 from rnnserve import arrays
@@ -34,16 +35,19 @@ class Streams:
     ) -> tuple[StreamInfo, bool]:
         """The stream, and whether it is new: an open that names its epoch may be repeated."""
         epoch = secrets.randbits(53) if request.epoch is None else request.epoch  # exact in JSON
-        ttl = request.ttl or self._settings.stream_ttl
+        ttl, origin = request.ttl or self._settings.stream_ttl, _digest(request)
         while True:  # again, if the id was taken or the version removed meanwhile
             (record,) = await self._store.read_streams(cell, [id])
             if record is not None and (live := records.header(record)).deadline > self._store.now():
                 if not live.has_epoch(epoch) or live.owner != caller.name:
                     raise Problem("stream_exists", f"stream {id!r} is open already")
+                if live.origin != origin:
+                    detail = f"stream {id!r} was opened with this epoch, but other fields"
+                    raise Problem("stream_exists", detail)
                 return _describe(id, live), False
             model, state = await self._origin(cell, request, caller)
             now = self._store.now()
-            header = records.Header(0, now + ttl, ttl, model.version, epoch, caller.name)
+            header = records.Header(0, now + ttl, ttl, model.version, epoch, caller.name, origin)
             self._steps.pin(cell, id, _NO_EPOCH)  # they were sent to an earlier stream
             outcome = await self._store.open_stream(cell, id, header.pack() + state, now)
             if outcome == "opened":
@@ -156,6 +160,16 @@ def _check_can_stream(descriptor: rnncell.Descriptor) -> None:
     raise Problem(
         "unsupported", f"this cell cannot stream: {cause}, so it needs the whole sequence at once"
     )
+
+
+def _digest(request: OpenStream) -> int:
+    digest = xxh32(
+        f"{request.fork_of} {request.fork_epoch} {request.version} {request.ttl}".encode()
+    )
+    for name, tensor in ("h0", request.h0), ("c0", request.c0):
+        if tensor is not None:
+            digest.update(name.encode() + arrays.floats(name, tensor).tobytes())
+    return digest.intdigest()
 
 
 def _initial_state(model: Model, request: OpenStream) -> bytes:

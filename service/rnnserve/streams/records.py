@@ -17,11 +17,12 @@ from rnnserve.wire.tensors import Array
 FORMAT = 1
 
 _PROGRESS = struct.Struct("<QQd")  # seq, the digest of the latest input, deadline
-_HEADER = struct.Struct(_PROGRESS.format + "d32s72s64s")  # ttl, version, epoch as JSON, owner
+# Then ttl, version, epoch as JSON, owner and origin.
+_HEADER = struct.Struct(_PROGRESS.format + "d32s68s64sI")
 HEADER_SIZE = _HEADER.size
 
-# What every step looks at: the header without the epoch.
-peek = struct.Struct(_PROGRESS.format + "d32s72x64s").unpack_from
+# What every step looks at: the header without the epoch and the origin.
+peek = struct.Struct(_PROGRESS.format + "d32s68x64s").unpack_from
 
 
 @lru_cache(maxsize=1024)
@@ -37,6 +38,7 @@ class Header(NamedTuple):
     version: str
     epoch: int | str
     owner: str
+    origin: int = 0  # the digest of the open, which tells a repeat from another request
 
     def has_epoch(self, epoch: int | str) -> bool:
         """1 and "1" are the same, since a URL cannot tell them apart."""
@@ -44,13 +46,13 @@ class Header(NamedTuple):
 
     def pack(self) -> bytes:
         texts = map(str.encode, (self.version, json.dumps(self.epoch), self.owner))
-        return _HEADER.pack(self.seq, 0, self.deadline, self.ttl, *texts)
+        return _HEADER.pack(self.seq, 0, self.deadline, self.ttl, *texts, self.origin)
 
 
 def header(record: bytes) -> Header:
-    seq, _, deadline, ttl, *texts = _HEADER.unpack_from(record)
+    seq, _, deadline, ttl, *texts, origin = _HEADER.unpack_from(record)
     version, epoch, owner = (text.rstrip(b"\0").decode() for text in texts)
-    return Header(seq, deadline, ttl, version, json.loads(epoch), owner)
+    return Header(seq, deadline, ttl, version, json.loads(epoch), owner, origin)
 
 
 def deadline(record: bytes) -> float:

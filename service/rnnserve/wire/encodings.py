@@ -1,6 +1,7 @@
 """The two encodings of a message, and its way to and from a model."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,9 @@ from rnnserve.problems import Problem
 from rnnserve.wire import tensors
 
 Message = TypeVar("Message", bound=BaseModel)
+
+# What pydantic puts in a field's path to name the member of a union that it tried: a type.
+_UNION_MEMBER = re.compile(r"(?:constrained-)?(?:int|float|str)|[a-z-]+\[.*\]|[A-Z][a-z]\w*")
 
 
 class Encoding(NamedTuple):
@@ -61,10 +65,16 @@ def invalid(faults: Iterable[Mapping[str, Any]]) -> Problem:
     """A refusal that names the fields in pydantic's first few complaints."""
     causes = []
     for fault, _ in zip(faults, range(5), strict=False):
-        field = ".".join(map(str, fault["loc"]))
+        field = _field(fault)
         cause = fault["msg"].removeprefix("Value error, ")
         causes.append(f"{field:.200}: {cause}" if field else cause)
     return Problem("invalid_request", "; ".join(causes))
+
+
+def _field(fault: Mapping[str, Any]) -> str:
+    path = list(map(str, fault["loc"]))
+    given = {0, len(path) - 1} if fault["type"] == "extra_forbidden" else {0}  # the caller's names
+    return ".".join(p for i, p in enumerate(path) if i in given or not _UNION_MEMBER.fullmatch(p))
 
 
 def parse(encoding: Encoding, body: bytes, model: type[Message]) -> Message:

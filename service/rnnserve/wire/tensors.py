@@ -103,17 +103,24 @@ def _from_lists(items: list[Any]) -> Array:
         if len(shape) > MAX_AXES:
             raise ValueError(f"a tensor has at most {MAX_AXES} axes")
     if items and type(items[0]) is not float:
-        if type(items[0]) is bool:
-            raise ValueError("expected numbers, got true or false")
+        _refuse_booleans(items)
         with suppress(struct.error):
             return np.ndarray(shape, _INT64, struct.pack(f"<{len(items)}q", *items))
     try:
-        return np.ndarray(shape, _FLOAT32, struct.pack(f"<{len(items)}f", *items))
+        data = struct.pack(f"<{len(items)}f", *items)
     except (struct.error, OverflowError):
         for item in items:
             if not isinstance(item, int | float):
                 raise ValueError(f"expected numbers, got {_brief(item)}") from None
         raise ValueError("a value overflows float32") from None
+    if b"\0\0" in data:  # which 0 and 1 have and most numbers lack, so most tensors skip the walk
+        _refuse_booleans(items)
+    return np.ndarray(shape, _FLOAT32, data)
+
+
+def _refuse_booleans(items: list[Any]) -> None:
+    if bool in set(map(type, items)):
+        raise ValueError("expected numbers, got true or false")
 
 
 def _from_map(fields: dict[str, Any]) -> Array | Quantized:

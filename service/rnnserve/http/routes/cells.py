@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Response
+from pydantic import BaseModel, SkipValidation
 
-from rnncell import Descriptor
+from rnncell import Descriptor, ModelFileError
 from rnnserve import arrays, layouts
 from rnnserve.capacity import weight_bytes
 from rnnserve.http import examples
 from rnnserve.http.exchange import OCTET_STREAM, Admitted, Exchange, Reply
 from rnnserve.http.openapi import FILE, CellName, takes
+from rnnserve.problems import Problem
 from rnnserve.settings import MIB
 from rnnserve.wire import archives, encodings, replies
 from rnnserve.wire.encodings import JSON
@@ -28,7 +30,11 @@ TensorName = Annotated[str, Path(openapi_examples={"w": {"value": "w"}})]
 class NewCell(Descriptor):
     """A descriptor's fields, and a name, which is made up if it is absent."""
 
-    name: Name | None = None
+    name: SkipValidation[Name | None] = None  # its faults are not the descriptor's
+
+
+class _Named(BaseModel):
+    name: Name | None
 
 
 def _file_limit(exchange: Exchange) -> int:
@@ -60,8 +66,14 @@ async def _read_weights(exchange: Exchange, descriptor: Descriptor) -> Mapping[s
 )
 async def create_cell(exchange: Admitted) -> Response:
     """Create a cell, which serves once it has weights."""
-    fields = dict(await exchange.read(NewCell))
-    name = fields.pop("name") or f"cell-{secrets.token_hex(6)}"
+    try:
+        fields = dict(await exchange.read(NewCell))
+    except Problem as problem:
+        if problem.code != "invalid_request":
+            raise
+        raise Problem("invalid_descriptor", problem.detail) from None
+    given = encodings.validate(_Named, {"name": fields.pop("name")})
+    name = given.name or f"cell-{secrets.token_hex(6)}"
     reply = await exchange.reply(
         await exchange.service.catalogue.create(name, Descriptor(**fields)), 201
     )
@@ -110,7 +122,11 @@ async def download_weights(
 async def put_cell(exchange: Admitted, name: CellName) -> Response:
     """Create or replace a cell from the file that `Cell.save` writes."""
     data = await exchange.body(_file_limit(exchange))
-    info, is_new = await exchange.service.catalogue.put(name, data)
+    try:
+        info, is_new = await exchange.service.catalogue.put(name, data)
+    except ModelFileError as error:
+        hint = "For an ONNX, Keras or PyTorch file, use `rnnserve push`"
+        raise Problem("invalid_file", f"{error}. {hint}") from None
     return await exchange.reply(info, 201 if is_new else 200)
 
 

@@ -1,13 +1,18 @@
 """Probes, which need no key, and metrics."""
 
 from fastapi import APIRouter, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rnnserve.http.exchange import Admitted
 from rnnserve.problems import Problem
 
 router = APIRouter(tags=["health"])
+
+
+@router.get("/", include_in_schema=False)
+async def home() -> Response:
+    return RedirectResponse("docs")
 
 
 @router.get("/healthz")
