@@ -53,6 +53,10 @@ class Problem(Exception):
     def __str__(self) -> str:
         return self.detail
 
+    def detached(self) -> "Problem":
+        """A copy to keep or to raise: a traceback holds all that its frames held, bodies too."""
+        return Problem(*self.args)
+
     @property
     def is_temporary(self) -> bool:
         return self.status in (429, 503)

@@ -122,7 +122,7 @@ class Exchange:
         return Reply(body, encoding.media_type, status)
 
     def refuse(self, problem: Problem, path: str) -> Reply:
-        self.problem = Problem(*problem.args)  # without the traceback, which holds the body
+        self.problem = problem.detached()
         if path == "/v2" or path.startswith("/v2/"):  # the Open Inference Protocol has its own form
             status = 400 if problem.status == 422 else problem.status
             reply = Reply(JSON.encode({"error": problem.detail}), JSON.media_type, status)

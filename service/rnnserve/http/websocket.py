@@ -37,7 +37,7 @@ def _parse(encoding: Encoding, body: bytes) -> tuple[Any, SocketStep | StepMany 
             return id, encodings.validate(StepMany, fields)
         return id, encodings.validate(SocketStep, fields)
     except Problem as problem:
-        return id, Problem(*problem.args)
+        return id, problem.detached()
 
 
 class StepSocket:
@@ -103,7 +103,7 @@ class StepSocket:
         status = 200
         try:
             if isinstance(ticket, Problem):
-                raise Problem(*ticket.args)
+                raise ticket.detached()
             reply = await self._steps.reply(ticket)
             body = await self._offload.encode(encoding, {"id": id, **reply})
         except Exception as error:

@@ -158,7 +158,7 @@ def reply_to_one(rows: list[Row]) -> dict[str, Any]:
     """The members of `replies.Stepped`."""
     (row,) = rows
     if row.error:
-        raise Problem(*row.error.args)  # a copy: a traceback on the row's own would hold the row
+        raise row.error.detached()
     model = row.form.model
     assert model is not None
     out = arrays.narrowed(

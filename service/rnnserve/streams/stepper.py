@@ -167,7 +167,7 @@ def _left_to_compute(model: Model, rows: list[Row], before: list[bytes]) -> Grou
 
 
 def _refuse(rows: Iterable[Row], error: Exception) -> None:
-    problem = Problem(*as_problem(error).args)  # without the traceback, which holds the batch
+    problem = as_problem(error).detached()
     for row in rows:
         if not row.error:
             row.error = row.form.refusal = problem

@@ -75,7 +75,7 @@ class Steps:
             return row_codec.reply_to_one(rows)
         form = rows[0].form
         if form.refusal and all(row.error for row in rows):
-            raise Problem(*form.refusal.args)
+            raise form.refusal.detached()
         if (model := form.model) is None:  # no stream ran, but the zeros need a shape
             model = await self._catalogue.current(ticket.cell)
             model.check_limits(form.steps, form.streams)
