@@ -22,11 +22,11 @@ class Compiler:
         """Return once this process has the kernels that such a cell needs."""
         if rnncell.is_compiled(descriptor, backward, self._device):
             return
-        load = partial(asyncio.to_thread, rnncell.load_cached, descriptor, backward, self._device)
-        if await load():  # another worker, or an earlier run, has compiled them
+        load = partial(rnncell.load_cached, descriptor, backward, self._device)
+        if await asyncio.to_thread(load):  # another worker, or an earlier run, has compiled them
             return
         async with self._turns[backward]:
-            if await load():
+            if await asyncio.to_thread(load):
                 return
             command = [sys.executable, "-P", "-m", __name__, self._device, *["backward"] * backward]
             job = descriptor.model_dump_json().encode()

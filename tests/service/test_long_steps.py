@@ -149,3 +149,9 @@ async def test_a_step_may_outlast_its_streams_ttl(service, hold, monkeypatch):
     await finish()
     assert (await service.streams.read("a", "s", ANYONE))["expires_at"] == now + 0.1
     assert (await step(service, X[:1], 2))["seq"] == 2
+
+
+async def test_a_long_step_on_the_smallest_record_can_be_repeated(service):
+    await service.catalogue.put("a", factories.cell(LSTM.replace(hidden_size=1)).to_bytes())
+    await open_on(service, ttl=60)
+    assert_same_bits((await step(service, X, 1))["y"], (await step(service, X, 1))["y"])

@@ -100,13 +100,14 @@ class Stepper:
         else:
             await self._keep_alive(cell, rows, before, cost / _SLOWEST_PACE)
             after = await self._offload.run(cost, compute.advance, model, rows, before)
-            after = list(map(records.renewed, after, repeat(self._store.now())))
         if not _all_move(rows):
             moving = [i for i, row in enumerate(rows) if _all_move([row])]
             if not moving:
                 return []
             rows = [rows[i] for i in moving]
             before, after = [before[i] for i in moving], [after[i] for i in moving]
+        if cost > LOOP_COST:  # the deadlines date from the read
+            after = list(map(records.renewed, after, repeat(self._store.now())))
         try:
             conflicts = await self._store.commit_streams(cell, [r.id for r in rows], before, after)
         except Exception as error:  # the repeats among the batch have their answers all the same

@@ -55,7 +55,10 @@ async def _read_weights(exchange: Exchange, descriptor: Descriptor) -> Mapping[s
         body = await exchange.body(max(file_limit, message_limit))
         if archives.is_binary(body) or len(body) > message_limit:
             return await asyncio.to_thread(archives.read, body, file_limit)
-    return (await service.offload.parse(encodings.parse, exchange.sent or JSON, body, Weights)).root
+    message: Weights = await service.offload.parse(
+        encodings.parse, exchange.sent or JSON, body, Weights
+    )
+    return message.root
 
 
 @router.post(
