@@ -31,7 +31,7 @@ def http_request(
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-def _http_body(data: bytes) -> bytes | None:
+def http_body(data: bytes) -> bytes | None:
     head, complete, body = data.partition(b"\r\n\r\n")
     if not complete or len(body) < int(head.partition(b"content-length: ")[2].split(b"\r")[0]):
         return None
@@ -41,7 +41,7 @@ def _http_body(data: bytes) -> bytes | None:
 
 
 def _many_body(data: bytes) -> bytes | None:
-    if (body := _http_body(data)) and not body.endswith(b"errors\x80"):  # an empty map
+    if (body := http_body(data)) and not body.endswith(b"errors\x80"):  # an empty map
         raise RuntimeError(f"a stream failed: {msgspec.msgpack.decode(body)['errors']}")
     return body
 
@@ -73,7 +73,7 @@ def open_streams(port: int, groups: Groups) -> None:
         iter([http_request(f"{CELL}/streams/{id}", JSON, b"{}", "PUT") for id in ids])
         for ids in groups
     ]
-    drive(Traffic(port, requests, _http_body), float("inf"))
+    drive(Traffic(port, requests, http_body), float("inf"))
 
 
 def binary(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
@@ -85,7 +85,7 @@ def binary(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
             for id in ids:
                 yield http_request(f"{CELL}/streams/{id}/step", MSGPACK, body)
 
-    return Traffic(port, list(map(requests, groups)), _http_body)
+    return Traffic(port, list(map(requests, groups)), http_body)
 
 
 def text(port: int, groups: Groups) -> Traffic:
@@ -97,7 +97,7 @@ def text(port: int, groups: Groups) -> Traffic:
                 f"{CELL}/streams/{id}/step", JSON, b'{"x": %s, "seq": %d}' % (x, seq)
             )
 
-    return Traffic(port, [requests(id) for (id,) in groups], _http_body)
+    return Traffic(port, [requests(id) for (id,) in groups], http_body)
 
 
 def websocket(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
@@ -133,26 +133,26 @@ def sequences(port: int, groups: Groups) -> Traffic:
             length = f"Inference-Header-Content-Length: {len(text)}\r\n"
             yield http_request("/v2/models/lstm/infer", OCTET_STREAM, text + data, more=length)
 
-    return Traffic(port, [requests(id) for (id,) in groups], _http_body)
+    return Traffic(port, [requests(id) for (id,) in groups], http_body)
 
 
 def baseline_binary(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     body, media_type = x[:, 0].tobytes(), OCTET_STREAM
     requests = [repeat(http_request(f"/binary/{id}", media_type, body)) for (id,) in groups]
-    return Traffic(port, requests, _http_body)
+    return Traffic(port, requests, http_body)
 
 
 def baseline_text(port: int, groups: Groups, route: str = "json") -> Traffic:
     body = json.dumps({"x": X[:, 0].tolist()}).encode()
     return Traffic(
-        port, [repeat(http_request(f"/{route}/{id}", JSON, body)) for (id,) in groups], _http_body
+        port, [repeat(http_request(f"/{route}/{id}", JSON, body)) for (id,) in groups], http_body
     )
 
 
 def baseline_many(port: int, groups: Groups, x: np.ndarray = X) -> Traffic:
     bodies = (msgspec.msgpack.encode([ids, x.tobytes()]) for ids in groups)
     return Traffic(
-        port, [repeat(http_request("/many", MSGPACK, body)) for body in bodies], _http_body
+        port, [repeat(http_request("/many", MSGPACK, body)) for body in bodies], http_body
     )
 
 
