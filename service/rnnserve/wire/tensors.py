@@ -75,8 +75,8 @@ def values_in(tensors: Iterable[Any]) -> int:
 
 def check_empty(shape: Sequence[int]) -> None:
     """No data bounds the other sizes of a tensor that has an empty axis."""
-    if _extent(shape) >= 2**31:
-        raise ValueError(f"the non-zero sizes of shape {list(shape)} must multiply to under 2^31")
+    if _extent(shape) >= 2**40:
+        raise ValueError(f"the non-zero sizes of shape {list(shape)} must multiply to under 2^40")
 
 
 def _extent(shape: Sequence[int]) -> int:
