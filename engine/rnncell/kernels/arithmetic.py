@@ -45,6 +45,17 @@ class Arithmetic:
         return total + start
 
 
+def _each_vector(row: Pointer, width: Word, visit: Callable[[Word, Vec], None]) -> None:
+    """Visit a padded row's vectors, with zero in the lanes past its width."""
+    emit = row.emit
+    whole = width // emit.cpu.lanes
+    for index in emit.range(0, whole):
+        visit(index, (row + index * emit.vector_bytes).load())
+    rest = width - whole * emit.cpu.lanes
+    with emit.when(rest):
+        visit(whole, emit.first_lanes(rest).select((row + whole * emit.vector_bytes).load(), 0))
+
+
 def _widened(at: Pointer, element: Any, extend: str) -> Any:
     emit = at.emit
     return getattr(emit.builder, extend)(at.read(emit.vector_of(element)), emit.integers)
@@ -78,6 +89,8 @@ class Float16(Arithmetic):
 
 
 class WidenedInt8(Arithmetic):
+    """The operand shrinks by the size of the codes, or a sum could overflow before it is scaled."""
+
     name = "int8_widened"
     dtype = "int8"
     itemsize = 1
@@ -87,18 +100,13 @@ class WidenedInt8(Arithmetic):
         return Vec(at.emit, at.emit.builder.sitofp(_widened(at, I8, "sext"), at.emit.floats))
 
     def finish(self, total: Vec, start: Vec, row: Pointer, head: Pointer, opening: Vec) -> Vec:
-        return total.fma(head.load(), start)
+        return (total * head.load()).fma(128, start)
 
+    def convert(self, source: Pointer, target: Pointer, width: Word) -> None:
+        def shrink(index: Word, values: Vec) -> None:
+            (target + index * source.emit.vector_bytes).store(values * (1 / 128))
 
-def _each_vector(row: Pointer, width: Word, visit: Callable[[Word, Vec], None]) -> None:
-    """Visit a padded row's vectors, with zero in the lanes past its width."""
-    emit = row.emit
-    whole = width // emit.cpu.lanes
-    for index in emit.range(0, whole):
-        visit(index, (row + index * emit.vector_bytes).load())
-    rest = width - whole * emit.cpu.lanes
-    with emit.when(rest):
-        visit(whole, emit.first_lanes(rest).select((row + whole * emit.vector_bytes).load(), 0))
+        _each_vector(source, width, shrink)
 
 
 class _Dotted(Arithmetic):

@@ -175,7 +175,7 @@ class ChainBuilder:
         whole_run, blocks = then is None, vectors_of(matrix.units)
         convert, converted = convert_kernel(matrix.arithmetic), ABSENT
         if convert:
-            row_bytes = padded(matrix.depth) * matrix.arithmetic.itemsize
+            row_bytes = 4 * padded(matrix.depth) // matrix.arithmetic.group
             stride = round_up(row_bytes, CACHE_LINE) + CACHE_LINE
             count = self.capacity * fan if whole_run else self._batch
             converted = self._per_thread("converted*", stride, count, head=CACHE_LINE)
