@@ -86,6 +86,21 @@ def swap(value: Float, distance: int) -> Float:
     return cast(Float, wire(rank(), thread(), distance).get())
 
 
+@instruction(
+    "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p; }",
+    "r",
+    "r",
+)
+def warp_waits(waiting: int) -> int:
+    """Whether any thread of the warp is waiting. A loop in which threads wait for different values
+    must end on this.
+
+    Where they leave it one by one, the GPU gives wrong values or hangs. Simulated threads have no
+    warps to keep together.
+    """
+    return waiting
+
+
 @instruction("bar.sync 0;")
 def synchronize_block() -> None:
     _simulated().syncthreads()

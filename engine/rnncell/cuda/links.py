@@ -96,6 +96,7 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
                     a, a_tag, b, b_tag = gpu.peek(seat.mailbox, first + slot)
                     values[2 * each], values[2 * each + 1] = a, b
                     waiting |= (a_tag != tag) | (b_tag != tag)
+                waiting = gpu.warp_waits(waiting) != 0
             for each in range(in_flight):
                 slot = 2 * min(start + each * threads + gpu.thread(), pairs - 1)
                 at = buffer(turn) + slot + slot // span * (width - span)
