@@ -161,7 +161,7 @@ class Cell:
         """The gradients through `result`, at the weights that it used. Missing ones are zero.
 
         With output layers, the second argument is the gradient of `out`. `accumulate` names
-        earlier gradients, to whose weights' these are added in place.
+        earlier gradients, whose weights' are added to these.
         """
         self.require("backward")
         tape = result.tape if isinstance(result, Result) else None
@@ -178,8 +178,8 @@ class Cell:
             raise TensorError("accumulate must be earlier gradients of this cell's weights")
         name = "dout" if self._descriptor.output_layers else "dy"
         given = {name: dout if dy is None else dy, "dh_n": dh_n, "dc_n": dc_n}
-        totals = accumulate.plain if accumulate else None
-        return tape.passes.backward(tape, given, _BACKWARD_KINDS[kind], totals)
+        earlier = accumulate.plain if accumulate else None
+        return tape.passes.backward(tape, given, _BACKWARD_KINDS[kind], earlier)
 
     def compile_backward(self) -> None:
         """Have the first `backward` not wait for the compiler."""

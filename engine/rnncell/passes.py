@@ -157,9 +157,9 @@ class Passes:
         return result
 
     def backward(
-        self, tape: Tape, given: dict[str, Any], kind: str, totals: dict[str, Floats] | None
+        self, tape: Tape, given: dict[str, Any], kind: str, earlier: dict[str, Floats] | None
     ) -> Gradients:
-        """`given` holds the gradients that come in. The weights' are added to `totals`, if any."""
+        """`given` holds the gradients that come in. The weights' include `earlier`, if any."""
         call, packed = tape.call, tape.packed
         program = self.planner.backward(call.program, kind)
         wants_data, wants_weights = BACKWARD_KINDS[kind]
@@ -176,10 +176,12 @@ class Passes:
         arrays = in_slots(program, tape.tensors | named | data | memory)
         run(program, arrays, call.steps, call.steps, call.batch)
 
-        adds = totals is not None
+        totals, adds = earlier, earlier is not None
         if wants_weights:
-            if totals is None:
-                totals = {n: np.empty(shape, _FLOAT32) for n, shape in self._weight_shapes.items()}
+            totals = {
+                name: earlier[name].copy() if earlier else np.empty(shape, _FLOAT32)
+                for name, shape in self._weight_shapes.items()
+            }
             for name, parts in program.gradient_parts(scratch, call.batch).items():
                 store_gradient(parts, totals[name], None, adds)
         return_scratch(scratch)

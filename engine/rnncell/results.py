@@ -38,4 +38,6 @@ class Gradients:
         """The weights' gradients, with the names and shapes of `Cell.weights(naming)`."""
         if self.plain is None:
             raise StateError("backward of kind 'data' takes no gradients of the weights")
+        if naming == "native" and self.of.descriptor.weight_format == "ck":
+            return dict(self.plain)
         return self.of.named_gradients(self.plain, naming)

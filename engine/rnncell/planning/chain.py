@@ -190,7 +190,7 @@ class ChainBuilder:
             out=out,
             fan=fan,
             by_rows=bool(whole_run and uneven and self.capacity * fan >= 6 * threads),
-            work=in_share_units(matrix.depth * matrix.columns),
+            work=in_share_units(matrix.cost),
             product=Code(product_kernel(matrix.arithmetic)),
             weights=matrix.address,
             panel_bytes=matrix.panel_bytes,
@@ -209,7 +209,7 @@ class ChainBuilder:
         self, matrix: Matrix, source: Rows, out: Rows, bias: int | None = None, fan: int = 1
     ) -> Rows:
         op = self.phase(matrix, source, out, bias=bias, fan=fan)
-        self.add(recurrence.run_product, op, fan * matrix.depth * matrix.columns)
+        self.add(recurrence.run_product, op, fan * matrix.cost)
         return out
 
     def recur(self, phases: list[Any]) -> None:

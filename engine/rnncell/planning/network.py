@@ -109,7 +109,7 @@ class Network:
         recurrent = self._sweeps[0].matrices[1:]
         self.load = Load(
             work=sum(node.work for node in nodes),
-            step_work=max(matrix.depth * matrix.columns for matrix in recurrent),
+            step_work=max(matrix.cost for matrix in recurrent),
             step_bytes=sum(matrix.nbytes for matrix in recurrent),
             run_bytes=sum(matrix.nbytes for matrix in matrices),
             row_bytes=4 * widest,

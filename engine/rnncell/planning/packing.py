@@ -50,6 +50,11 @@ class Matrix:
         return self.gates * padded(self.units)
 
     @property
+    def cost(self) -> int:
+        """What a row's product takes, in float32 multiply-adds."""
+        return self.lines * self.columns
+
+    @property
     def panel_bytes(self) -> int:
         return head_bytes(self.arithmetic) + self.lines * line_bytes(self.arithmetic)
 

@@ -70,8 +70,10 @@ def schedule(load: Load, steps: int, batch: int, threads: int, train: bool) -> S
         side_by_side = load.directions == threads == 2 and read <= _CACHE_BYTES
     elif load.directions == 2 and min(threads, batch) <= 2:
         side_by_side = True
-    else:
+    elif batch > 1:
         lanes = min(threads, batch)
+    elif shares < 4 * _SHARES_TO_WAKE:
+        threads = 1  # only the input products could be divided
 
     turns = 1 if train else -(-batch // (lanes * _TURN_ROWS))  # backward needs every row kept
 
