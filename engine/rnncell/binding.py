@@ -30,7 +30,7 @@ class _Ready(NamedTuple):
     packed: Packed
     program: Program
     arrays: Arrays
-    gradients: list[tuple[list[Floats], Floats, Layout | None]]
+    gradients: list[tuple[list[Floats], Floats, Layout]]
 
 
 class Binding:
@@ -234,9 +234,7 @@ class Binding:
         gradients = []
         for weight, parts in program.gradient_parts(named["scratch"], self.batch).items():
             if (name := f"d{weight}") in writes:
-                form = self.layout(name)
-                blocked = form if form.format == "packed" else None
-                gradients.append((parts, named[name], blocked))
+                gradients.append((parts, named[name], self.layout(name)))
         return _Ready(packed, program, in_slots(program, named), gradients)
 
 

@@ -172,13 +172,13 @@ class Cell:
             raise TensorError("pass the output's gradient once, as dy or as dout")
         if accumulate is not None and not (
             isinstance(accumulate, Gradients)
-            and accumulate.plain is not None
+            and accumulate.native is not None
             and accumulate.of.descriptor == self._descriptor
         ):
             raise TensorError("accumulate must be earlier gradients of this cell's weights")
         name = "dout" if self._descriptor.output_layers else "dy"
         given = {name: dout if dy is None else dy, "dh_n": dh_n, "dc_n": dc_n}
-        earlier = accumulate.plain if accumulate else None
+        earlier = accumulate.native if accumulate else None
         return tape.passes.backward(tape, given, _BACKWARD_KINDS[kind], earlier)
 
     def compile_backward(self) -> None:

@@ -70,12 +70,12 @@ def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -
             raise TensorError(f"the ids in x must be from 0 to {size - 1}, got {wrong}")
 
 
-def store_gradient(parts: list[Floats], target: Floats, layout: Layout | None, add: bool) -> None:
-    """Sum the lanes' parts into an array that is plain, or in the packed `layout`."""
+def store_gradient(parts: list[Floats], target: Floats, layout: Layout, add: bool) -> None:
+    """Sum the lanes' parts into an array in this layout."""
     if not (parts or add):
         target.fill(0)
     for part in parts:
-        if layout is None:
+        if layout.format != "packed":
             into = target.reshape(part.shape)
         else:
             into, part = target, layout.blocked_view(part)

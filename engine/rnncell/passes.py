@@ -12,6 +12,7 @@ from rnncell.errors import TensorError
 from rnncell.exchange import Floats, as_float32, as_indices
 from rnncell.execution import Packed, borrow_scratch, in_slots, return_scratch, run, store_gradient
 from rnncell.kernels.team import TEAM
+from rnncell.layout import layout
 from rnncell.planning.memory import SLOTS, allocate
 from rnncell.planning.needs import Needs
 from rnncell.planning.planner import BACKWARD_KINDS, Planner
@@ -53,7 +54,7 @@ class Passes:
         self.descriptor = descriptor
         self.planner = Planner(descriptor)
         self._shapes = Shapes(descriptor)
-        self._weight_shapes = weight_shapes(descriptor)
+        self._weight_layouts = {n: layout(descriptor, n) for n in weight_shapes(descriptor)}
         self._as_x: Any = as_indices if descriptor.takes_ids else as_float32
         self._out_type = np.dtype(np.int64) if descriptor.gives_ids else _FLOAT32
         self._call = lru_cache(512)(self._prepare)
@@ -179,11 +180,11 @@ class Passes:
         totals, adds = earlier, earlier is not None
         if wants_weights:
             totals = {
-                name: earlier[name].copy() if earlier else np.empty(shape, _FLOAT32)
-                for name, shape in self._weight_shapes.items()
+                name: earlier[name].copy() if earlier else np.empty(form.shape, _FLOAT32)
+                for name, form in self._weight_layouts.items()
             }
             for name, parts in program.gradient_parts(scratch, call.batch).items():
-                store_gradient(parts, totals[name], None, adds)
+                store_gradient(parts, totals[name], self._weight_layouts[name], adds)
         return_scratch(scratch)
         dx, dh0, dc0, dattention = map(data.get, ("dx", "dh0", "dc0", "dattention"))
         return Gradients(dx, dh0, dc0, dattention, totals, packed.weights)

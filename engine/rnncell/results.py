@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rnncell.errors import StateError
 from rnncell.exchange import Floats
-from rnncell.weights import Naming, Weights
+from rnncell.weights import Naming, Weights, relaid
 
 if TYPE_CHECKING:
     from rnncell.passes import Tape
@@ -31,13 +31,15 @@ class Gradients:
     dh0: Floats | None
     dc0: Floats | None
     dattention: Floats | None
-    plain: dict[str, Floats] | None = field(repr=False)  # of the weights, in their `ck` shapes
+    native: dict[str, Floats] | None = field(repr=False)  # of the weights, in their layouts
     of: Weights = field(repr=False)
 
     def weights(self, naming: Naming = "native") -> dict[str, Floats]:
         """The weights' gradients, with the names and shapes of `Cell.weights(naming)`."""
-        if self.plain is None:
+        if self.native is None:
             raise StateError("backward of kind 'data' takes no gradients of the weights")
-        if naming == "native" and self.of.descriptor.weight_format == "ck":
-            return dict(self.plain)
-        return self.of.named_gradients(self.plain, naming)
+        if naming == "native":
+            return dict(self.native)
+        descriptor = self.of.descriptor
+        plain = relaid(self.native, descriptor, descriptor.replace(weight_format="ck"))
+        return self.of.named_gradients(plain, naming)
