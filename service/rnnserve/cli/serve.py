@@ -92,9 +92,14 @@ def _settings(**flags: object) -> "Settings":
         if value is not None:
             os.environ[ENV_PREFIX + flag.upper()] = str(value)
     try:
-        return Settings()
+        settings = Settings()
     except ValidationError as error:
         fail(str(invalid(error.errors())))
+    if not (settings.all_keys() or settings.allow_keyless):
+        for variable in (ENV_PREFIX + name for name in ("ADMIN_KEY", "KEYS", "KEYS_FILE")):
+            if variable in os.environ:  # as when the command that was to give it failed
+                fail(f"{variable} is empty: give it a value, or unset it to serve without keys")
+    return settings
 
 
 def _named(files: list[Path], name: str | None) -> dict[str, Path]:

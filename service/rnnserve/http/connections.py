@@ -7,6 +7,7 @@ from typing import Any
 from rnnserve.http.exchange import PROBLEM_JSON
 from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
 from rnnserve.http.websocket import RESTART
+from rnnserve.offload import LOOP_BODY_BYTES
 from rnnserve.problems import Problem
 from rnnserve.wire.encodings import JSON
 
@@ -15,6 +16,7 @@ MAX_HEAD_BYTES = 2**16
 MIN_BYTES_PER_SECOND = 512  # of a body or a reply
 
 _MOST_SURPLUS = 1024  # connections that are told why they are refused, or are probes
+_TRY_LATER = 1013  # the code with which an overloaded WebSocket closes
 
 
 class HttpConnection(CorkedProtocol):
@@ -102,6 +104,29 @@ class HttpConnection(CorkedProtocol):
 
 
 class SocketConnection(SocketProtocol):
+    _held = 0  # bytes of an unfinished message, which count against max_buffered_bytes
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._held or self.frames or self.conn.reader.buffer:
+            size = len(self.conn.reader.buffer) + sum(map(len, self.frames))
+            others = self._hold(size if size > LOOP_BODY_BYTES else 0)
+            limit = self.app_state["service"].settings.max_buffered_bytes
+            if self._held and others >= limit and not self.close_sent:
+                self.conn.fail(_TRY_LATER, "too many large messages (max_buffered_bytes)")
+                self.handle_parser_exception()
+
+    def _hold(self, size: int) -> int:
+        """Returns what the other connections hold."""
+        service = self.app_state["service"]
+        others: int = service.buffered - self._held
+        service.buffered, self._held = others + size, size
+        return others
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._hold(0)
+        super().connection_lost(exc)
+
     def keepalive_timeout(self) -> None:
         super().keepalive_timeout()
         self.transport.abort()  # a client that reads nothing would never let it close

@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import socket
 import sys
@@ -24,11 +25,18 @@ from uvicorn.supervisors import Multiprocess
 from rnnserve import logs
 from rnnserve.http.app import create_app
 from rnnserve.http.connections import HttpConnection, SocketConnection
-from rnnserve.settings import Settings
+from rnnserve.settings import ENV_PREFIX, Settings
 
 log = logging.getLogger(__name__)
 
 _TALLIES = "_RNNSERVE_TALLIES"  # the variable that names the workers' folder of metrics
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        for listener in self.sockets:  # or the port would take connections that nobody answers
+            listener.close()
+        super().terminate_all()
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -48,11 +56,14 @@ def run(settings: Settings, listener: socket.socket) -> None:
         if settings.workers > 1:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rnnserve-"))
             os.environ[_TALLIES] = folder
+            if settings.keys_file:  # a worker that is replaced must have the keys of the others
+                secrets = stack.enter_context(tempfile.TemporaryDirectory(prefix="rnnserve-"))
+                os.environ[f"{ENV_PREFIX}KEYS_FILE"] = shutil.copy(settings.keys_file, secrets)
         config = _configuration(settings)
         log.info("listening on %s port %d", *listener.getsockname()[:2])
         with suppress(KeyboardInterrupt):
             if settings.workers > 1:
-                Multiprocess(config, [listener]).run()
+                _Supervisor(config, [listener]).run()
             else:
                 uvicorn.Server(config).run([listener])
 
