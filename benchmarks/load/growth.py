@@ -12,8 +12,6 @@ from benchmarks.load.driver import Traffic, drive
 from benchmarks.load.traffic import CELL, JSON, MSGPACK, http_body, http_request, tensor
 from benchmarks.table import Row, Table
 
-USUAL = 20  # steps
-
 
 def _milliseconds(port: int, route: str, media_type: str, steps: int, seconds: float) -> float:
     x = np.random.default_rng(0).standard_normal((steps, 1, servers.SIZE), np.float32)
@@ -30,17 +28,19 @@ def _milliseconds(port: int, route: str, media_type: str, steps: int, seconds: f
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.load.growth", description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="of each size")
-    seconds, rows = parser.parse_args().seconds, list[Row]()
+    parser.add_argument("--steps", type=int, default=20, help="of the usual request")
+    options, rows = parser.parse_args(), list[Row]()
+    seconds, usual = options.seconds, options.steps
     with servers.ours(servers.core_for_servers(), servers.lstm()) as port:
         traffic.open_streams(port, [["s"]])
         for route in "forward", "streams/s/step":
             for media_type in MSGPACK, JSON:
                 short, long = (
-                    _milliseconds(port, route, media_type, n, seconds) for n in (USUAL, 10 * USUAL)
+                    _milliseconds(port, route, media_type, n, seconds) for n in (usual, 10 * usual)
                 )
                 times = {"usual ms": short, "tenfold ms": long, "ratio": long / short}
                 rows.append({"route": route, "encoding": media_type} | times)
-    print(Table(f"{USUAL} steps, and ten times as many", rows).markdown())
+    print(Table(f"{usual} steps, and ten times as many", rows).markdown())
 
 
 if __name__ == "__main__":

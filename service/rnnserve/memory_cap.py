@@ -22,14 +22,19 @@ def parse_within(
     if encoding.media_type != JSON.media_type:
         with suppress(MemoryError), _capped(max_bytes):  # MessagePack's marks cannot be counted
             return parser(encoding, body, *args)
-    # orjson does not stop when memory runs out.
-    elif sum(size * body.count(mark) for mark, size in _BYTES_OF_MARK.items()) <= max_bytes:
+    elif _json_fits(body, max_bytes):  # orjson does not stop when memory runs out
         return parser(encoding, body, *args)
     raise Problem(
         "limit_exceeded",
         "the message holds too many lists and values to parse (max_request_bytes): "
         "send tensors as bytes",
     )
+
+
+def _json_fits(body: bytes, max_bytes: int) -> bool:
+    if len(body) * max(_BYTES_OF_MARK.values()) <= max_bytes:  # counting takes half a parse's time
+        return True
+    return sum(size * body.count(mark) for mark, size in _BYTES_OF_MARK.items()) <= max_bytes
 
 
 @contextmanager

@@ -113,9 +113,11 @@ def _from_lists(items: list[Any]) -> Array:
             if not isinstance(item, int | float):
                 raise ValueError(f"expected numbers, got {_brief(item)}") from None
         raise ValueError("a value overflows float32") from None
-    if b"\0\0" in data:  # which 0 and 1 have and most numbers lack, so most tensors skip the walk
+    array = np.ndarray(shape, _FLOAT32, data)
+    # A boolean has become 0 or 1. Their two zero bytes are the quicker test of a small tensor.
+    if b"\0\0" in data and (array == array.astype(bool)).any():
         _refuse_booleans(items)
-    return np.ndarray(shape, _FLOAT32, data)
+    return array
 
 
 def _refuse_booleans(items: list[Any]) -> None:
