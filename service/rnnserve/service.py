@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import rnncell
+from rnnserve.buffers import Buffers
 from rnnserve.catalogue import Catalogue
 from rnnserve.compiler import Compiler
 from rnnserve.inference import Inference
@@ -37,7 +38,7 @@ class Service:
         self.inference = Inference(self.catalogue, compiler, self.offload)
         self.steps = Steps(store, self.catalogue, self.offload, self.metrics, settings)
         self.streams = Streams(store, self.catalogue, self.steps, settings)
-        self.buffered = 0  # bytes of large bodies
+        self.buffers = Buffers(settings.max_buffered_bytes)
         self.ready = False  # until every stored cell has been loaded once
 
     async def refresh(self) -> None:

@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from rnnserve.keys import Caller, Key, check_distinct, parse_keys
 
-MIB, GIB = 2**20, 2**30
+KIB, MIB, GIB = 2**10, 2**20, 2**30
 ENV_PREFIX = "RNNSERVE_"
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -47,7 +47,9 @@ class Settings(BaseSettings):
     client_timeout: Seconds = 30  # for a caller to send or take some more
     shutdown_timeout: Seconds = 30  # for accepted work to end
 
+    max_head_bytes: PositiveInt = 64 * KIB  # of a request's target and headers
     max_body_bytes: PositiveInt = 128 * MIB  # of a message
+    max_nesting: int = Field(32, ge=16, le=512)  # over any valid message's, and under the parsers'
     max_buffered_bytes: PositiveInt = 1 * GIB  # of all the large bodies in one worker
     max_connections: PositiveInt = 16_384  # of one worker
     max_cells: PositiveInt = 1024

@@ -50,6 +50,21 @@ def test_limits_on_a_request(start_app, setting, limit, within, beyond):
     assert set(ok(api.step_many("a", ids[: within[1]], zeros(*within), "any"))["seq"]) == {1}
 
 
+@pytest.mark.parametrize("encoding", [JSON, MSGPACK])
+@pytest.mark.parametrize("limit", [16, 500])
+def test_the_limit_on_nesting(start_app, encoding, limit):
+    api = start_app(max_nesting=limit)
+    api.serve("a")
+    within = [0.5]
+    for level in range(limit - 2):
+        within = [0.5, within] if level % 2 else {"a": 1, "b": within}
+    refused(api.forward("a", encoding, x=within), 422, "invalid_request")
+    refused(api.forward("a", encoding, x=[within]), 400, "malformed_body", "max_nesting")
+    with api.http.websocket_connect("ws://127.0.0.1/v1/cells/a/ws") as link:
+        link.send_json({"stream": "s", "seq": 1, "x": [within]})
+        assert "max_nesting" in link.receive_json()["error"]["detail"]
+
+
 def test_the_limit_on_cells_lets_one_be_replaced(start_app):
     api = start_app(max_cells=2)
     data = api.serve("a").to_bytes()
@@ -114,7 +129,7 @@ def test_a_body_that_would_swell_is_refused(start_app):
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
     """A real server with little patience."""
-    limits = {"client_timeout": 0.5, "max_connections": 8, "max_buffered_bytes": 2 * MIB}
+    limits = {"client_timeout": 0.5, "max_connections": 8, "max_head_bytes": 2000}
     server = Server(tmp_path_factory.mktemp("strict") / "data", **limits)
     try:
         server.start().api.serve("a")
@@ -175,8 +190,35 @@ def test_clients_that_read_nothing_are_cut_off(strict):
 @pytest.mark.slow
 def test_endless_headers_and_trailers_are_refused(strict):
     for start in HEAD, HEAD + b"Transfer-Encoding: chunked\r\n\r\n0\r\n":
-        with linked(strict, start + b"X-Long: " + b"x" * 70_000) as link:
+        with linked(strict, start + b"X-Long: ") as link:
+            ok(strict.api.get("a"))  # by now the server has read that much
+            link.sendall(b"x" * 3000)
             assert problem_on(link) == (431, "head_too_large")
+
+
+@pytest.mark.slow
+def test_a_head_counts_without_its_body_and_past_the_limit_has_no_effect(strict):
+    def opened(id, padding):
+        head = b"PUT /v1/cells/a/streams/%s HTTP/1.1\r\nContent-Length: 5000\r\nX-Long: " % id
+        return linked(strict, head + b"x" * padding + b"\r\n\r\n" + b"{}".ljust(5000))
+
+    with opened(b"within", 1900) as link:
+        assert link.recv(12) == b"HTTP/1.1 201"
+    with opened(b"beyond", 2000) as link:
+        assert problem_on(link) == (431, "head_too_large")
+    refused(strict.api.get("a/streams/beyond"), 404, "stream_not_found")
+    long = strict.api.http.delete("/v1/cells/a", headers={"x-long": "x" * 2000})
+    refused(long, 431, "head_too_large", "max_head_bytes")
+    ok(strict.api.get("a"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "text", [b"\x16\x03\x01", b"GET /\xff HTTP/1.1\r\n\r\n", HEAD + b"Content-Length: x\r\n\r\n"]
+)
+def test_what_is_not_http_gets_a_problem(strict, text):
+    with linked(strict, text) as link:
+        assert problem_on(link) == (400, "malformed_body")
 
 
 @pytest.mark.slow

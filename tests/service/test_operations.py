@@ -8,6 +8,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from socket import create_connection
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +26,7 @@ from tests.service.api import assert_same_bits, ok, pack, refused, unpack
 from tests.service.servers import wait_until
 
 DOCS = Path(__file__).parents[2] / "docs"
+UNITS = {"": 1, "s": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 X = factories.inputs(factories.descriptor(), steps=2, batch=3)["x"]
 
 
@@ -130,8 +132,8 @@ def test_logs_are_json_lines_with_ids_and_without_keys(start_server):
     http.headers["authorization"] = "Bearer hush-1"
     server.api.serve("a")
     url = f"ws://127.0.0.1:{server.port}/v1/cells/a/ws?key=hush-1"
-    with connect(url, additional_headers={"authorization": "Bearer hush-1"}, proxy=None):
-        pass
+    with connect(url, additional_headers={"authorization": "Bearer hush-1"}, proxy=None) as link:
+        socket_id = link.response.headers["x-request-id"]
     given = http.post("/v1/cells/a/forward", json={forged: 1}, headers={"x-request-id": "mine-1"})
     made = http.get("/%0A%22?key=hush-1", headers={"x-request-id": '" "'})
     server.stop()
@@ -141,6 +143,7 @@ def test_logs_are_json_lines_with_ids_and_without_keys(start_server):
     assert "hush" not in text
     assert "\x1b" not in text
     by_id = {entry.get("request_id"): entry for entry in map(json.loads, text.splitlines())}
+    assert socket_id in by_id
     assert given.headers["x-request-id"] == "mine-1"
     assert (by_id["mine-1"]["caller"], by_id["mine-1"]["status"]) == ("admin", 422)
     assert forged in by_id["mine-1"]["detail"]
@@ -184,6 +187,33 @@ def test_sigterm_finishes_accepted_work(start_server):
     assert ok(server.start().api.get("a/streams/s"))["seq"] == 1
 
 
+@pytest.mark.slow
+def test_work_that_outlasts_the_shutdown_timeout_gets_a_503(start_server):
+    server = start_server(shutdown_timeout=1, threads=1)
+    api, wide = server.api, factories.descriptor("lstm", 1, 1024)
+    api.serve("a", wide), ok(api.open("a", "s")), ok(api.open("a", "t"))
+    x = factories.inputs(wide, 16_000, 1)["x"]
+    head = b"PUT /v1/cells/a/weights HTTP/1.1\r\nContent-Length: 9\r\n\r\n"
+    with (
+        connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None) as socket,
+        create_connection(("127.0.0.1", server.port), timeout=60) as upload,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        upload.sendall(head)
+        forward = pool.submit(api.forward, "a", x=x, outputs=["h_n"])
+        step = pool.submit(api.step, "a", "s", x[:, 0], 1)
+        socket.send(pack({"stream": "t", "x": x[:, 0], "seq": 1}))
+        wait_until(lambda: (now := scrape(api))["queued_steps", "a"] == 2 <= now["queued_jobs",])
+        server.process.terminate()
+        refused(forward.result(), 503, "not_ready", "shutdown_timeout")
+        refused(step.result(), 503, "outcome_unknown", "shutdown_timeout")
+        assert upload.recv(12) == b"HTTP/1.1 503"
+        with pytest.raises(ConnectionClosed, match="1012"):
+            socket.recv(60)
+    assert server.process.wait(60) == 0
+    assert "Traceback" not in server.log.read_text()
+
+
 def test_the_manual_lists_every_setting_with_its_default():
     section = (DOCS / "deployment.md").read_text().partition("## Settings")[2].partition("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.M))
@@ -195,7 +225,7 @@ def test_the_manual_lists_every_setting_with_its_default():
             assert listed[name] == f"`{default}`"
         elif isinstance(default, int | float):
             number, _, unit = listed[name].replace(",", "").partition(" ")
-            assert float(number) * {"": 1, "s": 1, "MiB": 2**20, "GiB": 2**30}[unit] == default
+            assert float(number) * UNITS[unit] == default
 
 
 def test_the_manual_lists_every_error_code():

@@ -1,5 +1,6 @@
 """The ASGI application."""
 
+from asyncio import CancelledError
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import PackageNotFoundError, version
@@ -13,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import rnncell
-from rnnserve.failures import as_problem
+from rnnserve.failures import as_problem, cut_off
 from rnnserve.http import openapi
 from rnnserve.http.access import ASSETS, Access
 from rnnserve.http.exchange import Exchange
@@ -79,10 +80,13 @@ def _refusing_failures(app: ASGIApp) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
-        except Exception as error:
+        except (Exception, CancelledError) as error:
             if scope["type"] != "http":
                 raise
-            reply = await _refuse(Request(scope), error)
+            cause = (
+                error if isinstance(error, Exception) else cut_off(scope["method"], scope["path"])
+            )
+            reply = await _refuse(Request(scope), cause)
             await reply(scope, receive, send)
 
     return guarded

@@ -1,18 +1,19 @@
 """Limits on connections, which uvicorn lacks: how many, how slow, and how long a head."""
 
 import asyncio
+import sys
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from rnnserve.http.exchange import PROBLEM_JSON
 from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
 from rnnserve.http.websocket import RESTART
 from rnnserve.offload import LOOP_BODY_BYTES
 from rnnserve.problems import Problem
+from rnnserve.settings import Settings
 from rnnserve.wire.encodings import JSON
 
 SURPLUS = "surplus"  # in the state of a request on a connection past the limit
-MAX_HEAD_BYTES = 2**16
 MIN_BYTES_PER_SECOND = 512  # of a body or a reply
 
 _MOST_SURPLUS = 1024  # connections that are told why they are refused, or are probes
@@ -20,11 +21,12 @@ _TRY_LATER = 1013  # the code with which an overloaded WebSocket closes
 
 
 class HttpConnection(CorkedProtocol):
-    """Looks at its client once in every `patience` seconds, so a request needs no timer."""
+    """Looks at its client once in every `client_timeout`, so a request needs no timer."""
 
-    def __init__(self, max_connections: int, patience: float, **options: Any) -> None:
+    def __init__(self, settings: Settings, **options: Any) -> None:
         super().__init__(**options)
-        self._max_connections, self._patience = max_connections, patience
+        self._max_connections, self._patience = settings.max_connections, settings.client_timeout
+        self._max_head_bytes = settings.max_head_bytes
         self._head_bytes = self._body_bytes = 0
         self._idle_seconds = 0.0
         self._last_look: tuple[object, int] | None = (None, 0)  # which request, and how far
@@ -43,23 +45,40 @@ class HttpConnection(CorkedProtocol):
 
     def handle_websocket_upgrade(self) -> None:
         self._watch.cancel()
-        self._head_bytes = 0
         super().handle_websocket_upgrade()
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)  # until a part of a body, or a reply, shows otherwise
+        self._head_bytes += len(data)  # until the head's end, or a part of a body, shows otherwise
         CorkedProtocol.data_received(self, data)  # `super()` is slow enough to matter here
-        if self._head_bytes > MAX_HEAD_BYTES:
-            self._end(Problem("head_too_large", f"the headers exceed {MAX_HEAD_BYTES} bytes"))
+        if self._head_bytes > self._max_head_bytes:
+            self._end(self._head_too_large())
+
+    def on_headers_complete(self) -> None:
+        if self._head_bytes > self._max_head_bytes:  # or else the body came in the same read
+            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            if size > self._max_head_bytes:
+                raise self._head_too_large()  # stops the parser before the request has any effect
+        self._head_bytes = 0
+        CorkedProtocol.on_headers_complete(self)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         self._body_bytes += len(body)
         CorkedProtocol.on_body(self, body)
 
-    def on_response_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_response_complete()
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn calls it while it handles the parser's error."""
+        error = cast(Exception, sys.exception())
+        ours, self._head_bytes = error.__context__, 0
+        self._end(
+            ours
+            if isinstance(ours, Problem)
+            else Problem("malformed_body", f"invalid HTTP: {error}")
+        )
+
+    def _head_too_large(self) -> Problem:
+        detail = f"the headers exceed {self._max_head_bytes} bytes (max_head_bytes)"
+        return Problem("head_too_large", detail)
 
     def _look(self) -> None:
         self._watch = self.loop.call_later(self._patience, self._look)
@@ -104,27 +123,21 @@ class HttpConnection(CorkedProtocol):
 
 
 class SocketConnection(SocketProtocol):
-    _held = 0  # bytes of an unfinished message, which count against max_buffered_bytes
+    _unfinished = 0  # bytes of a message
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self._held or self.frames or self.conn.reader.buffer:
-            size = len(self.conn.reader.buffer) + sum(map(len, self.frames))
-            others = self._hold(size if size > LOOP_BODY_BYTES else 0)
-            limit = self.app_state["service"].settings.max_buffered_bytes
-            if self._held and others >= limit and not self.close_sent:
+        if self._unfinished or self.frames or self.conn.reader.buffer:
+            self._unfinished = len(self.conn.reader.buffer) + sum(map(len, self.frames))
+            buffers = self.app_state["service"].buffers
+            if self._unfinished <= LOOP_BODY_BYTES:
+                buffers.release(self)
+            elif not (buffers.hold(self, self._unfinished) or self.close_sent):
                 self.conn.fail(_TRY_LATER, "too many large messages (max_buffered_bytes)")
                 self.handle_parser_exception()
 
-    def _hold(self, size: int) -> int:
-        """Returns what the other connections hold."""
-        service = self.app_state["service"]
-        others: int = service.buffered - self._held
-        service.buffered, self._held = others + size, size
-        return others
-
     def connection_lost(self, exc: Exception | None) -> None:
-        self._hold(0)
+        self.app_state["service"].buffers.release(self)
         super().connection_lost(exc)
 
     def keepalive_timeout(self) -> None:

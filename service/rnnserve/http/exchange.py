@@ -1,6 +1,6 @@
 """One request and its reply: bodies, encodings and the limit on their size."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import lru_cache
 from time import perf_counter
 from typing import Annotated, Any
@@ -49,7 +49,6 @@ class Exchange:
     caller = Caller("", is_admin=False)  # until the gate has identified it
     cell, route = "", "other"  # its labels in the metrics
     problem: Problem | None = None
-    _held = 0
 
     def __init__(self, scope: Scope, receive: Receive) -> None:
         self.service: Service = scope["state"]["service"]
@@ -76,8 +75,9 @@ class Exchange:
                 raise Problem("malformed_body", "the connection closed before the body's end")
             chunks.append(event.get("body", b""))
             size += len(chunks[-1])
-            if size > LOOP_BODY_BYTES:
-                self._hold(size)
+            if size > LOOP_BODY_BYTES and not self.service.buffers.hold(self, size):
+                detail = "too many large bodies are under way (max_buffered_bytes)"
+                raise Problem("overloaded", detail)
             if size <= limit and not event.get("more_body"):
                 if declared > _QUICK_BYTES:
                     self._admit(size)  # again, since others came while it was read
@@ -93,28 +93,20 @@ class Exchange:
             self.service.offload.admit()
             self.service.steps.admit()
 
-    def _hold(self, size: int) -> None:
-        """Count the body until `release`. Only others shut it out, so a file may be longer."""
-        service = self.service
-        others = service.buffered - self._held
-        if others >= service.settings.max_buffered_bytes:
-            raise Problem("overloaded", "too many large bodies are under way (max_buffered_bytes)")
-        service.buffered, self._held = others + size, size
-
-    def release(self) -> None:
-        self.service.buffered -= self._held
-
     async def read(self, model: type[Message]) -> Message:
         """The body as a message. Without a Content-Type it is JSON."""
         body = await self.body(self.service.settings.max_body_bytes)
-        encoding = self.sent
-        if encoding is None and body and (named := self.headers.get(b"content-type")):
+        if self.sent is None and body and (named := self.headers.get(b"content-type")):
             raise Problem(
                 "unsupported_media_type",
                 f"Content-Type must be {JSON.media_type} or {MSGPACK.media_type}, "
                 f"got {named.decode('latin-1')!r:.80}",
             )
-        return await self.service.offload.parse(encodings.parse, encoding or JSON, body, model)
+        return await self.parse(body, model)
+
+    def parse(self, body: bytes, model: type[Message]) -> Awaitable[Message]:
+        offload, max_nesting = self.service.offload, self.service.settings.max_nesting
+        return offload.parse(encodings.parse, self.sent or JSON, body, model, max_nesting)
 
     async def reply(self, message: Mapping[str, Any], status: int = 200) -> Reply:
         encoding = self.accepted or self.sent or JSON

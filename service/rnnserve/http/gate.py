@@ -1,13 +1,15 @@
 """The one way in: every request and WebSocket is admitted here, sent on, and accounted for."""
 
 import re
+from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from http import HTTPStatus
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rnnserve.failures import as_problem
+from rnnserve.failures import as_problem, cut_off
 from rnnserve.http import journal
 from rnnserve.http.access import PUBLIC, Access
 from rnnserve.http.connections import SURPLUS
@@ -15,7 +17,7 @@ from rnnserve.http.exchange import Exchange
 from rnnserve.http.protocol import PROTOCOL
 from rnnserve.http.routes import inference, streams
 from rnnserve.http.v2 import routes as v2
-from rnnserve.http.websocket import StepSocket
+from rnnserve.http.websocket import RESTART, StepSocket
 from rnnserve.problems import Problem
 from rnnserve.wire.requests import NAME_PATTERN
 
@@ -50,8 +52,10 @@ class Gate:
                 respond = await _shortcut(exchange, method, path) or self._app
         except Exception as error:
             respond = exchange.refuse(as_problem(error), path)
+        except CancelledError:
+            respond = exchange.refuse(cut_off(method, path), path)
         if isinstance(respond, Response):
-            exchange.release()
+            exchange.service.buffers.release(exchange)
             respond.raw_headers.append(id_header)
             journal.end(exchange, method, path, respond.status_code)
             if (protocol := scope["state"].get(PROTOCOL)) and protocol.send_at_once(scope, respond):
@@ -60,7 +64,12 @@ class Gate:
 
         if kind == "websocket":
             journal.end(exchange, method, path, HTTPStatus.SWITCHING_PROTOCOLS.value)
-            return await respond(scope, receive, send)
+            try:
+                return await respond(scope, receive, send)
+            except CancelledError:  # at the end of shutdown_timeout
+                with suppress(OSError, RuntimeError):  # the client has gone
+                    await send({"type": "websocket.close", "code": RESTART})
+                return None
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -74,7 +83,7 @@ class Gate:
         try:
             return await respond(scope, receive, send_with_id)
         finally:
-            exchange.release()
+            exchange.service.buffers.release(exchange)
             del scope["exchange"]  # which refers back to it
 
     def _admit(self, exchange: Exchange, scope: Scope, method: str, path: str) -> None:

@@ -82,7 +82,7 @@ def _configuration(settings: Settings) -> uvicorn.Config:
         workers=settings.workers,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
-        http=cast(Any, partial(HttpConnection, settings.max_connections, settings.client_timeout)),
+        http=cast(Any, partial(HttpConnection, settings)),
         ws=SocketConnection,
         lifespan="on",
         log_config=logs.configuration(settings.log_level),

@@ -7,7 +7,9 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from rnnserve import logs
 from rnnserve.failures import as_problem
+from rnnserve.http.journal import REQUEST_ID
 from rnnserve.keys import Caller
 from rnnserve.problems import Problem
 from rnnserve.service import Service
@@ -23,7 +25,9 @@ _ERROR_BYTES = 256  # what a stream's refusal may take in a reply
 RESTART = 1012  # the code with which a server that is stopping closes
 
 
-def _parse(encoding: Encoding, body: bytes) -> tuple[Any, SocketStep | StepMany | Problem]:
+def _parse(
+    encoding: Encoding, body: bytes, max_nesting: int
+) -> tuple[Any, SocketStep | StepMany | Problem]:
     """A message's id, as far as it can be read, and its request or what is wrong with it."""
     id = None
     try:
@@ -34,8 +38,8 @@ def _parse(encoding: Encoding, body: bytes) -> tuple[Any, SocketStep | StepMany 
             raise Problem("invalid_request", "id must be an integer or a text")
         id = fields.pop("id", None)
         if "streams" in fields:
-            return id, encodings.validate(StepMany, fields)
-        return id, encodings.validate(SocketStep, fields)
+            return id, encodings.validate(StepMany, fields, max_nesting)
+        return id, encodings.validate(SocketStep, fields, max_nesting)
     except Problem as problem:
         return id, problem.detached()
 
@@ -44,13 +48,13 @@ class StepSocket:
     def __init__(self, service: Service, cell: str, caller: Caller) -> None:
         self._steps, self._offload, self._cell = service.steps, service.offload, cell
         self._metrics, self._caller = service.metrics, caller
-        self._catalogue = service.catalogue
+        self._catalogue, self._max_nesting = service.catalogue, service.settings.max_nesting
         self._answers: dict[asyncio.Task[None], int] = {}  # with the bytes that each may hold
         self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
-        await send({"type": "websocket.accept"})
+        await send({"type": "websocket.accept", "headers": [(REQUEST_ID, logs.request_id.get())]})
         loop = asyncio.get_running_loop()
         while (event := await receive())["type"] == "websocket.receive":
             text = event.get("text")
@@ -85,7 +89,7 @@ class StepSocket:
         """Queue a message before the next is read, so that a stream's steps keep their order."""
         id = None
         try:
-            id, request = await self._offload.parse(_parse, encoding, body)
+            id, request = await self._offload.parse(_parse, encoding, body, self._max_nesting)
             if type(request) is SocketStep:
                 return id, await self._steps.submit(
                     self._cell, request.stream, request, self._caller

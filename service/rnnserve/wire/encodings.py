@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -54,11 +55,27 @@ JSON = Encoding("application/json", _decode_json, _encode_json)
 MSGPACK = Encoding("application/msgpack", _decode_msgpack, _encode_msgpack)
 
 
-def validate(model: type[Message], fields: Any) -> Message:
+def validate(model: type[Message], fields: Any, max_nesting: int | None = None) -> Message:
+    """No model takes what is nested past `max_nesting`, so only a refused message is measured."""
     try:
         return model.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
     except ValidationError as error:
+        if max_nesting is not None and _nesting(fields) > max_nesting:
+            detail = f"the message is nested more than {max_nesting} levels deep (max_nesting)"
+            raise Problem("malformed_body", detail) from None
         raise invalid(error.errors(include_url=False)) from None
+
+
+def _nesting(value: Any) -> int:
+    level: list[Iterable[Any]] = [[value]]
+    depth = 0
+    while level := [
+        item.values() if type(item) is dict else item
+        for item in chain.from_iterable(level)
+        if type(item) in (list, dict)
+    ]:
+        depth += 1
+    return depth
 
 
 def invalid(faults: Iterable[Mapping[str, Any]]) -> Problem:
@@ -77,9 +94,9 @@ def _field(fault: Mapping[str, Any]) -> str:
     return ".".join(p for i, p in enumerate(path) if i in given or not _UNION_MEMBER.fullmatch(p))
 
 
-def parse(encoding: Encoding, body: bytes, model: type[Message]) -> Message:
+def parse(encoding: Encoding, body: bytes, model: type[Message], max_nesting: int) -> Message:
     """An empty body is a message without fields."""
-    return validate(model, encoding.decode(body) if body else {})
+    return validate(model, encoding.decode(body) if body else {}, max_nesting)
 
 
 class _Bulk(msgspec.Struct):

@@ -17,7 +17,6 @@ from rnnserve.http.openapi import FILE, CellName, takes
 from rnnserve.problems import Problem
 from rnnserve.settings import MIB
 from rnnserve.wire import archives, encodings, replies
-from rnnserve.wire.encodings import JSON
 from rnnserve.wire.requests import Name, Naming, Weights
 
 router = APIRouter(tags=["cells"])
@@ -55,10 +54,7 @@ async def _read_weights(exchange: Exchange, descriptor: Descriptor) -> Mapping[s
         body = await exchange.body(max(file_limit, message_limit))
         if archives.is_binary(body) or len(body) > message_limit:
             return await asyncio.to_thread(archives.read, body, file_limit)
-    message: Weights = await service.offload.parse(
-        encodings.parse, exchange.sent or JSON, body, Weights
-    )
-    return message.root
+    return (await exchange.parse(body, Weights)).root
 
 
 @router.post(
