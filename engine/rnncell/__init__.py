@@ -12,12 +12,18 @@ from rnncell.errors import (
     TensorError,
     UnsupportedError,
 )
-from rnncell.exchange import Quantization, Quantized
-from rnncell.layout import Layout
-from rnncell.loading import Report, inspect, load
+from rnncell.exchange import Quantization, Quantized, as_float32, as_indices, narrow
+from rnncell.layout import Layout, step_tensors
+from rnncell.loading import Report, inspect, load, read
 from rnncell.planning.memory import Region
 from rnncell.results import Gradients, Result
+from rnncell.saved import dump as dump_saved
+from rnncell.saved import is_saved_cell
+from rnncell.saved import parse as parse_saved
+from rnncell.saved import write as write_atomically
+from rnncell.tensors import weight_shapes
 from rnncell.threads import available_cpus, get_num_threads, set_num_threads
+from rnncell.weights import Weights
 
 __all__ = [
     "Binding",
@@ -37,12 +43,23 @@ __all__ = [
     "StateError",
     "TensorError",
     "UnsupportedError",
+    "Weights",
+    "as_float32",
+    "as_indices",
     "available_cpus",
+    "dump_saved",
     "get_num_threads",
     "inspect",
     "is_compiled",
+    "is_saved_cell",
     "load",
     "load_cached",
+    "narrow",
+    "parse_saved",
     "precompile",
+    "read",
     "set_num_threads",
+    "step_tensors",
+    "weight_shapes",
+    "write_atomically",
 ]

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 import rnncell
-from rnncell.exchange import as_float32, narrow
 from rnnserve.problems import Problem
 from rnnserve.wire.requests import OutputDType, Quantization
 from rnnserve.wire.tensors import Array, Quantized
@@ -26,7 +25,7 @@ def is_finite(array: Array) -> bool:
 
 
 def floats(name: str, tensor: Array | Quantized) -> Array:
-    return as_float32(name, for_engine(tensor))
+    return rnncell.as_float32(name, for_engine(tensor))
 
 
 def finite_floats(name: str, tensor: Array | Quantized) -> Array:
@@ -55,6 +54,6 @@ def narrowed(array: Array, dtype: OutputDType) -> Any:
     if dtype is None or array.dtype.kind == "i":
         return array
     if not isinstance(dtype, Quantization):
-        return narrow(array, dtype)
+        return rnncell.narrow(array, dtype)
     codes = rnncell.Quantization(dtype.dtype, dtype.scale, dtype.shift).encode(array)
     return Quantized(codes, dtype.scale, dtype.shift)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import rnncell
-from rnncell.weights import weight_shapes
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from rnnserve.stores.base import CellRecord
@@ -40,7 +39,7 @@ def exceeded(fact: str, setting: str, settings: Settings) -> Problem:
 
 
 def weight_bytes(descriptor: rnncell.Descriptor) -> int:
-    return 4 * sum(map(math.prod, weight_shapes(descriptor).values()))
+    return 4 * sum(map(math.prod, rnncell.weight_shapes(descriptor).values()))
 
 
 @lru_cache(maxsize=1024)

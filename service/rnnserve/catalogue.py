@@ -9,8 +9,6 @@ from contextlib import suppress
 from functools import lru_cache
 
 import rnncell
-from rnncell import saved
-from rnncell.weights import Weights
 from rnnserve.capacity import check_room, check_servable
 from rnnserve.compiler import Compiler
 from rnnserve.model import Model
@@ -58,7 +56,7 @@ class Catalogue:
 
     async def put(self, name: str, data: bytes) -> tuple[CellInfo, bool]:
         """Create or replace a cell from a saved one, and say whether it is new."""
-        descriptor, arrays = await asyncio.to_thread(saved.parse, data)
+        descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
         check_servable(descriptor, self._settings)
         _outline(text := descriptor.model_dump_json())
         await self._check_room(CellRecord(name, text, _UNBUILT if arrays else None))
@@ -194,7 +192,7 @@ class Catalogue:
             return model
 
         if not rnncell.is_compiled(descriptor, device=self._settings.device):
-            await asyncio.to_thread(Weights, descriptor, arrays)  # refuse before the long wait
+            await asyncio.to_thread(rnncell.Weights, descriptor, arrays)  # refuse before the wait
             await self._compiler.prepare(descriptor)
         return await asyncio.to_thread(build)
 
@@ -203,7 +201,7 @@ class Catalogue:
         try:
             if data is None:
                 raise rnncell.ModelFileError("its weights are missing")
-            descriptor, arrays = await asyncio.to_thread(saved.parse, data)
+            descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
             model = await self._build(descriptor, arrays or {})
         except rnncell.Error as error:
             raise Problem("cell_damaged", f"{name!r} cannot be loaded: {error}") from None

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from rnncell.layout import step_tensors
+from rnncell import step_tensors
 from rnnserve import arrays
 from rnnserve.catalogue import Catalogue
 from rnnserve.compiler import Compiler
 from rnnserve.model import Model
 from rnnserve.offload import COST_OF_VALUE, Offload
 from rnnserve.problems import Problem
+from rnnserve.signature import steps_and_batch
 from rnnserve.wire.requests import Backward, Forward, Inputs
 from rnnserve.wire.tensors import values_in
 
@@ -63,8 +64,7 @@ def _cost(model: Model, request: Inputs, *, keeps_gates: bool) -> int:
     shape = arrays.shape_of(request.x)
     if len(shape) != len(model.x_axes):  # the engine refuses it, and says why
         return cost
-    sizes = dict(zip(model.x_axes, shape, strict=True))
-    steps, batch = sizes["T"], sizes["N"] if "N" in sizes else sizes["Nb"] * sizes["bn"]
+    steps, batch = steps_and_batch(model.x_axes, shape)
     model.check_limits(steps, batch, keeps_gates=keeps_gates)
     return cost + model.cost(steps, batch)
 

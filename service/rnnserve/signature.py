@@ -35,6 +35,11 @@ def signature(cell: rnncell.Cell) -> Signature:
     )
 
 
+def steps_and_batch(axes: tuple[str, ...], shape: tuple[int, ...]) -> tuple[int, int]:
+    sizes = dict(zip(axes, shape, strict=True))
+    return sizes["T"], sizes["N"] if "N" in sizes else sizes["Nb"] * sizes["bn"]
+
+
 def _port(layout: rnncell.Layout) -> Port:
     sizes = zip(layout.axes, layout.shape, strict=True)
     shape = tuple(ANY if axis in ("T", *BATCH_AXES) else size for axis, size in sizes)

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import typer
 
-from rnncell import Cell, Descriptor
-from rnncell.shapes import Shapes
-from rnncell.weights import Weights
+from rnncell import Cell, Descriptor, Weights
 from rnnserve.cli.common import fail
 from rnnserve.cli.products import in_float32, products
 from rnnserve.cli.text import duration, print_table, printable
 from rnnserve.cli.timing import median_seconds
+from rnnserve.signature import steps_and_batch
 from rnnserve.wire.tensors import Array
 
 SECONDS = 0.2  # of timing, for each variant
@@ -41,8 +40,8 @@ def report(descriptor: Descriptor, arrays: Mapping[str, object], inputs: dict[st
         speed = [duration(outcome.seconds), f"{exact.seconds / outcome.seconds:.2f}x"]
         return [name, *errors, *speed, title]
 
-    x = inputs["x"]
-    steps, batch = Shapes(descriptor).sizes(getattr(x, "values", x).shape)
+    x, axes = inputs["x"], Cell(descriptor).layout("x", 0, 0).axes
+    steps, batch = steps_and_batch(axes, getattr(x, "values", x).shape)
     typer.echo(f"The sample is {descriptor.activation_format}, with T = {steps} and N = {batch}.")
     if descriptor.gives_ids:
         typer.echo(f"The error is the share of {expected.size:,} ids that differ from float32's.\n")

@@ -39,21 +39,19 @@ def convert(
         fail("name the file to write, or pass --check SAMPLE")
 
     import rnncell
-    from rnncell import saved
-    from rnncell.loading import read
     from rnnserve.cli import accuracy, products, samples
 
     with failing_on(rnncell.Error):
-        if output and output.exists() and not saved.is_saved_cell(output):
+        if output and output.exists() and not rnncell.is_saved_cell(output):
             fail(f"{output} exists and is not a saved cell, so it is not replaced")
-        chosen, arrays = read(file, prefix, descriptor, dtype)
+        chosen, arrays = rnncell.read(file, prefix, descriptor, dtype)
         chosen = products.in_float32(chosen, keep or [])
         data = saved_bytes(chosen, arrays)
         if check:
             accuracy.report(chosen, arrays, samples.read(check))
     if output:
         try:
-            saved.write(output, data)
+            rnncell.write_atomically(output, data)
         except OSError as error:
             fail(f"cannot write {output}: {error.strerror}")
         typer.echo(printable(f"wrote {output}: {len(data):,} bytes"))
@@ -61,7 +59,6 @@ def convert(
 
 def saved_bytes(descriptor: "rnncell.Descriptor", arrays: Mapping[str, object]) -> bytes:
     """What `Cell.to_bytes` would give, without the wait for a cell's kernels."""
-    from rnncell import saved
-    from rnncell.weights import Weights
+    from rnncell import Weights, dump_saved
 
-    return saved.dump(descriptor, Weights(descriptor, arrays) if arrays else None)
+    return dump_saved(descriptor, Weights(descriptor, arrays) if arrays else None)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from rnncell import Descriptor, DescriptorError
-from rnncell.layers import Conv1d, Dense
 
 
 class Product(NamedTuple):
@@ -45,6 +44,6 @@ def in_float32(descriptor: Descriptor, names: Collection[str]) -> Descriptor:
 
 def _of_layers(descriptor: Descriptor, field: str) -> Iterator[tuple[str, Product]]:
     for index, layer in enumerate(getattr(descriptor, field)):
-        if isinstance(layer, Dense | Conv1d):
+        if layer.type in ("dense", "conv1d"):
             title, setting = f"{layer.type} {layer.weight}", '"dtype": "float32" on that layer'
             yield f"{field}.{index}", Product(title, descriptor.dtype_of(layer), setting)

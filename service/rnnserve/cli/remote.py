@@ -31,11 +31,10 @@ def push(
 ) -> None:
     """Create or replace a cell on a running server. The file is read here."""
     import rnncell
-    from rnncell.loading import read
 
     name = cell_name(file, name)
     with failing_on(rnncell.Error):
-        data = saved_bytes(*read(file, prefix, descriptor, dtype))
+        data = saved_bytes(*rnncell.read(file, prefix, descriptor, dtype))
     with _client(url, key) as client, _progress_bar(name) as progress:
         info = client.push(name, data, progress)
     for warning in info["warnings"]:

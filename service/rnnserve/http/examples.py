@@ -1,7 +1,6 @@
 """The examples on /docs. They run as they stand, from the top of the page down."""
 
-from rnncell import Descriptor
-from rnncell.weights import Weights
+from rnncell import Descriptor, Weights
 
 DESCRIPTOR = {"kind": "lstm", "input_size": 2, "hidden_size": 1}
 NEW_CELL = {"name": "example", **DESCRIPTOR}

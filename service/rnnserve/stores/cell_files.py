@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from rnncell.saved import write
+from rnncell import write_atomically
 from rnnserve.problems import Problem
 from rnnserve.stores.base import CellRecord
 
@@ -114,9 +114,9 @@ class CellFiles:
         self._folder(record.name).mkdir(exist_ok=True)
         sync_folder(self.root)
         if saved is not None and record.version is not None:
-            write(self.weights_path(record.name, record.version), saved)
+            write_atomically(self.weights_path(record.name, record.version), saved)
         fields = {"format": FORMAT, **record._asdict(), "checksum": _checksum(record)}
-        write(self._record_path(record.name), json.dumps(fields).encode())
+        write_atomically(self._record_path(record.name), json.dumps(fields).encode())
 
     def discard_version(self, name: str, version: str) -> None:
         """Quick, like `discard`: `clean` frees the space."""

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import lmdb
 
-from rnncell.saved import write
+from rnncell import write_atomically
 from rnnserve.stores.cell_files import locked, sync_folder
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class StreamFile:
                 self._set_aside("the machine stopped before the streams were on its disk")
             if not sync and not self._marker.exists():
                 try:
-                    write(self._marker, boot_id())
+                    write_atomically(self._marker, boot_id())
                 except OSError as error:
                     log.warning("syncing every step, since no marker can be written: %s", error)
                     self.sync = True
@@ -62,7 +62,7 @@ class StreamFile:
     def _open(self, max_bytes: int) -> lmdb.Environment:
         # LMDB maps its lock file, and on a full disk a sparse one ends the process with SIGBUS.
         if not (lock := self._folder / "lock.mdb").exists():
-            write(lock, bytes(_LOCK_FILE_BYTES))
+            write_atomically(lock, bytes(_LOCK_FILE_BYTES))
         return lmdb.open(
             str(self._folder),
             map_size=_map_size(max_bytes),

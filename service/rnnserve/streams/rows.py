@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest
 
-from rnncell.exchange import as_indices
+from rnncell import as_indices
 from rnnserve import arrays
 from rnnserve.model import Model
 from rnnserve.problems import Problem
