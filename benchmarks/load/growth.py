@@ -2,14 +2,15 @@
 
 import argparse
 import json
-from itertools import repeat
+import socket
+import time
+from itertools import takewhile
 
 import msgspec
 import numpy as np
 
 from benchmarks.load import servers, traffic
-from benchmarks.load.driver import Traffic, drive
-from benchmarks.load.traffic import CELL, JSON, MSGPACK, http_body, http_request, tensor
+from benchmarks.load.traffic import CELL, JSON, MSGPACK, http_request, tensor
 from benchmarks.table import Row, Table
 
 
@@ -20,9 +21,17 @@ def _milliseconds(port: int, route: str, media_type: str, steps: int, seconds: f
         body = json.dumps({"x": x.tolist(), **more}).encode()
     else:
         body = msgspec.msgpack.encode({"x": tensor(x), **more})
-    calls = Traffic(port, [repeat(http_request(f"{CELL}/{route}", media_type, body))], http_body)
-    drive(calls, 0)  # warms it up
-    return 1e3 * float(np.median(drive(calls, seconds).latencies))
+    request, times = http_request(f"{CELL}/{route}", media_type, body), list[float]()
+    with socket.create_connection(("127.0.0.1", port)) as link, link.makefile("rb") as replies:
+        while len(times) < 4 or sum(times[1:]) < seconds:  # the first warms it up
+            began = time.perf_counter()
+            link.sendall(request)
+            head = b"".join(takewhile(bytes.strip, replies))
+            reply = replies.read(int(head.partition(b"content-length: ")[2].split()[0]))
+            times.append(time.perf_counter() - began)
+            if not head.startswith(b"HTTP/1.1 200"):
+                raise RuntimeError(f"a request failed: {reply!r}")
+    return 1e3 * float(np.median(times[1:]))
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """A bound on what parsing takes, since one byte of a body can stand for a list of seventy."""
 
+import gc
 import resource
 import sys
 from collections.abc import Callable, Iterator
@@ -19,11 +20,15 @@ def parse_within(
     max_bytes: int, parser: Callable[..., Result], encoding: Encoding, body: bytes, *args: Any
 ) -> Result:
     """For a process that has nothing else to do."""
-    if encoding.media_type != JSON.media_type:
-        with suppress(MemoryError), _capped(max_bytes):  # MessagePack's marks cannot be counted
+    gc.disable()  # a message has no cycles, and looking for them takes a quarter of the time
+    try:
+        if encoding.media_type != JSON.media_type:
+            with suppress(MemoryError), _capped(max_bytes):  # MessagePack's marks cannot be counted
+                return parser(encoding, body, *args)
+        elif _json_fits(body, max_bytes):  # orjson does not stop when memory runs out
             return parser(encoding, body, *args)
-    elif _json_fits(body, max_bytes):  # orjson does not stop when memory runs out
-        return parser(encoding, body, *args)
+    finally:
+        gc.enable()
     raise Problem(
         "limit_exceeded",
         "the message holds too many lists and values to parse (max_request_bytes): "
