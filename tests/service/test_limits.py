@@ -222,6 +222,20 @@ def test_what_is_not_http_gets_a_problem(strict, text):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "close, Upgrade"])
+def test_a_request_that_offers_http2_keeps_its_body(strict, connection):
+    offer, state = {"connection": connection, "upgrade": "h2c"}, [[0.5] * LSTM.hidden_size]
+    body = json.dumps({"h0": state}).encode()
+    for content in body, iter([body[:5], body[5:]]):
+        ok(strict.api.http.put("/v1/cells/a/streams/h2c", content=content, headers=offer))
+        assert ok(strict.api.get("a/streams/h2c"))["h_n"].tolist() == state
+        strict.api.delete("a/streams/h2c")
+    head = b"PUT /v1/cells/a/streams/h2c HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+    with linked(strict, head + b"Content-Length: 2\r\n\r\n[]") as link:  # in one read
+        assert problem_on(link) == (422, "invalid_request")
+
+
+@pytest.mark.slow
 def test_surplus_connections_are_told_so_and_probes_pass(strict):
     with contextlib.ExitStack() as stack:
         for _ in range(6):

@@ -5,6 +5,8 @@ import sys
 from http import HTTPStatus
 from typing import Any, cast
 
+from httptools import HttpParserUpgrade, HttpRequestParser
+
 from rnnserve.http.exchange import PROBLEM_JSON
 from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
 from rnnserve.http.websocket import RESTART
@@ -28,6 +30,7 @@ class HttpConnection(CorkedProtocol):
         self._max_connections, self._patience = settings.max_connections, settings.client_timeout
         self._max_head_bytes = settings.max_head_bytes
         self._head_bytes = self._body_bytes = 0
+        self._declined_at: int | None = None  # where, in the latest read, an upgrade's head ends
         self._idle_seconds = 0.0
         self._last_look: tuple[object, int] | None = (None, 0)  # which request, and how far
 
@@ -43,14 +46,29 @@ class HttpConnection(CorkedProtocol):
         self._watch.cancel()
         super().connection_lost(exc)
 
+    def _should_upgrade(self) -> bool:
+        return self._get_upgrade() is not None  # uvicorn would run the others without their bodies
+
     def handle_websocket_upgrade(self) -> None:
-        self._watch.cancel()
-        super().handle_websocket_upgrade()
+        if super()._should_upgrade():
+            self._watch.cancel()
+            super().handle_websocket_upgrade()
+        else:
+            self._declined_at = cast(HttpParserUpgrade, sys.exception()).args[0]
+
+    def _read_without_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer h2c, at which the parser skips their bodies."""
+        target = self.parser.get_method(), self.url, self.parser.get_http_version().encode()
+        lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        self._declined_at, self.parser = None, HttpRequestParser(self)
+        self.data_received(b"".join([b"%s %s HTTP/%s\r\n" % target, *lines, b"\r\n", rest]))
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)  # until the head's end, or a part of a body, shows otherwise
         CorkedProtocol.data_received(self, data)  # `super()` is slow enough to matter here
-        if self._head_bytes > self._max_head_bytes:
+        if self._declined_at is not None:
+            self._read_without_upgrade(data[self._declined_at :])
+        elif self._head_bytes > self._max_head_bytes:
             self._end(self._head_too_large())
 
     def on_headers_complete(self) -> None:
@@ -70,11 +88,8 @@ class HttpConnection(CorkedProtocol):
         """uvicorn calls it while it handles the parser's error."""
         error = cast(Exception, sys.exception())
         ours, self._head_bytes = error.__context__, 0
-        self._end(
-            ours
-            if isinstance(ours, Problem)
-            else Problem("malformed_body", f"invalid HTTP: {error}")
-        )
+        invalid = Problem("malformed_body", f"invalid HTTP: {error}")
+        self._end(ours if isinstance(ours, Problem) else invalid)
 
     def _head_too_large(self) -> Problem:
         detail = f"the headers exceed {self._max_head_bytes} bytes (max_head_bytes)"
