@@ -1,8 +1,9 @@
 """Small work runs on the event loop, where it is cheapest, and large work beside it."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_process
@@ -68,17 +69,23 @@ class Offload:
             return await self._in_turn(parser, encoding, body, *args)
         if encoding is MSGPACK and encodings.is_mostly_bytes(body):
             return await self.run(len(body) * COST_OF_VALUE // 4, parser, encoding, body, *args)
-        return await self._in_process(parse_within, self._max_bytes, parser, encoding, body, *args)
+        job = partial(parse_within, self._max_bytes, parser, encoding, body, *args)
+        self.jobs += 1
+        try:
+            return await to_process.run_sync(job, limiter=self._processes)
+        finally:
+            self.jobs -= 1
 
     async def encode(self, encoding: Encoding, message: Mapping[str, Any]) -> bytes:
         values = values_in(message.values())
         if values <= (LOOP_JSON_VALUES if encoding is MSGPACK else _TURN_JSON_VALUES):
             return encoding.encode(message)
-        if values <= LOOP_JSON_VALUES:
-            return await self._in_turn(encoding.encode, message)
         if encoding is MSGPACK:
             return await self.run(values * COST_OF_VALUE, encoding.encode, message)
-        return await self._in_process(encoding.encode, message)
+        pieces, parts = encodings.json_pieces(message, _TURN_JSON_VALUES), list[bytes]()
+        while await self._in_turn(_take_a_turns_worth, pieces, parts):
+            pass
+        return await self.run(values * COST_OF_VALUE * 4, b"".join, parts)
 
     async def _in_turn(self, function: Callable[..., Result], *args: Any) -> Result:
         self.jobs += 1
@@ -90,13 +97,16 @@ class Offload:
         finally:
             self.jobs -= 1
 
-    async def _in_process(self, function: Callable[..., Result], *args: Any) -> Result:
-        self.jobs += 1
-        try:
-            return await to_process.run_sync(function, *args, limiter=self._processes)
-        finally:
-            self.jobs -= 1
-
     def close(self) -> None:
         self._short.shutdown()
         self._long.shutdown()
+
+
+def _take_a_turns_worth(pieces: Iterator[bytes], parts: list[bytes]) -> bool:
+    """Whether there may be more."""
+    size = 0
+    for piece in pieces:
+        parts.append(piece)
+        if (size := size + len(piece)) > LOOP_BODY_BYTES:
+            return True
+    return False

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from rnnserve.wire import tensors
-from rnnserve.wire.encodings import JSON, MSGPACK
+from rnnserve.wire.encodings import JSON, MSGPACK, json_pieces
 from tests.service.api import packed
 
 SHAPES = arrays.array_shapes(min_side=1, max_side=3, max_dims=4)
@@ -36,6 +36,16 @@ def test_messagepack_agrees_with_another_implementation(dtype, shape):
     assert MSGPACK.encode({"a": array}) == msgpack.packb({"a": packed(array)})
     back = tensors.decode(MSGPACK.decode(msgpack.packb(packed(array))))
     assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, shape, array.tobytes())
+
+
+@given(arrays.array_shapes(min_side=0, max_side=5, max_dims=4), st.integers(1, 30))
+def test_json_in_pieces_is_the_same_text(shape, most):
+    array = np.ones(shape, np.float32).cumsum().reshape(shape) + 0.5
+    codes = tensors.Quantized(array.astype(np.uint8), 2.0)
+    message = {'a"': array.T, "seq": [1, None], "more": {"b": array.astype("bfloat16"), "c": codes}}
+    pieces = list(json_pieces(message, most))
+    assert b"".join(pieces) == JSON.encode(message)
+    assert max(piece.count(b".") for piece in pieces) <= most
 
 
 def test_an_empty_tensor_counts_as_the_lists_that_json_writes():

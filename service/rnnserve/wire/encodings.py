@@ -1,9 +1,9 @@
 """The two encodings of a message, and its way to and from a model."""
 
 import codecs
+import gc
 import re
-from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -33,8 +33,32 @@ def _decode_json(body: bytes) -> Any:
         raise Problem("malformed_body", f"invalid JSON: {error}, at {there!r}") from None
 
 
-def _encode_json(message: Mapping[str, Any]) -> bytes:
+def _encode_json(message: Any) -> bytes:
     return orjson.dumps(message, tensors.to_listable, orjson.OPT_SERIALIZE_NUMPY)
+
+
+def json_pieces(value: Any, most_values: int) -> Iterator[bytes]:
+    """The text of a message, or of a part of one, with a bounded number of values in each piece."""
+    if (count := tensors.values_in([value])) <= most_values:
+        yield _encode_json(value)
+    elif type(value) is dict:
+        for index, (name, member) in enumerate(value.items()):
+            yield (b"," if index else b"{") + _encode_json(name) + b":"
+            yield from json_pieces(member, most_values)
+        yield b"}"
+    elif isinstance(value, tensors.Quantized):
+        yield from json_pieces(value.values, most_values)
+    elif 0 in value.shape[:-1]:  # the later axes do not show, and must not shorten the pieces
+        yield from json_pieces(value.reshape(value.shape[: value.shape.index(0) + 1]), most_values)
+    else:
+        rows = most_values * len(value) // count
+        for start in range(0, len(value), rows or 1):
+            yield b"," if start else b"["
+            if rows:
+                yield _encode_json(value[start : start + rows])[1:-1]
+            else:
+                yield from json_pieces(value[start], most_values)
+        yield b"]"
 
 
 def _decode_msgpack(body: bytes) -> Any:
@@ -60,22 +84,17 @@ def validate(model: type[Message], fields: Any, max_nesting: int | None = None) 
     try:
         return model.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
     except ValidationError as error:
-        if max_nesting is not None and _nesting(fields) > max_nesting:
+        if max_nesting is not None and _is_deeper(fields, max_nesting):
             detail = f"the message is nested more than {max_nesting} levels deep (max_nesting)"
             raise Problem("malformed_body", detail) from None
         raise invalid(error.errors(include_url=False)) from None
 
 
-def _nesting(value: Any) -> int:
-    level: list[Iterable[Any]] = [[value]]
-    depth = 0
-    while level := [
-        item.values() if type(item) is dict else item
-        for item in chain.from_iterable(level)
-        if type(item) in (list, dict)
-    ]:
-        depth += 1
-    return depth
+def _is_deeper(value: Any, levels: int) -> bool:
+    members = [value]
+    for _ in range(levels + 1):
+        members = gc.get_referents(*members)  # of the lists and maps, far faster than a loop
+    return bool(members)
 
 
 def invalid(faults: Iterable[Mapping[str, Any]]) -> Problem:
