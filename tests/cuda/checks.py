@@ -2,12 +2,14 @@
 
 import random
 
+import pytest
+
 import rnncell
 from rnncell.layout import layout
 from tests import factories, reference
 from tests.engine import checks
 
-WAYS = ("block", "cluster", "mailbox", "stepwise")
+WAYS = ("block", "cluster", "stepwise")
 
 
 def cell(descriptor, weights=None):
@@ -39,8 +41,8 @@ def force(monkeypatch, machine, way, **fields):
     if way == "stepwise":
         regime = regimes.Stepwise(machine, form, exact=descriptor.dtype == "float32")
     else:
-        limits = limits._replace(cluster=1) if way == "mailbox" else limits
-        way = "mailbox" if (way, limits.cluster) == ("cluster", 1) else way  # before sm_90
+        if (way, limits.cluster) == ("cluster", 1):
+            pytest.skip("clusters need sm_90")
         fitting = [each for each in tiling.tilings(form, limits) if each.link == way]
         regime = regimes.Resident(machine, form, random.Random(repr(fields)).choice(fitting))
     monkeypatch.setattr(planning.Planner, "fastest", lambda *_: regime)

@@ -30,13 +30,12 @@ def form_of(variant, hidden_size):
     return Form.of(factories.descriptor(hidden_size=hidden_size, **VARIANTS[variant]))
 
 
-@pytest.mark.parametrize(
-    ("variant", "hidden_size"),
-    [("rnn_leaky_clip", 1000), ("lstm_everything", 40), ("augru_reset_first", 256)],
-)
-def test_kernels_keep_to_registers_and_float32(architecture, variant, hidden_size):
-    form = form_of(variant, hidden_size)
+@pytest.mark.parametrize("variant", ["rnn_leaky_clip", "lstm_everything", "augru_reset_first"])
+def test_the_largest_kernels_keep_to_registers_and_float32(architecture, variant):
+    forms = (form_of(variant, size) for size in range(601, 0, -10))
+    form = next(form for form in forms if planning.chosen_tilings(form, GPUS[architecture]))
     tiling = planning.chosen_tilings(form, GPUS[architecture])[-1]
+    assert tiling.link == ("cluster" if architecture >= (9, 0) else "block")
     for kernel in regimes.resident_kernel(form, tiling), *regimes.stepwise_kernels(form, 256):
         text = compiler.ptx(kernel, architecture)
         assert ".local" not in text, "a loop over an array did not unroll"

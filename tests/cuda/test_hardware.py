@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu")]
 LSTM = factories.descriptor("lstm", 16, 128)
 
 
-@pytest.mark.parametrize("hidden_size", [20, 126, 257, 700, 1500])
+@pytest.mark.parametrize("hidden_size", [20, 126, 255, 500, 1500])
 @each("form", FORMS | {"projection": {"projection_size": 90, "direction": "bidirectional"}})
 def test_every_kernel_that_a_cell_gets(form, hidden_size):
     descriptor = factories.descriptor(input_size=33, hidden_size=hidden_size, **form)

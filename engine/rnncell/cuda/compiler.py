@@ -32,8 +32,7 @@ class Kernel(NamedTuple):
     make: Callable[..., Callable[..., None]]
     parameters: tuple[object, ...]
     threads: int
-    team: int = 1  # how many blocks must run at the same time
-    cluster: bool = False  # whether they form one
+    team: int = 1  # how many blocks work together; more than one form a cluster
     shared_floats: int = 0
 
 
@@ -52,7 +51,7 @@ def ptx(kernel: Kernel, architecture: Architecture) -> str:
     text: str = cuda.compile_ptx(function, signature, cc=architecture, launch_bounds=bounds)[0]
     (name,) = re.findall(r"\.entry (\S+)\(", text)
     cluster = (
-        f".explicitcluster\n.reqnctapercluster {kernel.team}, 1, 1\n" if kernel.cluster else ""
+        f".explicitcluster\n.reqnctapercluster {kernel.team}, 1, 1\n" if kernel.team > 1 else ""
     )
     return text.replace(name, ENTRY).replace(".maxntid", cluster + ".maxntid")
 

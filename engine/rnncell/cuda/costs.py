@@ -14,7 +14,7 @@ _OTHER_REGISTERS = 90  # of a thread, beside its weights
 _SCHEDULERS = 128  # threads that a processor issues an instruction for at once
 
 # Cycles that an exchange takes by itself, and for each value that a block receives.
-_LINKS = {"block": (150, 0.0), "cluster": (400, 0.1), "mailbox": (1200, 0.2)}
+_LINKS = {"block": (150, 0.0), "cluster": (400, 0.1)}
 
 
 def likely_teams(form: Form, tiling: Tiling, limits: Limits) -> int:

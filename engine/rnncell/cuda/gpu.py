@@ -60,8 +60,11 @@ class Gpu:
             return bool(value.__dlpack_device__()[0] in _ON_A_GPU)
         return hasattr(value, "__cuda_array_interface__")
 
+    def view(self, name: str, value: Any) -> Array:
+        return value if type(value) is cupy.ndarray else _view(name, value)
+
     def adopt(self, name: str, value: Any) -> Array:
-        array = value if type(value) is cupy.ndarray else _view(name, value)
+        array = self.view(name, value)
         if array.data.device_id != 0 and array.size:
             raise TensorError(f"{name} must be on GPU 0, and is on GPU {array.data.device_id}")
         if array.dtype == np.float32 and array.flags.c_contiguous:
@@ -94,26 +97,20 @@ class Gpu:
         return self._functions.setdefault(kernel, function)
 
     def load(self, kernel: Kernel) -> Launch:
-        function, block, nbytes = (
-            self._function(kernel),
-            (kernel.threads,),
-            4 * kernel.shared_floats,
-        )
-        # Blocks that wait for each other outside a cluster are safe only in a cooperative launch.
-        cooperative = kernel.team > 1 and not kernel.cluster
+        function = self._function(kernel)
+        block, nbytes = (kernel.threads,), 4 * kernel.shared_floats
 
         def launch(grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
             words = [0 if argument is None else argument for argument in arguments]
-            function(grid, block, words, nbytes, enable_cooperative_groups=cooperative)
+            function(grid, block, words, nbytes)
 
         return launch
 
     def teams(self, kernel: Kernel) -> int:
         function, nbytes = self._function(kernel).ptr, 4 * kernel.shared_floats
-        if not kernel.cluster:
+        if kernel.team == 1:
             occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
-            blocks: int = occupancy(function, kernel.threads, nbytes) * self.limits.processors
-            return blocks // kernel.team
+            return int(occupancy(function, kernel.threads, nbytes)) * self.limits.processors
         # Clusters do not reach across the chip's groups of processors, so some are left over.
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = kernel.team, 1, 1

@@ -86,46 +86,9 @@ def swap(value: Float, distance: int) -> Float:
     return cast(Float, wire(rank(), thread(), distance).get())
 
 
-@instruction(
-    "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p; }",
-    "r",
-    "r",
-)
-def warp_waits(waiting: int) -> int:
-    """Whether any thread of the warp is waiting. A loop in which threads wait for different values
-    must end on this.
-
-    Where they leave it one by one, the GPU gives wrong values or hangs. Simulated threads have no
-    warps to keep together.
-    """
-    return waiting
-
-
 @instruction("bar.sync 0;")
 def synchronize_block() -> None:
     _simulated().syncthreads()
-
-
-@instruction(
-    "{ .reg .b64 a, v; mad.lo.s64 a, $1, 8, $0; mov.b64 v, {$2, $3};"
-    " st.relaxed.gpu.global.b64 [a], v; }",
-    "plff",
-)
-def post(mailbox: Pointer, slot: int, value: Float, tag: Float) -> None:
-    """Other blocks see both floats of a slot change at once."""
-    mailbox[2 * slot : 2 * slot + 2] = value, tag
-
-
-@instruction(
-    "{ .reg .b64 a, u, v; mad.lo.s64 a, $5, 8, $4; ld.relaxed.gpu.global.v2.b64 {u, v}, [a];"
-    " mov.b64 {$0, $1}, u; mov.b64 {$2, $3}, v; }",
-    "pl",
-    "ffff",
-)
-def peek(mailbox: Pointer, slot: int) -> Quad:
-    """The value and the tag of an even slot, and of the next."""
-    time.sleep(_POLL)
-    return load_quad(mailbox[2 * slot : 2 * slot + 4].copy(), 0)
 
 
 # The rest need a cluster, and so sm_90. A counter takes two floats of shared memory. It ends a

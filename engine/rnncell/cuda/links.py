@@ -1,4 +1,4 @@
-"""Three ways for a team's threads to get each other's values into their blocks' shared memory.
+"""Two ways for a team's threads to get each other's values into their blocks' shared memory.
 
 Exchanges take turns, counted modulo 4, and alternate between two buffers. A thread sends turn
 n + 1 only after it has read turn n, and needs everyone's turn n + 1 before it sends turn n + 2. So
@@ -9,11 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rnncell.cuda import instructions as gpu
-from rnncell.cuda.language import Float, Pointer, inlined, registers
+from rnncell.cuda.language import Float, inlined
 from rnncell.cuda.phases import ZERO, Form
 from rnncell.cuda.tiling import COUNTERS, Tiling
-
-_IN_FLIGHT = 4  # a thread's loads from the mailbox, at most
 
 
 class Seat(NamedTuple):
@@ -22,8 +20,6 @@ class Seat(NamedTuple):
     row: int
     unit: int
     copy: int
-    mailbox: Pointer
-    first_slot: int  # the team's
 
 
 class Exchange(NamedTuple):
@@ -36,9 +32,7 @@ class Exchange(NamedTuple):
 def exchange(form: Form, tiling: Tiling) -> Exchange:
     rows, span, width = tiling.rows, tiling.span, tiling.width(form)
     threads, blocks, copies = tiling.threads, tiling.blocks, tiling.copies
-    end, pairs = tiling.shared_floats(form), rows * span // 2
-    in_flight = min(_IN_FLIGHT, -(-pairs // threads))
-    held, sends = 2 * in_flight, -(-blocks // copies)
+    end, sends = tiling.shared_floats(form), -(-blocks // copies)
 
     @inlined
     def buffer(turn: int) -> int:
@@ -77,36 +71,6 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
         while not gpu.has_ended(2 * (turn & 1), turn >> 1):
             pass
 
-    # A value travels through global memory with its turn as a tag, so it needs no fence or flag.
-
-    def mailbox_send(seat: Seat, turn: int, value: Float) -> None:
-        if seat.copy == 0:
-            slot = seat.first_slot + ((turn & 1) * rows + seat.row) * span + seat.unit
-            gpu.post(seat.mailbox, slot, value, Float(turn + 1))
-
-    def mailbox_receive(seat: Seat, turn: int) -> None:
-        tag, values = Float(turn + 1), registers(held)
-        first = seat.first_slot + (turn & 1) * rows * span
-        for start in range(0, pairs, in_flight * threads):
-            waiting = True
-            while waiting:
-                waiting = False
-                for each in range(in_flight):
-                    slot = 2 * min(start + each * threads + gpu.thread(), pairs - 1)
-                    a, a_tag, b, b_tag = gpu.peek(seat.mailbox, first + slot)
-                    values[2 * each], values[2 * each + 1] = a, b
-                    waiting |= (a_tag != tag) | (b_tag != tag)
-                waiting = gpu.warp_waits(waiting) != 0
-            for each in range(in_flight):
-                slot = 2 * min(start + each * threads + gpu.thread(), pairs - 1)
-                at = buffer(turn) + slot + slot // span * (width - span)
-                gpu.store_shared(at, values[2 * each])
-                gpu.store_shared(at + 1, values[2 * each + 1])
-        gpu.synchronize_block()
-
-    links = {
-        "block": (clear, inlined(block_send), inlined(block_receive)),
-        "cluster": (inlined(cluster_open), inlined(cluster_send), inlined(cluster_receive)),
-        "mailbox": (clear, inlined(mailbox_send), inlined(mailbox_receive)),
-    }
-    return Exchange(*links[tiling.link], buffer)
+    if tiling.link == "block":
+        return Exchange(clear, inlined(block_send), inlined(block_receive), buffer)
+    return Exchange(inlined(cluster_open), inlined(cluster_send), inlined(cluster_receive), buffer)

@@ -31,6 +31,9 @@ class Machine(Protocol):
     def holds(self, value: object) -> bool:
         """Whether this is an array in the machine's memory."""
 
+    def view(self, name: str, value: object) -> Array:
+        """An array that the machine holds, in its own type, once the work that makes it is done."""
+
     def adopt(self, name: str, value: object) -> Array:
         """An array that the machine holds, as it is if that is C-contiguous float32."""
 

@@ -129,9 +129,9 @@ class Passes:
         elif sizes.attention:
             raise TensorError(f"this cell needs attention, of shape {sizes.attention}")
         if lengths is not None:
-            lengths = row_lengths(
-                machine.download(lengths) if machine.holds(lengths) else lengths, batch
-            )
+            if machine.holds(lengths):
+                lengths = machine.download(machine.view("lengths", lengths))
+            lengths = row_lengths(lengths, batch)
             check_lengths(lengths, steps)
             lengths = machine.upload(lengths)
         h_n = machine.arrays.empty(sizes.h, np.float32)

@@ -27,8 +27,8 @@ class Call(NamedTuple):
 
 
 def resident_kernel(form: Form, tiling: Tiling) -> Kernel:
-    cluster, shared = tiling.link == "cluster", tiling.shared_floats(form)
-    return Kernel(resident.kernel, (form, tiling), tiling.threads, tiling.blocks, cluster, shared)
+    shared = tiling.shared_floats(form)
+    return Kernel(resident.kernel, (form, tiling), tiling.threads, tiling.blocks, shared)
 
 
 def stepwise_kernels(form: Form, threads: int) -> list[Kernel]:
@@ -52,13 +52,10 @@ class Resident:
 
     def __call__(self, call: Call, index: int, layer: Layer, z: Array, y: Array) -> None:
         steps, batch, strides, h0, c0, lengths, attention, h_n, c_n = call
-        tiling, directions, mailbox = self.tiling, self._form.directions, None
+        tiling, directions = self.tiling, self._form.directions
         teams = min(-(-batch // tiling.rows), self.teams)
-        if tiling.link == "mailbox":
-            slots = directions * teams * tiling.mailbox_slots
-            mailbox = self._machine.arrays.zeros(2 * slots, np.float32)
         weights = layer.matrices[0], layer.matrices[-1], layer.constants
-        tensors = h0, c0, lengths, attention, y, h_n, c_n, mailbox
+        tensors = h0, c0, lengths, attention, y, h_n, c_n
         self._launch(
             (tiling.blocks, teams, directions),
             (z, *weights, *tensors, index, steps, batch, *strides, teams),

@@ -73,7 +73,7 @@ def _tile(product: Product, tiling: Tiling, width: int) -> _Tile:
 
 def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
     lanes, units, rows, copies = tiling.lanes, tiling.units, tiling.rows, tiling.copies
-    threads, slots = tiling.threads, tiling.mailbox_slots
+    threads = tiling.threads
     hidden_size, state_size, gates = form.hidden_size, form.state_size, form.gates
     directions, reverse, constant_count = form.directions, form.reverse, form.constants
     has_c, has_attention, two_phases = form.kind == "lstm", form.attention, len(form.products) == 2
@@ -95,7 +95,6 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
         y: Pointer,
         h_n: Pointer,
         c_n: Pointer,
-        mailbox: Pointer,
         layer: int,
         steps: int,
         batch: int,
@@ -106,7 +105,7 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
         side, lane = gpu.direction(), gpu.thread() % lanes
         first_unit = (gpu.rank() * threads + gpu.thread()) // lanes * units
         own_row, unit = lane // copies // units, first_unit + lane // copies % units
-        seat = Seat(own_row, unit, lane % copies, mailbox, (side * teams + gpu.team()) * slots)
+        seat = Seat(own_row, unit, lane % copies)
         in_hidden, in_state = unit < hidden_size, unit < state_size
         hidden_unit = min(unit, hidden_size - 1)  # padding reads a real unit's inputs
 

@@ -6,8 +6,6 @@ from typing import Literal, NamedTuple
 
 from rnncell.cuda.phases import Form, Product
 
-Link = Literal["block", "cluster", "mailbox"]
-
 COUNTERS = 4  # floats at the start of shared memory, for the cluster's two counters
 _MOST_SUMS = 32  # of a thread; the compiler does not unroll loops over many more
 
@@ -33,7 +31,11 @@ class Tiling(NamedTuple):
     rows: int
     threads: int
     blocks: int
-    link: Link
+
+    @property
+    def link(self) -> Literal["block", "cluster"]:
+        """What a team's threads pass their values through."""
+        return "block" if self.blocks == 1 else "cluster"
 
     @property
     def span(self) -> int:
@@ -61,14 +63,9 @@ class Tiling(NamedTuple):
         """Those that hold a thread's weights."""
         return sum(4 * self.units * each.gates * self.quads(each) for each in form.products)
 
-    @property
-    def mailbox_slots(self) -> int:
-        """Of one team."""
-        return 2 * self.rows * self.span
-
 
 def tilings(form: Form, limits: Limits) -> Iterator[Tiling]:
-    """All that fit the GPU, with every direction running at once."""
+    """All whose teams fit one block or one cluster."""
     widest = max(product.units for product in form.products)
     all_lanes = [1 << level for level in range(limits.warp.bit_length())]
     block_sizes = limits.threads, limits.threads // 2
@@ -78,16 +75,12 @@ def tilings(form: Form, limits: Limits) -> Iterator[Tiling]:
         needed = -(-widest // units) * lanes
         blocks = -(-needed // most)
         threads = -(-needed // (blocks * limits.warp)) * limits.warp
-        link: Link = (
-            "block" if blocks == 1 else "cluster" if blocks <= limits.cluster else "mailbox"
-        )
-        tiling = Tiling(lanes, units, rows, threads, blocks, link)
+        tiling = Tiling(lanes, units, rows, threads, blocks)
         if (
             units * rows <= lanes
             and units * rows * form.gates <= _MOST_SUMS
-            and tiling.span % 2 == 0  # the mailbox is read in pairs
             and tiling.registers(form) + rows * units * form.gates <= limits.registers
-            and blocks * form.directions <= limits.processors
+            and blocks <= limits.cluster
             and 4 * tiling.shared_floats(form) <= limits.shared_bytes
         ):
             yield tiling
