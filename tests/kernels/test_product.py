@@ -1,6 +1,7 @@
 """The product, held exactly to numpy on small integers, for every tile shape and number type."""
 
 import ctypes
+import itertools
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ def run(kernel, *words):
     assert function(kernel.address)(unread.ctypes.data, unread[1:].ctypes.data, *words) in (0, -2)
 
 
-def multiply(dtype, a, weights, start, turned):
+def multiply(dtype, a, weights, start, turned, banded=False):
     (rows, depth), columns = a.shape, weights.shape[1]
     matrix = Matrix(arithmetic_for(dtype), depth, 1, columns)
     panels = allocate(matrix.nbytes)
@@ -32,7 +33,10 @@ def multiply(dtype, a, weights, start, turned):
         source, operand = operand, np.zeros((rows, 64 + 4 * operand.shape[1]), np.uint8)[:, 64:]
         run(convert, *place(source), *place(operand), rows, depth)
     out = np.full((rows + 2, columns + LANES), POISON, np.float32)
-    sizes = (rows, panels.ctypes.data, matrix.lines, columns // LANES)
+    lines = (0, matrix.lines, 0, DEPTH_BLOCK)
+    if banded:
+        lines = (matrix.lines * 2 // 3, matrix.lines, matrix.lines // 2, matrix.lines)
+    sizes = (rows, panels.ctypes.data, matrix.panel_bytes, columns // LANES, *lines)
     kernel = product_kernel(matrix.arithmetic)
     run(kernel, *place(operand), 4, *sizes, *place(start), *place(out[1:]), turned)
     inside = out[1:-1, :columns].copy()
@@ -45,9 +49,12 @@ def place(rows):
     return rows.ctypes.data, rows.strides[0]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize(
+    ("dtype", "banded"),
+    [*itertools.product(["float32", "bfloat16", "float16"], [False, True]), ("int8", False)],
+)
 @pytest.mark.parametrize("depth", [2, 37, DEPTH_BLOCK + 1, 4 * DEPTH_BLOCK + 3])
-def test_every_tile_and_every_edge_is_exact(dtype, depth):
+def test_every_tile_and_every_edge_is_exact(dtype, banded, depth):
     rng = np.random.default_rng(depth)
     for rows in range(1, 2 * CPU.tile_rows + 2):
         for vectors in range(1, 2 + (WIDE if rows == 1 else PANEL)):
@@ -55,7 +62,7 @@ def test_every_tile_and_every_edge_is_exact(dtype, depth):
             weights = rng.integers(-7, 8, (depth, vectors * LANES)).astype(np.float32)
             a[:, :2], weights[0] = (-100, 155), 127  # so that int8's scales are 1
             start = rng.integers(-99, 99, (rows, vectors * LANES)).astype(np.float32)
-            got = multiply(dtype, a, weights, start, turned=(rows + vectors) % 2)
+            got = multiply(dtype, a, weights, start, (rows + vectors) % 2, banded)
             assert_array_equal(got, start + a.astype(np.float64) @ weights)
 
 

@@ -143,10 +143,11 @@ def projection_backward(cell: _Cell, at: Block) -> None:
     at.set_real_planes("dh", at["dy"] + at.carried["sums"])
 
 
-@_phase("z h gates")
+@_phase("z h b_x gates")
 def linear_gru(cell: _Cell, at: Block) -> None:
     z_r, z_u, z_n = at.interleaved("z", 3)
     r, u, recurrent_n = at.carried.interleaved("sums", 3)
+    recurrent_n += at["b_x"]
     r, u, reset = equations.gru_gates(cell.gate, z_r + r, z_u + u, recurrent_n)
     at["h"], n = equations.gru_update(
         cell.candidate, z_n + reset, u, at.before["h"], cell.attention

@@ -2,8 +2,9 @@
 
 from rnncell.kernels.cpu import PANEL, VECTOR_BYTES
 from rnncell.kernels.intrinsics import call
-from rnncell.kernels.jit import Kernel
+from rnncell.kernels.jit import Kernel, inlined
 from rnncell.kernels.moving import copy_vectors
+from rnncell.kernels.product import DEPTH_BLOCK
 from rnncell.kernels.state import Chain, Rows, portion, row_address
 from rnncell.kernels.structs import Struct
 
@@ -26,35 +27,30 @@ class Outer(Struct):
     one: int
 
 
+@inlined
+def _add_product(
+    op: Outer, a: int, a_stride: int, a_step: int, rows: int, panel: int, vectors: int, out: int
+) -> None:
+    stride = op.out.stride
+    start, start_stride = (op.zeros, 0) if op.chain.opening else (out, stride)
+    call(
+        op.product, a, a_stride, a_step, rows, panel, 0, vectors, 0, op.chain.rows, 0, DEPTH_BLOCK,
+        start, start_stride, out, stride, 0,
+    )  # fmt: skip
+
+
 @Kernel
 def run_outer(op: Outer, _: int, part: int, parts: int) -> None:
     chain, rows = op.chain, op.chain.rows
     left, right = row_address(op.left, chain, 0), row_address(op.right, chain, 0)
-    panel, stride = op.panel.address + part * op.panel.advance, op.out.stride
+    panel = op.panel.address + part * op.panel.advance
     first, last = portion((op.vectors + PANEL - 1) // PANEL, part, parts)
     for index in range(first, last):
         vectors, column = min(PANEL, op.vectors - index * PANEL), index * LINE_BYTES
         for row in range(rows):
             copy_vectors(panel + row * LINE_BYTES, right + row * op.right.stride + column, vectors)
-        out = op.out.address + column
-        start, start_stride = (op.zeros, 0) if chain.opening else (out, stride)
         if op.width:
-            call(
-                op.product,
-                left,
-                4,
-                op.left.stride,
-                op.width,
-                panel,
-                rows,
-                vectors,
-                start,
-                start_stride,
-                out,
-                stride,
-                0,
-            )
+            out = op.out.address + column
+            _add_product(op, left, 4, op.left.stride, op.width, panel, vectors, out)
         if op.bias:
-            out = op.bias + column
-            start = op.zeros if chain.opening else out
-            call(op.product, op.one, 0, 0, 1, panel, rows, vectors, start, 0, out, 0, 0)
+            _add_product(op, op.one, 0, 0, 1, panel, vectors, op.bias + column)

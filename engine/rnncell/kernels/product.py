@@ -24,8 +24,11 @@ class Tile(NamedTuple):
     """out[r, :] = start[r, :] + sum(a[r, k] * panel[k, :] for first <= k < last)
 
     The sum runs in the order of k whatever the tile's shape, so a row's bits do not depend on
-    its neighbours. Strides count bytes. `start` may be `out`, or one row with a stride of zero.
-    A tile wider than a panel goes on `panel_stride` further. Meanwhile it prefetches from `ahead`.
+    its neighbours. With a `band`, two more sums are added in turn: from line 0 to `band` lines
+    before `first`, and then over those lines.
+
+    Strides count bytes. `start` may be `out`, or one row with a stride of zero. A tile wider than
+    a panel goes on `panel_stride` further. At line k it prefetches `ahead + k * ahead_step`.
     """
 
     a: Word
@@ -35,6 +38,7 @@ class Tile(NamedTuple):
     panel_stride: Word
     first: Word
     last: Word
+    band: Word
     start: Word
     start_stride: Word
     out: Word
@@ -53,6 +57,27 @@ def line_bytes(arithmetic: Arithmetic, cpu: Cpu = CPU) -> int:
 
 
 def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, tile: Tile) -> None:
+    with emit.when(tile.start_stride):  # running sums, which are seldom in the cache
+        for row, offset in itertools.product(
+            range(rows), range(0, vectors * emit.vector_bytes, CACHE_LINE)
+        ):
+            (tile.start.pointer + tile.start_stride * row + offset).prefetch()
+
+    if arithmetic.scaled:  # it has no bands
+        _emit_sum(emit, arithmetic, rows, vectors, tile)
+        return
+    low = tile.first - tile.band
+    for turn in emit.range(0, tile.band.choose(1, 3)):
+        piece = tile._replace(
+            first=turn.choose(tile.first, 0, low),
+            last=turn.choose(tile.last, low, tile.first),
+            start=turn.choose(tile.start, tile.out),
+            start_stride=turn.choose(tile.start_stride, tile.out_stride),
+        )
+        _emit_sum(emit, arithmetic, rows, vectors, piece)
+
+
+def _emit_sum(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, tile: Tile) -> None:
     cpu = emit.cpu
     head, line = head_bytes(arithmetic, cpu), line_bytes(arithmetic, cpu)
     a = [tile.a.pointer + tile.a_stride * row for row in range(rows)]
@@ -60,20 +85,13 @@ def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, ti
     inside = [v % cpu.panel for v in range(vectors)]
     totals = [[Variable(emit.vec(0)) for _ in range(vectors)] for _ in range(rows)]
 
-    starts = [tile.start.pointer + tile.start_stride * row for row in range(rows)]
-    with emit.when(tile.start_stride):  # running sums, which are seldom in the cache
-        for start, offset in itertools.product(
-            starts, range(0, vectors * emit.vector_bytes, CACHE_LINE)
-        ):
-            (start + offset).prefetch()
-
     for k in emit.range(tile.first, tile.last):
         weights = [
             arithmetic.weights(panel + k * line + (head + v * line // cpu.panel))
             for panel, v in zip(panels, inside, strict=True)
         ]
         if rows >= cpu.tile_rows - 1:  # shorter tiles need all the bandwidth that there is
-            ahead = tile.ahead.pointer + (k - tile.first) * tile.ahead_step
+            ahead = tile.ahead.pointer + k * tile.ahead_step
             for offset in range(0, line // 2, CACHE_LINE):
                 (ahead + offset).prefetch()
         for row in range(rows):
@@ -82,7 +100,8 @@ def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, ti
                 total.set(arithmetic.accumulate(total.get(), operand, weight))
 
     opening = emit.real(tile.first.equals(0))
-    for row, start in enumerate(starts):
+    for row in range(rows):
+        start = tile.start.pointer + tile.start_stride * row
         out = tile.out.pointer + tile.out_stride * row
         results = [
             arithmetic.finish(
@@ -139,39 +158,31 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
         a_step: int,
         rows: int,
         panels: int,
-        lines: int,
+        panel_stride: int,
         vectors: int,
+        first: int,
+        last: int,
+        band: int,
+        block: int,
         start: int,
         start_stride: int,
         out: int,
         out_stride: int,
         turned: int,
     ) -> None:
-        """out[rows, vectors] = start + a @ panels. If `turned`, the last panel comes first."""
-        panel_stride = head + lines * line
+        """out[rows, vectors] = start + a @ panels, as in a `Tile`, `block` lines at a time.
+
+        If `turned`, the last panel comes first.
+        """
         # Beyond L1, two streams of weights come slower than one that is wide enough by itself.
-        wide = rows == 1 and (line < _STREAM_LINE or lines * vectors * (line // PANEL) <= _L1_BYTES)
+        wide = rows == 1 and (line < _STREAM_LINE or panel_stride * vectors <= PANEL * _L1_BYTES)
         span = WIDE if wide else PANEL
-        if 0 < rows <= _TILE_ROWS and vectors <= span and lines <= DEPTH_BLOCK:
+        if 0 < rows <= _TILE_ROWS and vectors <= span and last - first <= block:
             # One tile does it, in less time than it takes to set up the loops.
             expand(
-                tile,
-                rows,
-                vectors,
-                a,
-                a_stride,
-                a_step,
-                panels,
-                panel_stride,
-                0,
-                lines,
-                start,
-                start_stride,
-                out,
-                out_stride,
-                a,
-                0,
-            )
+                tile, rows, vectors, a, a_stride, a_step, panels, panel_stride, first, last, band,
+                start, start_stride, out, out_stride, a, 0,
+            )  # fmt: skip
             return
         spans = (vectors + WIDE - 1) // WIDE if wide else (vectors + PANEL - 1) // PANEL
         tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
@@ -179,14 +190,16 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
         ahead_step = (line + tiles - 1) // tiles if tiles > 1 else 0
         for index in range(spans):
             column = (spans - 1 - index if turned else index) * span
-            width = min(span, vectors - column)
+            width, offset = min(span, vectors - column), column * VECTOR_BYTES
             panel = panels + column // PANEL * panel_stride
-            first, origin, origin_stride = 0, start, start_stride
+            low, origin, origin_stride = first, start, start_stride
             while True:
-                last = min(first + DEPTH_BLOCK, lines)
-                ahead = panel + head + last * line
-                if turned and last == lines:
-                    ahead = panel - panel_stride
+                high = min(low + block, last)
+                lowest = 0 if band else low
+                ahead = panel + head + high * line
+                if high == last:
+                    ahead = panel + (-panel_stride if turned else panel_stride)
+                    ahead += 0 if band else first * line
                 row = 0
                 while row < rows:
                     left = rows - row
@@ -194,28 +207,17 @@ def product_kernel(arithmetic: Arithmetic) -> Kernel:
                     if _TILE_ROWS < left < 2 * _TILE_ROWS:
                         height = (left + 1) // 2  # two even tiles beat a full and a thin one
                     expand(
-                        tile,
-                        height,
-                        width,
-                        a + row * a_stride,
-                        a_stride,
-                        a_step,
-                        panel,
-                        panel_stride,
-                        first,
-                        last,
-                        origin + row * origin_stride + column * VECTOR_BYTES,
-                        origin_stride,
-                        out + row * out_stride + column * VECTOR_BYTES,
-                        out_stride,
-                        ahead,
-                        ahead_step,
-                    )
-                    ahead += ahead_step * (last - first)
+                        tile, height, width, a + row * a_stride, a_stride, a_step,
+                        panel, panel_stride, low, high, band,
+                        origin + row * origin_stride + offset, origin_stride,
+                        out + row * out_stride + offset, out_stride,
+                        ahead - lowest * ahead_step, ahead_step,
+                    )  # fmt: skip
+                    ahead += ahead_step * (high - lowest)
                     row += height
-                if last == lines:
+                if high == last:
                     break
-                first, origin, origin_stride = last, out, out_stride
+                low, origin, origin_stride = high, out, out_stride
 
     return Kernel(product, f"product_{arithmetic.name}")
 

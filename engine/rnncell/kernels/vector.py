@@ -124,6 +124,14 @@ class Word:
         builder = self.emit.builder
         return Word(self.emit, builder.zext(builder.icmp_signed("==", self.value, I64(other)), I64))
 
+    def choose(self, first: "Word | int", *others: "Word | int") -> "Word":
+        """The option with this index, or the last one."""
+        if not others:
+            return self.emit.word(first)
+        builder, options = self.emit.builder, (self.emit.word(first), (self - 1).choose(*others))
+        is_first = builder.icmp_signed("==", self.value, I64(0))
+        return Word(self.emit, builder.select(is_first, *(option.value for option in options)))
+
     @property
     def pointer(self) -> "Pointer":
         return Pointer(self.emit, self.emit.builder.inttoptr(self.value, I8.as_pointer()))

@@ -7,9 +7,11 @@ from rnncell.kernels import outer, pointwise, recurrence, transfer
 from rnncell.kernels.arithmetic import arithmetic_for
 from rnncell.kernels.cpu import CACHE_LINE
 from rnncell.kernels.jit import Kernel
+from rnncell.kernels.phase import Phase, run_product
 from rnncell.kernels.product import convert_kernel, product_kernel
 from rnncell.kernels.state import Chain, Lane, Rows
 from rnncell.kernels.structs import Struct
+from rnncell.planning import bands
 from rnncell.planning.memory import Address, Arena, Code, Gradient, padded, round_up, vectors_of
 from rnncell.planning.packing import Matrix
 from rnncell.planning.ports import Port
@@ -159,58 +161,67 @@ class ChainBuilder:
         )
         self.add(pointwise.run_map, op, MOVE_WORK * width)
 
-    def phase(
-        self,
-        matrix: Matrix,
-        source: Rows,
-        out: Rows,
-        *,
-        timing: int = recurrence.SAME,
-        bias: int | None = None,
-        fan: int = 1,
-        then: pointwise.Pointwise | None = None,
-        operands: dict[str, Rows] | None = None,
-    ) -> recurrence.Phase:
-        """out = bias + source @ matrix, for a run; or for a step, `then` on those `sums`."""
-        whole_run, blocks = then is None, vectors_of(matrix.units)
+    def _phase(self, matrix: Matrix, source: Rows, out: Rows, rows: int) -> Phase:
         convert, converted = convert_kernel(matrix.arithmetic), ABSENT
         if convert:
             row_bytes = 4 * padded(matrix.depth) // matrix.arithmetic.group
             stride = round_up(row_bytes, CACHE_LINE) + CACHE_LINE
-            count = self.capacity * fan if whole_run else self._batch
-            converted = self._per_thread("converted*", stride, count, head=CACHE_LINE)
-        bundles = -(-blocks // matrix.bundle)
-        threads = self.context.schedule.lane_threads
-        uneven = bundles % threads and bundles < 4 * threads
-        return recurrence.Phase(
+            converted = self._per_thread("converted*", stride, rows, head=CACHE_LINE)
+        return Phase(
             chain=self.struct,
-            timing=timing,
             source=source,
-            start=self.context.zeros if bias is None else bias,
+            start=self.context.zeros,
             out=out,
-            fan=fan,
-            by_rows=bool(whole_run and uneven and self.capacity * fan >= 6 * threads),
             work=in_share_units(matrix.cost),
             product=Code(product_kernel(matrix.arithmetic)),
             weights=matrix.address,
             panel_bytes=matrix.panel_bytes,
             lines=matrix.lines,
-            blocks=blocks,
+            blocks=matrix.blocks,
             gates=matrix.gates,
             bundle_shift=matrix.bundle.bit_length() - 1,
+            band_blocks=matrix.blocks,
             convert=Code(convert) if convert else 0,
             depth=matrix.depth,
             converted=converted,
-            pointwise=Code(then.kernel) if then else 0,
-            operands=_table(then, matrix.units, {**(operands or {}), "sums": out}) if then else [],
         )
 
     def multiply(
         self, matrix: Matrix, source: Rows, out: Rows, bias: int | None = None, fan: int = 1
     ) -> Rows:
-        op = self.phase(matrix, source, out, bias=bias, fan=fan)
-        self.add(recurrence.run_product, op, fan * matrix.cost)
+        """out = bias + source @ matrix, for a whole run."""
+        rows, threads = self.capacity * fan, self.context.schedule.lane_threads
+        bundles = -(-matrix.blocks // matrix.bundle)
+        op = self._phase(matrix, source, out, rows)
+        op.start, op.fan = op.start if bias is None else bias, fan
+        op.by_rows = bundles % threads > 0 and bundles < 4 * threads and rows >= 6 * threads
+        self.add(run_product, op, fan * matrix.cost)
         return out
+
+    def step(
+        self,
+        matrix: Matrix,
+        source: Rows,
+        timing: int,
+        then: pointwise.Pointwise,
+        operands: dict[str, Rows],
+        *,
+        sums: Rows | None = None,
+        banded: bool = False,
+    ) -> Phase:
+        """One step's sums = source @ matrix, and `then` on them. `banded` is for a step whose one
+        phase makes its own next source."""
+        schedule = self.context.schedule
+        pairs = banded and bands.can_pair(matrix, schedule)
+        sums = sums or self.rows("sums*", matrix.columns, count=self._batch * (3 if pairs else 1))
+        phase = self._phase(matrix, source, sums, self._batch * (2 if pairs else 1))
+        phase.timing, phase.pointwise = timing, Code(then.kernel)
+        phase.operands = _table(then, matrix.units, operands | {"sums": sums})
+        if banded:
+            bands.cut(phase, matrix)
+        if pairs:
+            bands.pair(phase, matrix, schedule.lane_threads)
+        return phase
 
     def recur(self, phases: list[Any]) -> None:
         op = recurrence.Recurrence(

@@ -46,6 +46,10 @@ class Matrix:
         return -(-self.depth // self.arithmetic.group)
 
     @property
+    def blocks(self) -> int:
+        return vectors_of(self.units)
+
+    @property
     def columns(self) -> int:
         return self.gates * padded(self.units)
 

@@ -8,7 +8,7 @@ from rnncell.descriptor import Descriptor, Sweep
 from rnncell.exchange import Floats
 from rnncell.kernels import gates, transfer
 from rnncell.kernels.gates import Specializer
-from rnncell.kernels.recurrence import EARLIER, LATER, SAME
+from rnncell.kernels.phase import EARLIER, LATER, SAME
 from rnncell.kernels.state import Rows
 from rnncell.planning.chain import ABSENT, ChainBuilder, from_column, repeated
 from rnncell.planning.memory import padded
@@ -85,10 +85,10 @@ class Recurrent(Node):
         self.matrices, self._transposed = zip(*pairs, strict=True)
 
         self._bias = store.row("b" + sweep.suffix, self._full_bias, self._units, self._gates)
-        self._recurrent_bias = None
-        if descriptor.kind == "gru" and descriptor.linear_before_reset:
-            self._recurrent_bias = store.row("b_x" + sweep.suffix, self._b_x, self._units, 3)
         self._constants = {"constants": repeated(store.numbers("constants", *_numbers(descriptor)))}
+        if descriptor.kind == "gru" and descriptor.linear_before_reset:
+            b_x = "b_x" + sweep.suffix
+            self._constants["b_x"] = repeated(store.row(b_x, lambda w: w[b_x], self._units))
         if descriptor.peephole:
             name = "p" + sweep.suffix
             address = store.array(name, 12 * self._plane, lambda w: pad(w[name].reshape(3, -1)))
@@ -129,9 +129,6 @@ class Recurrent(Node):
             bias[self._descriptor.gates.index("f")] += np.float32(self._descriptor.forget_bias)
         return bias
 
-    def _b_x(self, plain: Plain) -> Floats:
-        return np.pad(plain["b_x" + self._sweep.suffix], (2 * self._units, 0))
-
     @property
     def work(self) -> int:
         gate_work = 32  # one activation takes as long as this many multiply-adds
@@ -170,14 +167,13 @@ class Recurrent(Node):
         rows["z"] = chain.multiply(inputs, source, chain.rows("z*", inputs.columns), self._bias)
         chain.recur(
             [
-                chain.phase(
+                chain.step(
                     matrix,
                     self._operand(product, rows),
-                    chain.carried("sums*", matrix.columns),
-                    timing=SAME if number else EARLIER,
-                    bias=self._recurrent_bias,
-                    then=product.after(self._form),
-                    operands=rows,
+                    SAME if number else EARLIER,
+                    product.after(self._form),
+                    rows,
+                    banded=len(recurrent) == 1,
                 )
                 for number, (product, matrix) in enumerate(
                     zip(self._products, recurrent, strict=True)
@@ -216,20 +212,19 @@ class Recurrent(Node):
             chain.read(state_port(final, self._units, index, transfer.OPENING), rows["carry"])
 
         # Each product's gradient feeds the derivative of the product before it, round the step.
-        phases = []
-        for number, product in enumerate(self._products):
-            matrix = self._transposed[1 + number]
-            phases.append(
-                chain.phase(
-                    matrix,
+        chain.recur(
+            [
+                chain.step(
+                    self._transposed[1 + number],
                     self._gradient(product, rows),
-                    chain.carried("sums*", matrix.units) if number else dh,
-                    timing=SAME if number else LATER,
-                    then=self._products[number - 1].derivative(self._form),
-                    operands=rows,
+                    SAME if number else LATER,
+                    self._products[number - 1].derivative(self._form),
+                    rows,
+                    sums=None if number else dh,
                 )
-            )
-        chain.recur(phases)
+                for number, product in enumerate(self._products)
+            ]
+        )
 
         dh0 = state_port("dh0", self.width, index, transfer.CLOSING)
         chain.write(dh0, dh)
@@ -270,7 +265,7 @@ class Recurrent(Node):
             left, right = self._operand(product, rows), self._gradient(product, rows)
             chain.outer(left, matrix.depth, right, matrix.columns, out)
 
-        if self._recurrent_bias is not None:
+        if "b_x" in rows:
             candidate = from_column(rows["dsums"], 2 * self._plane)
             chain.column_sums(candidate, self._units, sums("b_x", 1, 1, self._units).address)
         if self._form.peephole:

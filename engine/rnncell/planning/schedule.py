@@ -7,8 +7,8 @@ from rnncell.kernels.state import LEAST_ROWS, SHARE_UNIT
 # Work counts float32 multiply-adds, of which a core does some 50,000 to 100,000 a microsecond.
 MIN_SHARE = 50_000  # less is not worth handing to another thread
 _SHARES_TO_WAKE = 8  # a thread that would get fewer in the whole call is not worth waking
-_CACHE_BYTES = 768 << 10  # weights that stay in a core's own cache
-_NEAR_BYTES = 8 << 20  # weights that stay in the shared cache
+CACHE_BYTES = 768 << 10  # weights that stay in a core's own cache
+NEAR_BYTES = 8 << 20  # weights that stay in the shared cache
 _BYTES_PER_ROW = 128 << 10  # a thread that reads all weights needs a row for each of these ...
 _MOST_ROWS = 48  # ... up to so many, with which it does not wait even for memory
 _TURN_ROWS = 256
@@ -67,7 +67,7 @@ def schedule(load: Load, steps: int, batch: int, threads: int, train: bool) -> S
     if batch >= threads * rows_per_lane:
         lanes = threads
     elif units_divide:
-        side_by_side = load.directions == threads == 2 and read <= _CACHE_BYTES
+        side_by_side = load.directions == threads == 2 and read <= CACHE_BYTES
     elif load.directions == 2 and min(threads, batch) <= 2:
         side_by_side = True
     elif batch > 1:
@@ -80,6 +80,6 @@ def schedule(load: Load, steps: int, batch: int, threads: int, train: bool) -> S
     # A run is long enough to repay reading the weights again, and short enough for its sums to
     # be in the cache when the recurrence comes for them.
     lane_rows = -(-batch // (lanes * turns))
-    run_rows = min(96 if load.run_bytes <= _NEAR_BYTES else 240, _NEAR_BYTES // load.row_bytes)
+    run_rows = min(96 if load.run_bytes <= NEAR_BYTES else 240, NEAR_BYTES // load.row_bytes)
     run_rows = min(steps * lane_rows, max(lane_rows, run_rows))
     return Schedule(steps, batch, threads, lanes, turns, side_by_side, run_rows)
