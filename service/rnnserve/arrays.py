@@ -24,6 +24,11 @@ def is_finite(array: Array) -> bool:
     return bool(np.count_nonzero(np.isfinite(array)) == array.size)  # `all` takes longer to start
 
 
+def is_modest(array: Array) -> bool:
+    """A quick test that all its numbers fit every type, float16 too. False proves nothing."""
+    return bool(np.vdot(array, array) < 60_000**2)
+
+
 def floats(name: str, tensor: Array | Quantized) -> Array:
     return rnncell.as_float32(name, for_engine(tensor))
 

@@ -4,9 +4,10 @@ import asyncio
 import gc
 import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import rnncell
 from rnnserve.capacity import check_room, check_servable
@@ -18,6 +19,9 @@ from rnnserve.stores.base import CellRecord, Store
 from rnnserve.wire.replies import CellInfo
 
 log = logging.getLogger(__name__)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 Key = tuple[str, str]  # a cell's name and one of its versions
 
@@ -31,6 +35,32 @@ def _outline(descriptor: str) -> rnncell.Cell:
 
 def cell_not_found(name: str) -> Problem:
     return Problem("cell_not_found", f"there is no cell named {name!r}")
+
+
+class _VersionMissing(Problem):
+    """The store has swept it, or has lost it."""
+
+
+def again_if_swept(
+    use: Callable[Arguments, Coroutine[Any, Any, Result]],
+) -> Callable[Arguments, Coroutine[Any, Any, Result]]:
+    """For what learns of a version from the store and then loads it, as a sweep may come between.
+
+    A version that the store still names, and still lacks, is damage.
+    """
+
+    @wraps(use)
+    async def repeated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        missed = None
+        while True:
+            try:
+                return await use(*args, **kwargs)
+            except _VersionMissing as missing:
+                if missing.facts["version"] == missed:
+                    raise
+                missed = missing.facts["version"]
+
+    return repeated
 
 
 class Catalogue:
@@ -108,6 +138,7 @@ class Catalogue:
     async def show_all(self) -> list[CellInfo]:
         return [await self._describe(record) for record in await self._store.list_cells()]
 
+    @again_if_swept
     async def current(self, name: str, expected: str | None = None) -> Model:
         """The version that serves now, which must be `expected` if that is given."""
         record = await self.record(name)
@@ -119,15 +150,10 @@ class Catalogue:
                 f"the current version of {name!r} is {record.version}, not {expected!r}",
                 {"version": record.version},
             )
-        try:
-            return await self.model(name, record.version)
-        except Problem:
-            if await self._store.read_cell(name) == record:
-                raise
-        return await self.current(name, expected)  # it was replaced while it loaded
+        return await self.model(name, record.version)
 
     async def model(self, name: str, version: str) -> Model:
-        """Any version that the store still holds. One that it has just swept seems damaged."""
+        """Any version that the store still holds. Its callers need `again_if_swept`."""
         key = name, version
         if model := self._models.get(key):
             return model
@@ -135,6 +161,9 @@ class Catalogue:
             self._loading[key] = asyncio.create_task(self._load(name, version))
             self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
         return await asyncio.shield(self._loading[key])
+
+    def loaded(self, name: str, version: str) -> Model | None:
+        return self._models.get((name, version))
 
     def likely_model(self, name: str) -> Model | None:
         """For estimates, before it is known which version will run. None, if none is loaded."""
@@ -197,10 +226,10 @@ class Catalogue:
         return await asyncio.to_thread(build)
 
     async def _load(self, name: str, version: str) -> Model:
-        data = await self._store.read_version(name, version)
+        if (data := await self._store.read_version(name, version)) is None:
+            detail = f"{name!r} cannot be loaded: its weights are missing"
+            raise _VersionMissing("cell_damaged", detail, {"version": version})
         try:
-            if data is None:
-                raise rnncell.ModelFileError("its weights are missing")
             descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
             model = await self._build(descriptor, arrays or {})
         except rnncell.Error as error:

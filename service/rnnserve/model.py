@@ -8,7 +8,7 @@ import rnncell
 from rnnserve.capacity import exceeded
 from rnnserve.offload import LOOP_COST
 from rnnserve.settings import Settings
-from rnnserve.streams.records import RecordLayout
+from rnnserve.streams.states import RecordLayout
 
 # What a row's step through one layer costs however small the cell, in multiply-adds.
 _COST_OF_STEP = 4096
@@ -26,15 +26,11 @@ class Model:
         self.output_name = "out" if descriptor.output_layers else "y"
         self.x_axes = cell.layout("x", 0, 0).axes
         # One row's step of x and of out. With ids there is no width.
-        self.input_width = None if descriptor.takes_ids else descriptor.x_size
-        self.input_frame = _frame(self.input_width)
+        self.input_frame = _frame(None if descriptor.takes_ids else descriptor.x_size)
         self.output_frame = _frame(None if descriptor.gives_ids else descriptor.out_size)
         sizes = (getattr(layer, "vocabulary_size", None) for layer in descriptor.input_layers)
         self.vocabulary_size: int | None = next(sizes, None)
-        c_width = descriptor.hidden_size if descriptor.kind == "lstm" else 0
-        self.records = RecordLayout(
-            descriptor.num_layers, descriptor.state_size, c_width, self.output_frame.itemsize
-        )
+        self.records = RecordLayout(descriptor, self.output_frame)
         self._settings = settings
         self._cost_of_frame = cell.work(1, 1) + _COST_OF_STEP * len(descriptor.sweeps)
 

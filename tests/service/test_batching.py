@@ -76,9 +76,9 @@ async def test_a_crowd_is_cut_into_batches_and_the_excess_refused(service, batch
 async def test_a_long_chunk_holds_up_its_own_stream_alone(service, cell, batches, monkeypatch):
     advance, may_finish = compute.advance, threading.Event()
 
-    def held(model, rows, records):
-        assert rows[0].length == 1 or may_finish.wait(30)
-        return advance(model, rows, records)
+    def held(model, batch, clock):
+        assert batch.steps == 1 or may_finish.wait(30)
+        return advance(model, batch, clock)
 
     monkeypatch.setattr(compute, "advance", held)
     steps = [("s0", 0, 19_999), ("s0", 19_999, 20_000), ("s1", 0, 1)]

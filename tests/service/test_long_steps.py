@@ -45,11 +45,11 @@ def hold(monkeypatch):
     """`await hold(request)` runs it into its long step, and gives what lets that finish."""
     advance, has_begun, may_finish = compute.advance, threading.Event(), threading.Event()
 
-    def held(model, rows, records):
-        if rows[0].length == len(X):
+    def held(model, batch, clock):
+        if batch.steps == len(X):
             has_begun.set()
             assert may_finish.wait(30)
-        return advance(model, rows, records)
+        return advance(model, batch, clock)
 
     async def begin(request):
         task = asyncio.create_task(request)

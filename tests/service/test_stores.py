@@ -3,9 +3,8 @@
 import pytest
 
 from rnnserve.settings import Settings
-from rnnserve.stores import open_store
+from rnnserve.stores import open_store, records
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
-from rnnserve.streams import records
 
 pytestmark = pytest.mark.anyio
 

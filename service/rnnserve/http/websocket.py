@@ -2,9 +2,11 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from time import perf_counter
 from typing import Any
 
+import msgspec
 from starlette.types import Receive, Scope, Send
 
 from rnnserve import logs
@@ -13,7 +15,7 @@ from rnnserve.http.journal import REQUEST_ID
 from rnnserve.keys import Caller
 from rnnserve.problems import Problem
 from rnnserve.service import Service
-from rnnserve.streams.steps import Ticket
+from rnnserve.streams.tickets import Ticket
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
 from rnnserve.wire.requests import SocketStep, StepMany
@@ -44,79 +46,97 @@ def _parse(
         return id, problem.detached()
 
 
+class _Message(msgspec.Struct):
+    encoding: Encoding
+    arrival: float
+    size: int  # the bytes that it and its reply may hold
+    id: Any
+    ticket: Ticket | Problem
+
+
 class StepSocket:
+    """One task reads and queues steps, and another answers each once it is settled."""
+
     def __init__(self, service: Service, cell: str, caller: Caller) -> None:
         self._steps, self._offload, self._cell = service.steps, service.offload, cell
         self._metrics, self._caller = service.metrics, caller
         self._catalogue, self._max_nesting = service.catalogue, service.settings.max_nesting
-        self._answers: dict[asyncio.Task[None], int] = {}  # with the bytes that each may hold
-        self._held = 0
+        self._settled: asyncio.Queue[_Message] = asyncio.Queue()
+        self._unanswered = self._held = 0
+        self._answered = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
         await send({"type": "websocket.accept", "headers": [(REQUEST_ID, logs.request_id.get())]})
-        loop = asyncio.get_running_loop()
-        while (event := await receive())["type"] == "websocket.receive":
-            text = event.get("text")
-            encoding, body = (MSGPACK, event["bytes"]) if text is None else (JSON, text.encode())
-            arrival = perf_counter()
-            id, ticket = await self._take(encoding, body)
-            answer = loop.create_task(self._answer(send, encoding, arrival, id, ticket))
-            self._answers[answer] = size = len(body) + self._reply_bytes(ticket)
-            self._held += size
-            answer.add_done_callback(self._forget)
-            while len(self._answers) >= MAX_UNANSWERED or self._held >= MAX_UNANSWERED_BYTES:
-                await asyncio.wait(self._answers, return_when=asyncio.FIRST_COMPLETED)
-        if self._answers:
-            await asyncio.wait(self._answers)
+        writer = asyncio.create_task(self._write(send))
+        try:
+            while (event := await receive())["type"] == "websocket.receive":
+                if (text := event.get("text")) is None:
+                    await self._take(MSGPACK, event["bytes"])
+                else:
+                    await self._take(JSON, text.encode())
+                while self._unanswered >= MAX_UNANSWERED or self._held >= MAX_UNANSWERED_BYTES:
+                    await self._next_answer()
+            while self._unanswered:
+                await self._next_answer()
+        finally:
+            writer.cancel()
         if event.get("code") == RESTART:
             with suppress(OSError, RuntimeError):
                 await send({"type": "websocket.close", "code": RESTART})
 
-    def _reply_bytes(self, ticket: Ticket | Problem) -> int:
-        """Counted ahead: once replies pile up, the steps of many more have been taken."""
-        if isinstance(ticket, Problem):
-            return 0
-        if (model := self._catalogue.likely_model(self._cell)) is None:
-            return MAX_UNANSWERED_BYTES  # unknown, until this step has loaded one
-        form = ticket.rows[0].form
-        return form.streams * (form.steps * model.output_frame.itemsize + _ERROR_BYTES)
+    async def _next_answer(self) -> None:
+        self._answered.clear()
+        await self._answered.wait()
 
-    def _forget(self, answer: asyncio.Task[None]) -> None:
-        self._held -= self._answers.pop(answer)
-
-    async def _take(self, encoding: Encoding, body: bytes) -> tuple[Any, Ticket | Problem]:
+    async def _take(self, encoding: Encoding, body: bytes) -> None:
         """Queue a message before the next is read, so that a stream's steps keep their order."""
-        id = None
+        arrival, id = perf_counter(), None
         try:
             id, request = await self._offload.parse(_parse, encoding, body, self._max_nesting)
-            if type(request) is SocketStep:
-                return id, await self._steps.submit(
-                    self._cell, request.stream, request, self._caller
-                )
-            if type(request) is StepMany:
-                return id, await self._steps.submit_many(self._cell, request, self._caller)
-            assert isinstance(request, Problem)
-            return id, request
+            if isinstance(request, Problem):
+                raise request.detached()
+            if isinstance(request, SocketStep):
+                ticket = await self._steps.submit(self._cell, request.stream, request, self._caller)
+            else:
+                ticket = await self._steps.submit_many(self._cell, request, self._caller)
         except Exception as error:
-            return id, as_problem(error)
+            message = _Message(encoding, arrival, len(body), id, as_problem(error).detached())
+            self._settled.put_nowait(message)
+        else:
+            message = _Message(encoding, arrival, len(body) + self._reply_bytes(ticket), id, ticket)
+            self._steps.watch(ticket, partial(self._settled.put_nowait, message))
+        self._unanswered += 1
+        self._held += message.size
 
-    async def _answer(
-        self, send: Send, encoding: Encoding, arrival: float, id: Any, ticket: Ticket | Problem
-    ) -> None:
-        status = 200
+    def _reply_bytes(self, ticket: Ticket) -> int:
+        """Counted ahead: once replies pile up, the steps of many more have been taken."""
+        if (model := self._catalogue.likely_model(self._cell)) is None:
+            return MAX_UNANSWERED_BYTES  # unknown, until this step has loaded one
+        return len(ticket.ids) * (len(ticket.x) * model.output_frame.itemsize + _ERROR_BYTES)
+
+    async def _write(self, send: Send) -> None:
+        while True:
+            await self._answer(send, await self._settled.get())
+
+    async def _answer(self, send: Send, message: _Message) -> None:
+        encoding, id, status = message.encoding, message.id, 200
         try:
-            if isinstance(ticket, Problem):
-                raise ticket.detached()
-            reply = await self._steps.reply(ticket)
+            if isinstance(message.ticket, Problem):
+                raise message.ticket.detached()
+            reply = await self._steps.reply(message.ticket)
             body = await self._offload.encode(encoding, {"id": id, **reply})
         except Exception as error:
             details = as_problem(error).details()
             body, status = encoding.encode({"id": id, "error": details}), details["status"]
-        self._metrics.request(self._cell, "socket_step", status, perf_counter() - arrival)
-        # The client has gone, or the server has closed the socket on its way down.
-        with suppress(OSError, RuntimeError):
+        self._metrics.request(self._cell, "socket_step", status, perf_counter() - message.arrival)
+        try:
             if encoding is JSON:
                 await send({"type": "websocket.send", "text": body.decode()})
             else:
                 await send({"type": "websocket.send", "bytes": body})
+        except (OSError, RuntimeError):
+            pass  # the client has gone, or the server has closed the socket on its way down
+        self._unanswered -= 1
+        self._held -= message.size
+        self._answered.set()

@@ -2,7 +2,7 @@
 
 A call that returns has lasted. One that cannot raises `storage_full` or `store_unavailable`, and
 has changed nothing, or `outcome_unknown` if the store went away before it had answered.
-A stream is the bytes that `streams.records` describes.
+A stream is a record, whose header `records` describes.
 """
 
 from collections.abc import Sequence

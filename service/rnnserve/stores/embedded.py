@@ -17,11 +17,11 @@ import lmdb
 
 from rnnserve.problems import Problem
 from rnnserve.settings import MIB, Settings
+from rnnserve.stores import records
 from rnnserve.stores.base import CellRecord, Fate, Opening, Store
 from rnnserve.stores.cell_files import CellFiles, locked
 from rnnserve.stores.stream_file import StreamFile
 from rnnserve.stores.stream_tables import StreamTables
-from rnnserve.streams import records
 
 Result = TypeVar("Result")
 

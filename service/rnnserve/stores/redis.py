@@ -14,11 +14,11 @@ from typing import Any, cast
 
 from rnnserve.problems import Problem
 from rnnserve.settings import MIB, Settings
+from rnnserve.stores import records
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord, Fate, Opening, Store
+from rnnserve.stores.records import HEADER_SIZE
 from rnnserve.stores.redis_checks import check
 from rnnserve.stores.redis_link import Argument, Link, Script, linked
-from rnnserve.streams import records
-from rnnserve.streams.records import HEADER_SIZE
 
 FORMAT = 1
 PREFIX = f"rnnserve:{FORMAT}.{records.FORMAT}:"

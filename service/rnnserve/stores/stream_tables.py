@@ -17,8 +17,8 @@ from typing import TypeAlias
 
 import lmdb
 
+from rnnserve.stores import records
 from rnnserve.stores.base import REMEMBER_EXPIRED
-from rnnserve.streams import records
 
 Txn: TypeAlias = "lmdb.Transaction[bytes]"
 

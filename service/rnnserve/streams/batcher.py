@@ -9,104 +9,104 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from itertools import chain
 
-import msgspec
-
-from rnnserve.streams.rows import Row
+from rnnserve.streams.batch import Span
+from rnnserve.streams.tickets import Ticket
 
 MAX_ROWS = 128  # of a batch, which then stays in the processor's cache
 MAX_FRAMES = 8192  # rows times steps, whose replies all leave at once
 _ENOUGH_ROWS = 64  # a request of this many gains nothing by waiting for company
 
-Run = Callable[[str, list[Row]], Awaitable[None]]
-
-
-class _Request(msgspec.Struct):
-    rows: list[Row]
-    ids: list[str]
-    lane: int
-    done: asyncio.Future[None]
+Run = Callable[[str, list[Span]], Awaitable[None]]
 
 
 class _Queue:
     """One cell's."""
 
     def __init__(self) -> None:
-        self.waiting: list[_Request] = []
+        self.waiting: list[Ticket] = []
         self.running_ids: set[str] = set()
-        self.lanes: dict[int, tuple[list[_Request], asyncio.Future[None]]] = {}
+        self.lanes: dict[int, list[Ticket]] = {}
         self.is_scheduled = False
 
-    def take(self) -> dict[int, list[_Request]]:
+    def take(self) -> dict[int, list[Ticket]]:
         """For each idle lane, the requests that no earlier step on their streams holds up."""
-        taken: dict[int, list[_Request]] = {}
-        left, held_up = [], set[str]()
-        for request in self.waiting:
-            ids, lane = request.ids, request.lane
+        taken: dict[int, list[Ticket]] = {}
+        left: list[Ticket] = []
+        held_up: set[str] = set()
+        for ticket in self.waiting:
+            ids = ticket.ids
+            lane = (((len(ticket.x) - 1) | 1).bit_length() - 1) // 4  # to 16 steps, 256, 4096 ...
             if (
                 lane in self.lanes
                 or not self.running_ids.isdisjoint(ids)
                 or (held_up and not held_up.isdisjoint(ids))
             ):
-                left.append(request)
+                left.append(ticket)
                 held_up.update(ids)
             else:
-                taken.setdefault(lane, []).append(request)
+                taken.setdefault(lane, []).append(ticket)
                 self.running_ids.update(ids)
         self.waiting = left
+        self.lanes |= taken
         return taken
 
 
 class Batcher:
-    """`run` gets a cell's name and rows on distinct streams. It settles each and never raises."""
+    """`run` gets a cell's name and distinct streams. It settles each and never raises."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._queues: dict[str, _Queue] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._context = Context()  # a batch logs under none of its requests' ids
+        self.places = 0  # that its tickets take
 
-    def submit(self, cell: str, rows: list[Row]) -> Awaitable[None]:
-        """Queue the rows now. The result must be awaited, and ends when all are settled."""
-        steps = rows[0].form.steps
-        lane = (((steps - 1) | 1).bit_length() - 1) // 4  # up to 16 steps, 256, 4096 ...
-        request = _Request(rows, [row.id for row in rows], lane, self._loop.create_future())
-        if (queue := self._queues.get(cell)) is None:
-            queue = self._queues[cell] = _Queue()
-            queue.waiting.append(request)
-            return self._go_first(cell, queue, request)
-        queue.waiting.append(request)
-        self._schedule(cell, queue)
-        return request.done
+    def submit(self, ticket: Ticket) -> None:
+        """Give it its place in the order. `watch` or `wait` must follow."""
+        if (queue := self._queues.get(ticket.cell)) is None:
+            queue = self._queues[ticket.cell] = _Queue()
+        queue.waiting.append(ticket)
+        self.places += ticket.places
 
-    async def _go_first(self, cell: str, queue: _Queue, request: _Request) -> None:
+    def watch(self, ticket: Ticket, on_settled: Callable[[], None]) -> None:
+        if ticket.is_settled:
+            on_settled()
+        else:
+            ticket.on_settled = on_settled
+            self._schedule(ticket.cell)
+
+    async def wait(self, ticket: Ticket) -> None:
         """A request that stays alone runs in its caller's task, which saves two turns of the loop.
 
         With company it does not: cancelling one caller must not touch another's step.
         """
-        try:
-            if len(request.rows) < _ENOUGH_ROWS:
+        queue, alone = self._queues[ticket.cell], [ticket]
+        if queue.waiting == alone and len(ticket.ids) < _ENOUGH_ROWS:
+            try:
                 await asyncio.sleep(0)
-        except asyncio.CancelledError:
-            self._schedule(cell, queue)
-            raise
-        if len(queue.waiting) == 1 and queue.waiting[0] is request:
-            [(lane, requests)] = queue.take().items()
-            queue.lanes[lane] = requests, request.done
-            await self._run_lane(cell, queue, requests)
+            except asyncio.CancelledError:
+                self._schedule(ticket.cell)
+                raise
+        if queue.waiting == alone and not queue.lanes:
+            [lane] = queue.take()
+            await self._run_lane(ticket.cell, queue, lane)
         else:
-            await request.done
+            settled = self._loop.create_future()
+            self.watch(ticket, lambda: None if settled.cancelled() else settled.set_result(None))
+            await settled
 
     def pin(self, cell: str, id: str, epoch: int | str) -> None:
         """Give the epoch to the steps on this id that are queued now, and that name none."""
         if queue := self._queues.get(cell):
-            for request in chain(queue.waiting, *(running for running, _ in queue.lanes.values())):
-                if id in request.ids and (row := request.rows[request.ids.index(id)]).epoch is None:
-                    row.epoch = epoch
+            for ticket in chain(queue.waiting, *queue.lanes.values()):
+                if id in ticket.ids and ticket.epochs[i := ticket.ids.index(id)] is None:
+                    ticket.epochs[i] = epoch
 
     def by_cell(self) -> dict[str, int]:
-        """How many rows are waiting or running."""
+        """How many streams' steps are waiting or running."""
         return {
-            cell: len(queue.running_ids) + sum(len(request.ids) for request in queue.waiting)
+            cell: len(queue.running_ids) + sum(len(ticket.ids) for ticket in queue.waiting)
             for cell, queue in self._queues.items()
         }
 
@@ -114,40 +114,61 @@ class Batcher:
         while self._queues:
             await asyncio.sleep(0.01)
 
-    def _schedule(self, cell: str, queue: _Queue) -> None:
+    def _schedule(self, cell: str) -> None:
         # The other requests that the same poll brought in run first, and so join the batch.
-        if not queue.is_scheduled:
+        if (queue := self._queues.get(cell)) and not queue.is_scheduled:
             queue.is_scheduled = True
             self._loop.call_soon(self._dispatch, cell, queue, context=self._context)
 
     def _dispatch(self, cell: str, queue: _Queue) -> None:
         queue.is_scheduled = False
-        for lane, requests in queue.take().items():
-            task = self._loop.create_task(self._run_lane(cell, queue, requests))
-            queue.lanes[lane] = requests, task
+        for lane in queue.take():
+            self._tasks.add(task := self._loop.create_task(self._run_lane(cell, queue, lane)))
+            task.add_done_callback(self._tasks.discard)
 
-    async def _run_lane(self, cell: str, queue: _Queue, requests: list[_Request]) -> None:
-        rows = [row for request in requests for row in request.rows]
-        longest = max(request.rows[0].form.steps for request in requests)
-        size = max(1, min(MAX_ROWS, MAX_FRAMES // (longest or 1)))
-        settled = needed = 0
+    async def _run_lane(self, cell: str, queue: _Queue, lane: int) -> None:
+        tickets = queue.lanes[lane]
         try:
-            for request in requests:
-                needed += len(request.rows)
-                while settled < needed:
-                    if settled:
-                        await asyncio.sleep(0)  # lets the earlier batch's replies leave
-                    await self._run(cell, rows[settled : settled + size])
-                    settled += size
-                queue.running_ids.difference_update(request.ids)
-                if not request.done.cancelled():
-                    request.done.set_result(None)
+            for number, spans in enumerate(_batches(tickets)):
+                if number:
+                    await asyncio.sleep(0)  # lets the earlier batch's replies leave
+                await self._run(cell, spans)
+                for ticket, streams in spans:
+                    if streams.stop == len(ticket.ids):
+                        self._settle(queue, ticket)
         except asyncio.CancelledError:
-            queue.running_ids.difference_update(row.id for row in rows)
+            for ticket in tickets:
+                if not ticket.is_settled:
+                    ticket.on_settled = None
+                    self._settle(queue, ticket)
             raise
         finally:
-            del queue.lanes[requests[0].lane]
+            del queue.lanes[lane]
             if queue.waiting:
-                self._schedule(cell, queue)
+                self._schedule(cell)
             elif not queue.lanes:
                 del self._queues[cell]
+
+    def _settle(self, queue: _Queue, ticket: Ticket) -> None:
+        queue.running_ids.difference_update(ticket.ids)
+        self.places -= ticket.places
+        on_settled, ticket.on_settled, ticket.is_settled = ticket.on_settled, None, True
+        if on_settled:
+            on_settled()
+
+
+def _batches(tickets: list[Ticket]) -> list[list[Span]]:
+    longest = max([len(ticket.x) for ticket in tickets])
+    size = min(MAX_ROWS, MAX_FRAMES // (longest or 1)) or 1
+    batches: list[list[Span]] = []
+    room = 0
+    for ticket in tickets:
+        start, count = 0, len(ticket.ids)
+        while start < count:
+            if not room:
+                batches.append([])
+                room = size
+            stop = min(count, start + room)
+            batches[-1].append((ticket, slice(start, stop)))
+            start, room = stop, room - (stop - start)
+    return batches

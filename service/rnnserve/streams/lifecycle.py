@@ -3,18 +3,18 @@
 import asyncio
 import secrets
 
-import numpy as np
 from xxhash import xxh32
 
 import rnncell
 from rnnserve import arrays
-from rnnserve.catalogue import Catalogue
+from rnnserve.catalogue import Catalogue, again_if_swept
 from rnnserve.keys import Caller
 from rnnserve.model import Model
 from rnnserve.problems import Problem
 from rnnserve.settings import Settings
+from rnnserve.stores import records
 from rnnserve.stores.base import Store
-from rnnserve.streams import records, refusals
+from rnnserve.streams import refusals
 from rnnserve.streams.steps import Steps
 from rnnserve.wire.replies import StreamInfo, StreamPage
 from rnnserve.wire.requests import OpenStream
@@ -39,7 +39,7 @@ class Streams:
         while True:  # again, if the id was taken or the version removed meanwhile
             (record,) = await self._store.read_streams(cell, [id])
             if record is not None and (live := records.header(record)).deadline > self._store.now():
-                if not live.has_epoch(epoch) or live.owner != caller.name:
+                if not records.has_epoch(record, epoch) or live.owner != caller.name:
                     raise Problem("stream_exists", f"stream {id!r} is open already")
                 if live.origin != origin:
                     detail = f"stream {id!r} was opened with this epoch, but other fields"
@@ -62,11 +62,11 @@ class Streams:
         self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
     ) -> StreamInfo:
         record, model = await self._with_model(cell, id, caller, epoch)
-        h, c = model.records.unpack(model.records.states([record]))
         info = _describe(id, records.header(record))
-        info["h_n"] = h[:, 0]
-        if c is not None:
-            info["c_n"] = c[:, 0]
+        states = model.records.states(model.records.table([record]))
+        info["h_n"] = states["h"][:, 0]
+        if "c" in states:
+            info["c_n"] = states["c"][:, 0]
         return info
 
     async def close(
@@ -107,28 +107,21 @@ class Streams:
             raise refusals.expired(id)
         if not caller.oversees(header.owner):
             raise refusals.foreign(id)
-        if epoch is not None and not header.has_epoch(epoch):
+        if epoch is not None and not records.has_epoch(record, epoch):
             raise refusals.wrong_epoch(id, header)
         return record
 
+    @again_if_swept
     async def _with_model(
         self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
     ) -> tuple[bytes, Model]:
-        while True:  # again, if the stream ended meanwhile, and its version with it
-            record = await self._live(cell, id, caller, epoch)
-            try:
-                return record, await self._catalogue.model(cell, records.header(record).version)
-            except Problem:
-                if await self._store.read_streams(cell, [id]) == [record]:
-                    raise
+        record = await self._live(cell, id, caller, epoch)
+        return record, await self._catalogue.model(cell, records.header(record).version)
 
+    @again_if_swept
     async def _stored_model(self, cell: str, version: str | None) -> Model:
         if version is not None and version in await self._store.list_versions(cell):
-            try:
-                return await self._catalogue.model(cell, version)
-            except Problem:
-                if version in await self._store.list_versions(cell):
-                    raise
+            return await self._catalogue.model(cell, version)
         return await self._catalogue.current(cell, version)
 
     async def _origin(self, cell: str, request: OpenStream, caller: Caller) -> tuple[Model, bytes]:
@@ -141,7 +134,7 @@ class Streams:
             if wanted not in (None, version := model.version):
                 detail = f"stream {request.fork_of!r} is on version {version}, not {wanted!r}"
                 raise Problem("version_conflict", detail, {"version": version})
-            return model, model.records.states([parent])[0]
+            return model, model.records.state(parent)
         model = await self._stored_model(cell, wanted)
         model.cell.require("streams")
         _check_can_stream(model.descriptor)
@@ -173,17 +166,18 @@ def _digest(request: OpenStream) -> int:
 
 
 def _initial_state(model: Model, request: OpenStream) -> bytes:
-    shapes, given = model.records.shapes, {"h": request.h0, "c": request.c0}
-    if "c" not in shapes and request.c0 is not None:
-        raise Problem("invalid_tensor", "this cell takes no c0")
-    state = {}
-    for name, shape in shapes.items():
-        if (tensor := given[name]) is None:
-            array = np.zeros(shape, np.float32)
-        elif (array := arrays.finite_floats(f"{name}0", tensor)).shape != shape:
-            raise Problem("invalid_tensor", f"{name}0 must have shape {shape}, got {array.shape}")
-        state[name] = array
-    return model.records.join(state["h"], state.get("c")).tobytes()
+    states = model.records.states(table := model.records.blank_table())
+    for name, tensor in ("h", request.h0), ("c", request.c0):
+        if tensor is None:
+            continue
+        if name not in states:
+            raise Problem("invalid_tensor", f"this cell takes no {name}0")
+        array, state = arrays.finite_floats(f"{name}0", tensor), states[name][:, 0]
+        if array.shape != state.shape:
+            detail = f"{name}0 must have shape {state.shape}, got {array.shape}"
+            raise Problem("invalid_tensor", detail)
+        state[...] = array
+    return model.records.state(table.tobytes())
 
 
 def _describe(id: str, header: records.Header) -> StreamInfo:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rnnserve.catalogue import cell_not_found
 from rnnserve.problems import Problem
 from rnnserve.stores.base import Fate, Store
-from rnnserve.streams.records import Header
-from rnnserve.streams.rows import Row
+from rnnserve.stores.records import Header
+from rnnserve.streams.tickets import Ticket
 
 
 async def missing(store: Store, cell: str, ids: Sequence[str]) -> list[Problem]:
@@ -53,14 +53,17 @@ def wrong_seq(id: str, current: int, given: int) -> Problem:
     )
 
 
-def in_doubt(rows: list[Row], is_many: bool) -> Problem | None:
-    """A commit that went unconfirmed fails its whole request: `errors` lists only unmoved streams.
+def of_whole_request(ticket: Ticket) -> Problem | None:
+    """What to raise for a request with errors. None, if its reply can list them.
 
-    It gives the seq of each step that may have lasted, so that one sent as "any" can be repeated.
+    That lists only streams that have not moved. So a commit that went unconfirmed fails it all,
+    with the seq of each step that may have lasted: one sent as "any" can then be repeated.
     """
-    doubts = {row: row.error for row in rows if row.error and row.error.code == "outcome_unknown"}
-    if not doubts:
-        return None
-    seq = [row.reached if row in doubts or not row.error else None for row in rows]
-    detail = f"{next(iter(doubts.values()))}. Sent again with this seq, the step counts once"
-    return Problem("outcome_unknown", detail, {"seq": seq if is_many else seq[0]})
+    errors = ticket.errors
+    if doubts := {i: error for i, error in errors.items() if error.code == "outcome_unknown"}:
+        seq = [n if i in doubts or i not in errors else None for i, n in enumerate(ticket.reached)]
+        detail = f"{next(iter(doubts.values()))}. Sent again with this seq, the step counts once"
+        return Problem("outcome_unknown", detail, {"seq": seq if ticket.is_many else seq[0]})
+    if not ticket.is_many:
+        return errors[0].detached()
+    return ticket.refusal.detached() if ticket.refusal and len(errors) == len(ticket.ids) else None

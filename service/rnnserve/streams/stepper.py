@@ -4,17 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import repeat
 
-from rnnserve.catalogue import Catalogue
+from rnnserve.catalogue import Catalogue, again_if_swept
 from rnnserve.failures import as_problem
 from rnnserve.metrics import Metrics
 from rnnserve.model import Model
 from rnnserve.offload import LOOP_COST, Offload
 from rnnserve.problems import Problem
+from rnnserve.stores import records
 from rnnserve.stores.base import Store
-from rnnserve.streams import compute, records, refusals
-from rnnserve.streams.rows import Row
+from rnnserve.stores.records import peek
+from rnnserve.streams import compute, refusals
+from rnnserve.streams.batch import Batch, Span
 
-Group = tuple[list[Row], list[bytes]]  # rows on one version, and the records that they start from
+Work = tuple[bytes, bool]  # the version that a step runs on, and whether it repeats the latest
 
 _SLOWEST_PACE = 2e8  # multiply-adds a second: a hundredth of what a free core does
 
@@ -26,149 +28,131 @@ class Stepper:
         self._store, self._catalogue = store, catalogue
         self._offload, self._metrics = offload, metrics
 
-    async def run(self, cell: str, rows: list[Row]) -> None:
-        """Settle every row. One whose stream another worker moved is judged afresh."""
-        while rows:
+    async def run(self, cell: str, spans: list[Span]) -> None:
+        """Settle every stream. One that another worker moved is judged afresh."""
+        while spans:
             try:
-                groups = await self._read(cell, rows)
+                batches = await self._read(cell, spans)
             except Exception as error:
-                _refuse(rows, error)
+                _refuse(spans, error)
                 return
-            rows = []
-            for version, group in groups.items():
+            spans = []
+            for (version, is_repeat), batch in batches.items():
                 try:
-                    rows += await self._advance(cell, version.decode(), *group)
+                    spans += await self._advance(cell, version.decode(), is_repeat, batch)
                 except Exception as error:
-                    _refuse(group[0], error)
+                    _refuse(batch.spans, error)
 
-    async def _read(self, cell: str, rows: list[Row]) -> dict[bytes, Group]:
-        found = await self._store.read_streams(cell, [row.id for row in rows])
-        groups: dict[bytes, Group] = defaultdict(lambda: ([], []))
-        absent = []
-        now, peek, progress = self._store.now(), records.peek, records.progress
-        for row, record in zip(rows, found, strict=True):
-            if record is None:
-                absent.append(row)
-                continue
-            seq, digest, deadline, ttl, version, owner = peek(record)
-            if deadline <= now:
-                row.error = refusals.expired(row.id)
-                continue
-            if owner != row.form.owner:
-                row.error = refusals.foreign(row.id)
-                continue
-            if row.epoch is not None and not (header := records.header(record)).has_epoch(
-                row.epoch
-            ):
-                row.error = refusals.wrong_epoch(row.id, header)
-                continue
-            if row.seq == seq + 1 or isinstance(row.seq, str):
-                row.reached, row.progress = seq + 1, progress(seq + 1, row.digest, now + ttl)
-            elif row.seq == seq > 0 and row.digest == digest:
-                row.reached, row.progress = seq, b""
+    async def _read(self, cell: str, spans: list[Span]) -> dict[Work, Batch]:
+        """The steps that may run. The others have failed."""
+        ids: list[str] = []
+        for ticket, streams in spans:
+            ids += ticket.ids[streams]
+        batch = Batch(spans, await self._store.read_streams(cell, ids))
+        columns = batch.records, ids, batch.owners, batch.epochs, batch.seqs, batch.digests
+        verdicts = list(map(_judge, repeat(self._store.now()), *columns))
+        if type(first := verdicts[0]) is tuple and verdicts.count(first) == len(ids):
+            return {first: batch}
+        rows: dict[Work | None, list[int]] = defaultdict(list)
+        for row, verdict in enumerate(verdicts):
+            if isinstance(verdict, Problem):
+                batch.fail([row], verdict)
             else:
-                row.error = refusals.wrong_seq(row.id, seq, row.seq)
-                continue
-            group = groups[version]
-            group[0].append(row)
-            group[1].append(record)
-        if absent:
-            problems = await refusals.missing(self._store, cell, [row.id for row in absent])
+                rows[verdict].append(row)
+        if absent := rows.get(None):
+            problems = await refusals.missing(self._store, cell, [ids[row] for row in absent])
             for row, problem in zip(absent, problems, strict=True):
-                row.error = problem
-        return groups
+                batch.fail([row], problem)
+        return {work: batch.only(some) for work, some in rows.items() if work}
 
-    async def _advance(
-        self, cell: str, version: str, rows: list[Row], before: list[bytes]
-    ) -> list[Row]:
-        """Returns the rows whose streams turned out to have changed."""
-        try:
-            model = await self._catalogue.model(cell, version)
-        except Problem:
-            if await self._store.read_streams(cell, [row.id for row in rows]) == before:
-                raise
-            return list(map(_pinned, rows, before))  # they ended, and their version with them
-        _refuse_misfits(model, rows)
-        if not _all_move(rows):
-            rows, before = _left_to_compute(model, rows, before)
-            if not rows:
-                return []
-        cost = model.cost(max([row.length for row in rows]), len(rows))
-        self._metrics.batch(cell, len(rows))
-        if cost <= LOOP_COST:
-            after = compute.advance(model, rows, before)
-        else:
-            await self._keep_alive(cell, rows, before, cost / _SLOWEST_PACE)
-            after = await self._offload.run(cost, compute.advance, model, rows, before)
-        if not _all_move(rows):
-            moving = [i for i, row in enumerate(rows) if _all_move([row])]
-            if not moving:
-                return []
-            rows = [rows[i] for i in moving]
-            before, after = [before[i] for i in moving], [after[i] for i in moving]
-        if cost > LOOP_COST:  # the deadlines date from the read
-            after = list(map(records.renewed, after, repeat(self._store.now())))
-        try:
-            conflicts = await self._store.commit_streams(cell, [r.id for r in rows], before, after)
-        except Exception as error:  # the repeats among the batch have their answers all the same
-            _refuse(rows, error)
+    async def _advance(self, cell: str, version: str, is_repeat: bool, batch: Batch) -> list[Span]:
+        """Returns the streams that must be read again."""
+        if (model := self._catalogue.loaded(cell, version)) is None:
+            again = _pinned(batch)
+            await self._load_version_of(cell, batch.ids[0])
+            return again
+        batch = _fitting(model, batch)
+        if is_repeat:
+            batch = compute.recall(model, batch)
+        if not batch.ids:
             return []
-        return [_pinned(rows[i], before[i]) for i in conflicts]
+        self._metrics.batch(cell, len(batch.ids))
+        cost = model.cost(batch.steps, len(batch.ids))
+        if cost > LOOP_COST and not is_repeat:
+            await self._keep_alive(cell, batch, cost / _SLOWEST_PACE)
+        later = await self._offload.run(cost, compute.advance, model, batch, self._store.now)
+        if is_repeat or later == batch.records:
+            return []
+        conflicts = await self._store.commit_streams(cell, batch.ids, batch.records, later)
+        return _pinned(batch.only(conflicts).sound()) if conflicts else []
 
-    async def _keep_alive(
-        self, cell: str, rows: list[Row], before: list[bytes], seconds: float
-    ) -> None:
-        """Put off the deadlines that a long step might outlast, in the store and in `before`."""
+    @again_if_swept
+    async def _load_version_of(self, cell: str, id: str) -> None:
+        (record,) = await self._store.read_streams(cell, [id])
+        if record is not None:
+            await self._catalogue.model(cell, records.header(record).version)
+
+    async def _keep_alive(self, cell: str, batch: Batch, seconds: float) -> None:
+        """Put off the deadlines that a long step might outlast, in the store and in the batch."""
         end = self._store.now() + seconds
-        due = [
-            i for i, row in enumerate(rows) if row.progress and records.deadline(before[i]) < end
-        ]
-        if not due:
+        rows = [row for row, record in enumerate(batch.records) if peek(record)[2] < end]
+        if not rows:
             return
+        due = batch.only(rows)
         # Well past the end, so that another worker with the same step leaves them as they are.
-        kept = [records.renewed(before[i], end + seconds) for i in due]
-        ids, earlier = [rows[i].id for i in due], [before[i] for i in due]
-        conflicts = await self._store.commit_streams(cell, ids, earlier, kept)
-        for place in set(range(len(due))).difference(conflicts):
-            before[due[place]] = kept[place]
+        kept = [records.renewed(record, end + seconds) for record in due.records]
+        conflicts = await self._store.commit_streams(cell, due.ids, due.records, kept)
+        for place in set(range(len(rows))).difference(conflicts):
+            batch.records[rows[place]] = kept[place]
 
 
-def _pinned(row: Row, record: bytes) -> Row:
-    """So that it is judged afresh by its own stream, and never by a successor with the same id."""
-    row.epoch = records.header(record).epoch
-    return row
+def _judge(
+    now: float,
+    record: bytes | None,
+    id: str,
+    owner: bytes,
+    epoch: int | str | None,
+    seq: int | str,
+    digest: int,
+) -> Work | Problem | None:
+    if record is None:
+        return None
+    latest, latest_digest, deadline, version, holder = peek(record)
+    if deadline <= now:
+        return refusals.expired(id)
+    if owner != holder:
+        return refusals.foreign(id)
+    if epoch is not None and not records.has_epoch(record, epoch):
+        return refusals.wrong_epoch(id, records.header(record))
+    if seq == latest + 1 or isinstance(seq, str):
+        return version, False
+    if seq == latest > 0 and digest == latest_digest:
+        return version, True
+    return refusals.wrong_seq(id, latest, seq)
 
 
-def _all_move(rows: list[Row]) -> bool:
-    return not [row for row in rows if row.error or not row.progress]
-
-
-def _refuse_misfits(model: Model, rows: list[Row]) -> None:
-    for form in {row.form for row in rows}:
+def _fitting(model: Model, batch: Batch) -> Batch:
+    """Without the requests that the model cannot take."""
+    all_fit = True
+    for span in batch.spans:
         try:
-            compute.check_fit(model, form)
+            compute.check_fit(model, span[0])
         except Problem as problem:
-            _refuse((row for row in rows if row.form is form), problem)
+            _refuse([span], problem)
+            all_fit = False
+    return batch if all_fit else batch.sound()
 
 
-def _left_to_compute(model: Model, rows: list[Row], before: list[bytes]) -> Group:
-    """Without the rows that have failed, and the repeats that their records can answer."""
-    left: Group = [], []
-    for row, record in zip(rows, before, strict=True):
-        if row.error:
-            continue
-        if not row.progress:
-            if (output := model.records.latest_output(record, row.length)) is not None:
-                row.out = output
-                continue
-            record = model.records.rewound(record)
-        left[0].append(row)
-        left[1].append(record)
-    return left
+def _pinned(batch: Batch) -> list[Span]:
+    """So that each is judged afresh by its own stream, and never by a successor with its id."""
+    for (ticket, i), record in zip(batch.origins, batch.records, strict=True):
+        ticket.epochs[i] = records.header(record).epoch
+    return batch.spans
 
 
-def _refuse(rows: Iterable[Row], error: Exception) -> None:
+def _refuse(spans: Iterable[Span], error: Exception) -> None:
     problem = as_problem(error).detached()
-    for row in rows:
-        if not row.error:
-            row.error = row.form.refusal = problem
+    for ticket, streams in spans:
+        for i in range(streams.start, streams.stop):
+            if i not in ticket.errors:
+                ticket.errors[i] = ticket.refusal = problem
