@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
+from numpy import ndarray
 from numpy.typing import DTypeLike, NDArray
 
 from rnncell.errors import TensorError
@@ -88,7 +89,7 @@ def as_array(name: str, value: object) -> NDArray[Any]:
 
 def as_float32(name: str, value: object, *, copy: bool = False) -> Floats:
     """Real numbers as C-contiguous, aligned, native float32. Too large ones become infinite."""
-    if type(value) is np.ndarray and value.dtype is _FLOAT32 and not copy:
+    if type(value) is ndarray and value.dtype is _FLOAT32 and not copy:
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
             return value

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy import empty  # `np.empty` would take a fifth longer
 from numpy.typing import NDArray
 
 from rnncell.descriptor import Descriptor
@@ -26,7 +27,8 @@ _FLOAT32 = np.dtype(np.float32)
 _BACKWARD_SLOTS = (None,) * (len(SLOTS) - SLOTS.index("transposed"))
 
 
-class _Call(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Call:
     """All that follows from the shape of x. A tensor that the cell lacks has no shape."""
 
     program: Program
@@ -122,21 +124,21 @@ class Passes:
         # A single step takes a few microseconds, so this is written out flat.
         x = self._as_x("x", x)
         call = self._call(x.shape, threads, train, observe)
-        program, steps, batch, attention_shape, y_shape, out_shape, h_shape, c_shape = call
+        program = call.program
         if h0 is not None:
-            h0 = floats("h0", h0, h_shape)
+            h0 = floats("h0", h0, call.h)
         if c0 is not None:
-            c0 = floats("c0", c0, c_shape)
+            c0 = floats("c0", c0, call.c)
         if lengths is not None:
-            lengths = row_lengths(lengths, batch)
+            lengths = row_lengths(lengths, call.batch)
         if attention is not None:
-            attention = floats("attention", attention, attention_shape)
-        elif attention_shape:
-            raise TensorError(f"this cell needs attention, of shape {attention_shape}")
+            attention = floats("attention", attention, call.attention)
+        elif call.attention:
+            raise TensorError(f"this cell needs attention, of shape {call.attention}")
 
-        y, h_n = np.empty(y_shape, _FLOAT32), np.empty(h_shape, _FLOAT32)
-        c_n = np.empty(c_shape, _FLOAT32) if c_shape else None
-        out = np.empty(out_shape, self._out_type) if out_shape else y
+        y, h_n = empty(call.y, _FLOAT32), empty(call.h, _FLOAT32)
+        c_n = empty(call.c, _FLOAT32) if call.c else None
+        out = empty(call.out, self._out_type) if call.out else y
         result, workspace = Result(y, out, h_n, c_n), None
         if train:
             x, lengths, attention = (a if a is None else a.copy() for a in (x, lengths, attention))
@@ -150,12 +152,15 @@ class Passes:
             x, attention, h0, c0, y, out, h_n, c_n,
         )  # fmt: skip
         if observe:
-            names = self.planner.network.slots[len(SLOTS) :]
-            result.gates = {n: np.empty(self._shapes.of(n, steps, batch), _FLOAT32) for n in names}
+            result.gates = self._empty_gates(call)
             arrays += (*_BACKWARD_SLOTS, *result.gates.values())
-        run(program, arrays, steps, steps, batch)
+        run(program, arrays, call.steps, call.steps, call.batch)
         return_scratch(scratch)
         return result
+
+    def _empty_gates(self, call: _Call) -> dict[str, Floats]:
+        names = self.planner.network.slots[len(SLOTS) :]
+        return {n: empty(self._shapes.of(n, call.steps, call.batch), _FLOAT32) for n in names}
 
     def backward(
         self, tape: Tape, given: dict[str, Any], kind: str, earlier: dict[str, Floats] | None
@@ -171,7 +176,7 @@ class Passes:
         if wants_data:
             x_shape = self._shapes.of("x", call.steps, call.batch)
             wanted = {"dx": x_shape, "dh0": call.h, "dc0": call.c, "dattention": call.attention}
-            data = {name: np.empty(shape, _FLOAT32) for name, shape in wanted.items() if shape}
+            data = {name: empty(shape, _FLOAT32) for name, shape in wanted.items() if shape}
         scratch = borrow_scratch(program.scratch_bytes)
         memory = {"scratch": scratch, "weights": packed.memory, "transposed": packed.transposed}
         arrays = in_slots(program, tape.tensors | named | data | memory)
@@ -180,7 +185,7 @@ class Passes:
         totals, adds = earlier, earlier is not None
         if wants_weights:
             totals = {
-                name: earlier[name].copy() if earlier else np.empty(form.shape, _FLOAT32)
+                name: earlier[name].copy() if earlier else empty(form.shape, _FLOAT32)
                 for name, form in self._weight_layouts.items()
             }
             for name, parts in program.gradient_parts(scratch, call.batch).items():
