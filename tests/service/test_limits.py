@@ -222,9 +222,17 @@ def test_what_is_not_http_gets_a_problem(strict, text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "close, Upgrade"])
+@pytest.mark.parametrize(
+    "connection",
+    [
+        [("connection", "Upgrade, HTTP2-Settings")],
+        [("connection", "close, Upgrade")],
+        [("connection", "Upgrade, HTTP2-Settings"), ("connection", "keep-alive")],
+        [("proxy-connection", "Upgrade")],
+    ],
+)
 def test_a_request_that_offers_http2_keeps_its_body(strict, connection):
-    offer, state = {"connection": connection, "upgrade": "h2c"}, [[0.5] * LSTM.hidden_size]
+    offer, state = [*connection, ("upgrade", "h2c")], [[0.5] * LSTM.hidden_size]
     body = json.dumps({"h0": state}).encode()
     for content in body, iter([body[:5], body[5:]]):
         ok(strict.api.http.put("/v1/cells/a/streams/h2c", content=content, headers=offer))
@@ -233,6 +241,14 @@ def test_a_request_that_offers_http2_keeps_its_body(strict, connection):
     head = b"PUT /v1/cells/a/streams/h2c HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
     with linked(strict, head + b"Content-Length: 2\r\n\r\n[]") as link:  # in one read
         assert problem_on(link) == (422, "invalid_request")
+
+
+@pytest.mark.slow
+def test_pipelined_offers_of_http2_are_all_answered(strict):
+    offer = b"GET /healthz HTTP/1.1\r\nConnection: %s\r\nUpgrade: h2c\r\n\r\n"
+    with linked(strict, offer % b"Upgrade" * 999 + offer % b"close, Upgrade" + b"ignored") as link:
+        replies = b"".join(iter(lambda: link.recv(2**16), b""))
+    assert replies.count(b"HTTP/1.1 200") == 1000
 
 
 @pytest.mark.slow

@@ -47,7 +47,8 @@ class HttpConnection(CorkedProtocol):
         super().connection_lost(exc)
 
     def _should_upgrade(self) -> bool:
-        return self._get_upgrade() is not None  # uvicorn would run the others without their bodies
+        """Any that the parser takes for one, or uvicorn would run it without its body."""
+        return any(name == b"upgrade" for name, _ in self.headers)
 
     def handle_websocket_upgrade(self) -> None:
         if super()._should_upgrade():
@@ -56,19 +57,21 @@ class HttpConnection(CorkedProtocol):
         else:
             self._declined_at = cast(HttpParserUpgrade, sys.exception()).args[0]
 
-    def _read_without_upgrade(self, rest: bytes) -> None:
+    def _start_again_without_upgrade(self, rest: bytes) -> bytes:
         """Java's client and `curl --http2` offer h2c, at which the parser skips their bodies."""
         target = self.parser.get_method(), self.url, self.parser.get_http_version().encode()
         lines = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         self._declined_at, self.parser = None, HttpRequestParser(self)
-        self.data_received(b"".join([b"%s %s HTTP/%s\r\n" % target, *lines, b"\r\n", rest]))
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's has
+        return b"".join([b"%s %s HTTP/%s\r\n" % target, *lines, b"\r\n", rest])
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)  # until the head's end, or a part of a body, shows otherwise
         CorkedProtocol.data_received(self, data)  # `super()` is slow enough to matter here
-        if self._declined_at is not None:
-            self._read_without_upgrade(data[self._declined_at :])
-        elif self._head_bytes > self._max_head_bytes:
+        while self._declined_at is not None:
+            data = self._start_again_without_upgrade(data[self._declined_at :])
+            CorkedProtocol.data_received(self, data)
+        if self._head_bytes > self._max_head_bytes:
             self._end(self._head_too_large())
 
     def on_headers_complete(self) -> None:
