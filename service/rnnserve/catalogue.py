@@ -250,6 +250,8 @@ class Catalogue:
         for version in set(loaded).difference(await self._store.list_versions(name)):
             if self._models.pop((name, version), None) is self._latest.get(name):
                 self._latest.pop(name, None)
+                if kept := [model for (each, _), model in self._models.items() if each == name]:
+                    self._latest[name] = kept[-1]
 
     async def _describe(self, record: CellRecord) -> CellInfo:
         cell = _outline(record.descriptor)
