@@ -20,6 +20,12 @@ _OLDEST = (8, 0)
 _CLUSTER = 8  # the most blocks that every GPU with clusters allows in one
 _SCALARS = np.ones(1, np.float32), np.zeros(1, np.float32)
 _ALPHA, _BETA = (scalar.ctypes.data for scalar in _SCALARS)
+# Only CuPy's pool raises OutOfMemoryError. The libraries under it each have a status for that.
+_NO_MEMORY = {
+    runtime.CUDARuntimeError: 2,
+    cupy.cuda.driver.CUDADriverError: 2,
+    cublas.CUBLASError: 3,
+}
 
 
 class Gpu:
@@ -52,7 +58,9 @@ class Gpu:
         try:
             with cupy.cuda.Device(0):
                 yield
-        except cupy.cuda.memory.OutOfMemoryError as error:
+        except (cupy.cuda.memory.OutOfMemoryError, *_NO_MEMORY) as error:
+            if not _lacks_memory(error):
+                raise
             raise UnsupportedError(f"the GPU has too little free memory: {error}") from None
 
     def holds(self, value: object) -> bool:
@@ -78,6 +86,12 @@ class Gpu:
     def keep(self, array: Any) -> Array:
         # Outside CuPy's pool, freeing waits for every stream's kernels and gives the memory back.
         with cupy.cuda.using_allocator(None):
+            try:
+                return self.upload(array)
+            except runtime.CUDARuntimeError as error:
+                if not _lacks_memory(error):
+                    raise
+            cupy.get_default_memory_pool().free_all_blocks()  # it hoards what earlier calls took
             return self.upload(array)
 
     def download(self, array: Array) -> Any:
@@ -136,6 +150,10 @@ class Gpu:
             cublas.CUBLAS_COMPUTE_32F if exact else cublas.CUBLAS_COMPUTE_32F_FAST_TF32,
             cublas.CUBLAS_GEMM_DEFAULT,
         )
+
+
+def _lacks_memory(error: Any) -> bool:
+    return isinstance(error, MemoryError) or error.status == _NO_MEMORY[type(error)]
 
 
 def _view(name: str, value: Any) -> Array:
