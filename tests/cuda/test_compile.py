@@ -52,3 +52,10 @@ def test_machine_code_is_kept_on_disk_by_its_parameters(architecture, monkeypatc
     assert [compiler.machine_code(kernel, architecture) for kernel in kernels] == compiled
     assert compiled[0] != compiled[1]
     assert not stale.exists()
+    (ordinary := tmp_path / "ordinary").touch()  # one user may fill a cache that another reads
+    assert {path.stat().st_mode for path in tmp_path.iterdir()} == {ordinary.stat().st_mode}
+
+
+def test_a_gpu_with_fewer_processors_than_two_clusters_gets_kernels():
+    form = Form.of(factories.descriptor("lstm", 1, 256, direction="bidirectional"))
+    assert planning.chosen_tilings(form, GPUS[9, 0]._replace(processors=14))

@@ -2,9 +2,7 @@
 
 import contextlib
 import hashlib
-import os
 import re
-import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +13,7 @@ from cuda.core import Program, ProgramOptions
 from numba import cuda
 from numba.core.caching import FunctionCache
 
+from rnncell import saved
 from rnncell.cuda.language import parameter_types
 from rnncell.kernels import equations
 
@@ -82,8 +81,4 @@ def _store(path: Path, code: bytes) -> None:
     for other in path.parent.glob("*.cubin"):
         if not other.name.startswith(_SOURCES):
             other.unlink(missing_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent) as file:
-        file.write(code)
-        file.flush()
-        os.fsync(file.fileno())
-        path.hardlink_to(file.name)
+    saved.write(path, code)

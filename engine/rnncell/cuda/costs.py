@@ -21,7 +21,7 @@ def likely_teams(form: Form, tiling: Tiling, limits: Limits) -> int:
     """For each direction, before the compiler has said how many registers a thread takes."""
     registers = tiling.registers(form) + _OTHER_REGISTERS
     blocks = max(_REGISTERS // (tiling.threads * registers), 1) * limits.processors
-    return blocks // (tiling.blocks * form.directions)
+    return max(blocks // (tiling.blocks * form.directions), 1)
 
 
 def resident(
