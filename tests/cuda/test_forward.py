@@ -1,6 +1,7 @@
 """The kernels against the float64 reference, in each way that they run."""
 
 import itertools
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from rnncell.exchange import FLOAT_TYPES
 from tests import factories, reference
 from tests.cuda.checks import WAYS, assert_matches, cell, force
 from tests.engine.cases import FORMS, STACKS, VARIANTS, each
-from tests.engine.checks import assert_close, outputs
+from tests.engine.checks import assert_close, assert_same, outputs
 
 each_way = pytest.mark.parametrize("way", WAYS)
 each_regime = pytest.mark.parametrize("way", ["block", "stepwise"])
@@ -57,6 +58,21 @@ def test_formats(monkeypatch, machine, way, activation_format):
 @pytest.mark.parametrize(("hidden_size", "batch"), [(1, 1), (12, 2), (40, 5)])
 def test_the_way_that_the_planner_picks(machine, hidden_size, batch):
     assert_matches(factories.descriptor("lstm", 3, hidden_size), batch=batch, states=False)
+
+
+@each_regime
+def test_arrays_that_the_machine_holds_are_neither_moved_nor_changed(monkeypatch, simulator, way):
+    descriptor = force(monkeypatch, simulator, way)
+    made, inputs = cell(descriptor), factories.inputs(descriptor, 2, 2, ragged=True)
+    expected = outputs(made.forward(**inputs))
+    held = {name: np.array(array) for name, array in inputs.items()}
+    monkeypatch.setattr(simulator, "holds", lambda value: True)
+    moves = Mock(side_effect=np.copy)
+    monkeypatch.setattr(simulator, "upload", moves)
+    monkeypatch.setattr(simulator, "download", moves)
+    assert_same(outputs(made.forward(**held)), expected)
+    assert_same(held, inputs)
+    assert [call.args[0].tolist() for call in moves.mock_calls] == [held["lengths"].tolist()] * 2
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(0, 2), (2, 0)])

@@ -25,7 +25,7 @@ class Seat(NamedTuple):
 class Exchange(NamedTuple):
     open: Callable[[], None]
     send: Callable[[Seat, int, Float], None]
-    receive: Callable[[Seat, int], None]
+    receive: Callable[[int], None]
     buffer: Callable[[int], int]  # where a turn's rows start in shared memory
 
 
@@ -48,7 +48,7 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
     def block_send(seat: Seat, turn: int, value: Float) -> None:
         gpu.store_shared(buffer(turn) + seat.row * width + seat.unit, value)
 
-    def block_receive(seat: Seat, turn: int) -> None:
+    def block_receive(turn: int) -> None:
         gpu.synchronize_block()
 
     def cluster_open() -> None:
@@ -65,7 +65,7 @@ def exchange(form: Form, tiling: Tiling) -> Exchange:
             if blocks % copies == 0 or to < blocks:
                 gpu.store_remote(to, at, value, 2 * (turn & 1))
 
-    def cluster_receive(seat: Seat, turn: int) -> None:
+    def cluster_receive(turn: int) -> None:
         if gpu.thread() == 0:
             gpu.expect(2 * (turn & 1), 4 * rows * span)
         while not gpu.has_ended(2 * (turn & 1), turn >> 1):

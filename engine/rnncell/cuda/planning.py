@@ -15,7 +15,7 @@ _BATCHES, _STEPS = (1, 16, 64, 256), 50
 
 @lru_cache(256)
 def chosen_tilings(form: Form, limits: Limits) -> tuple[Tiling, ...]:
-    """None where R does not fit a team's registers."""
+    """Empty where R does not fit a team's registers."""
 
     def cost(tiling: Tiling, batch: int) -> float:
         teams = costs.likely_teams(form, tiling, limits)

@@ -153,13 +153,13 @@ def kernel(form: Form, tiling: Tiling) -> Callable[..., None]:
                         z_next[at] = z[z_at + at]
                     a_next = attention[frame] if has_attention else ZERO
 
-                receive(seat, turn)
+                receive(turn)
                 multiply(sums, weights, buffer(turn), lane)
                 value, new_carry = first_phase(z_now, sums, b, h, carry, a)
                 turn = (turn + 1) & 3
                 if two_phases:
                     send(seat, turn, value if in_hidden else ZERO)
-                    receive(seat, turn)
+                    receive(turn)
                     multiply_last(sums, last_weights, buffer(turn), lane)
                     value, new_carry = last_phase(z_now, sums, b, h, new_carry, a)
                     turn = (turn + 1) & 3
