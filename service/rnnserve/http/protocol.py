@@ -1,6 +1,7 @@
 """uvicorn's protocols, with fewer system calls for each small message."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any, cast
 
 from starlette.responses import Response
@@ -9,6 +10,10 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 PROTOCOL = "protocol"  # in a request's state: the `CorkedProtocol` that it came by
+LISTENERS = "listeners"  # in a WebSocket's state: a list for the application's `Listener`
+
+# Is offered a binary message that no other waits before. If it declines, ASGI's way is taken.
+Listener = Callable[[bytes], bool]
 
 _LARGE = 2**16  # bytes, past which joining costs more than another call
 
@@ -85,12 +90,23 @@ class CorkedProtocol(HttpToolsProtocol):
 
 
 class SocketProtocol(WebSocketsSansIOProtocol):
-    """Stops reading only when messages queue up. uvicorn stops and starts again for each one."""
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._listeners: list[Listener] = []
+        self.app_state = self.app_state | {LISTENERS: self._listeners}
 
     def send_receive_event_to_app(self) -> None:
+        """Stops reading only when messages queue up. uvicorn stops and starts for each one."""
         if self.read_paused or not self.queue.empty():
             super().send_receive_event_to_app()
-            return
-        self.read_paused = True  # which tells it that there is nothing to stop
-        super().send_receive_event_to_app()
-        self.read_paused = False
+        elif self._is_taken_at_once():
+            self.frames = []
+        else:
+            self.read_paused = True  # which tells it that there is nothing to stop
+            super().send_receive_event_to_app()
+            self.read_paused = False
+
+    def _is_taken_at_once(self) -> bool:
+        if self.close_sent or self.curr_msg_data_type != "bytes" or not self._listeners:
+            return False
+        return self._listeners[0](b"".join(self.frames))

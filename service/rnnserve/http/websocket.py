@@ -4,14 +4,16 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
 from rnnserve import logs
+from rnnserve.eager import EagerTasks
 from rnnserve.failures import as_problem
 from rnnserve.http.journal import REQUEST_ID
+from rnnserve.http.protocol import LISTENERS
 from rnnserve.keys import Caller
 from rnnserve.problems import Problem
 from rnnserve.service import Service
@@ -23,7 +25,9 @@ from rnnserve.wire.requests import SocketStep, StepMany
 # Past either, the connection is not read until replies have left.
 MAX_UNANSWERED = 1024
 MAX_UNANSWERED_BYTES = 2**24  # of the messages and of their replies' tensors
+_ID_TYPES = int | str | None
 _ERROR_BYTES = 256  # what a stream's refusal may take in a reply
+_SMALL_BYTES = 2**14  # of a message, for which `Offload` never waits
 RESTART = 1012  # the code with which a server that is stopping closes
 
 
@@ -36,7 +40,7 @@ def _parse(
         fields = encoding.decode(body)
         if type(fields) is not dict:
             raise Problem("invalid_request", "a message must be a map")
-        if not isinstance(fields.get("id"), int | str | None):
+        if not isinstance(fields.get("id"), _ID_TYPES):
             raise Problem("invalid_request", "id must be an integer or a text")
         id = fields.pop("id", None)
         if "streams" in fields:
@@ -55,32 +59,36 @@ class _Message(msgspec.Struct):
 
 
 class StepSocket:
-    """One task reads and queues steps, and another answers each once it is settled."""
+    """Its task reads and queues steps. Each is answered by whoever settles it."""
 
     def __init__(self, service: Service, cell: str, caller: Caller) -> None:
         self._steps, self._offload, self._cell = service.steps, service.offload, cell
         self._metrics, self._caller = service.metrics, caller
         self._catalogue, self._max_nesting = service.catalogue, service.settings.max_nesting
-        self._settled: asyncio.Queue[_Message] = asyncio.Queue()
+        self._eager = EagerTasks()
         self._unanswered = self._held = 0
         self._answered = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
         await send({"type": "websocket.accept", "headers": [(REQUEST_ID, logs.request_id.get())]})
-        writer = asyncio.create_task(self._write(send))
-        try:
-            while (event := await receive())["type"] == "websocket.receive":
-                if (text := event.get("text")) is None:
-                    await self._take(MSGPACK, event["bytes"])
-                else:
-                    await self._take(JSON, text.encode())
-                while self._unanswered >= MAX_UNANSWERED or self._held >= MAX_UNANSWERED_BYTES:
-                    await self._next_answer()
-            while self._unanswered:
+        listeners = scope["state"].get(LISTENERS, [])
+        while True:
+            listeners.append(partial(self._take_at_once, send))
+            try:
+                event = await receive()
+            finally:
+                listeners.clear()
+            if event["type"] != "websocket.receive":
+                break
+            while self._is_full():
                 await self._next_answer()
-        finally:
-            writer.cancel()
+            if (text := event.get("text")) is None:
+                await self._take(send, MSGPACK, event["bytes"])
+            else:
+                await self._take(send, JSON, text.encode())
+        while self._unanswered:
+            await self._next_answer()
         if event.get("code") == RESTART:
             with suppress(OSError, RuntimeError):
                 await send({"type": "websocket.close", "code": RESTART})
@@ -89,25 +97,38 @@ class StepSocket:
         self._answered.clear()
         await self._answered.wait()
 
-    async def _take(self, encoding: Encoding, body: bytes) -> None:
+    def _is_full(self) -> bool:
+        return self._unanswered >= MAX_UNANSWERED or self._held >= MAX_UNANSWERED_BYTES
+
+    def _take_at_once(self, send: Send, body: bytes) -> bool:
+        """A small message is queued without a wait, so it need not wake the task."""
+        if len(body) > _SMALL_BYTES or self._is_full():
+            return False
+        self._eager.start(self._take(send, MSGPACK, body))
+        return True
+
+    async def _take(self, send: Send, encoding: Encoding, body: bytes) -> None:
         """Queue a message before the next is read, so that a stream's steps keep their order."""
-        arrival, id = perf_counter(), None
+        arrival, id, size = perf_counter(), None, len(body)
+        ticket: Ticket | Problem
         try:
             id, request = await self._offload.parse(_parse, encoding, body, self._max_nesting)
-            if isinstance(request, Problem):
-                raise request.detached()
-            if isinstance(request, SocketStep):
+            if type(request) is SocketStep:  # pydantic makes `isinstance` slow
                 ticket = await self._steps.submit(self._cell, request.stream, request, self._caller)
-            else:
+            elif type(request) is StepMany:
                 ticket = await self._steps.submit_many(self._cell, request, self._caller)
+            else:
+                raise cast(Problem, request).detached()
+            size += self._reply_bytes(ticket)
         except Exception as error:
-            message = _Message(encoding, arrival, len(body), id, as_problem(error).detached())
-            self._settled.put_nowait(message)
-        else:
-            message = _Message(encoding, arrival, len(body) + self._reply_bytes(ticket), id, ticket)
-            self._steps.watch(ticket, partial(self._settled.put_nowait, message))
+            ticket = as_problem(error).detached()
         self._unanswered += 1
-        self._held += message.size
+        self._held += size
+        answer = partial(self._start_answer, send, _Message(encoding, arrival, size, id, ticket))
+        if isinstance(ticket, Problem):
+            answer()
+        else:
+            self._steps.watch(ticket, answer)
 
     def _reply_bytes(self, ticket: Ticket) -> int:
         """Counted ahead: once replies pile up, the steps of many more have been taken."""
@@ -115,15 +136,16 @@ class StepSocket:
             return MAX_UNANSWERED_BYTES  # unknown, until this step has loaded one
         return len(ticket.ids) * (len(ticket.x) * model.output_frame.itemsize + _ERROR_BYTES)
 
-    async def _write(self, send: Send) -> None:
-        while True:
-            await self._answer(send, await self._settled.get())
+    def _start_answer(self, send: Send, message: _Message) -> None:
+        self._eager.start(self._answer(send, message))
 
     async def _answer(self, send: Send, message: _Message) -> None:
         encoding, id, status = message.encoding, message.id, 200
         try:
             if isinstance(message.ticket, Problem):
                 raise message.ticket.detached()
+            if message.ticket.errors:
+                await asyncio.sleep(0)  # its reply may ask the store, which takes a task
             reply = await self._steps.reply(message.ticket)
             body = await self._offload.encode(encoding, {"id": id, **reply})
         except Exception as error:
