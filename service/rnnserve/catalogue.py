@@ -188,7 +188,7 @@ class Catalogue:
                 except Problem as problem:
                     if problem.code == "store_unavailable":
                         raise
-                    if problem.code == "cell_damaged":
+                    if problem.code in ("cell_damaged", "unsupported"):
                         self._reported.add(key)
                         log.error("%s", problem)
 
@@ -233,7 +233,8 @@ class Catalogue:
             descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
             model = await self._build(descriptor, arrays or {})
         except rnncell.Error as error:
-            raise Problem("cell_damaged", f"{name!r} cannot be loaded: {error}") from None
+            code = "unsupported" if isinstance(error, rnncell.UnsupportedError) else "cell_damaged"
+            raise Problem(code, f"{name!r} cannot be loaded: {error}") from None
         self.names.add(name)
         self._models[name, version] = self._latest[name] = model
         return model

@@ -27,7 +27,7 @@ class Inference:
         model = await self._catalogue.current(name, request.version)
         outputs = _outputs(model, request.outputs)
         gates = any(output not in _RESULTS for output in outputs)
-        cost = _cost(model, request, keeps_gates=gates)
+        cost = max(_cost(model, request, keeps_gates=gates), model.least_cost)
         self._offload.admit(cost)
         return await self._offload.run(cost, _forward, model, request, outputs, gates)
 

@@ -31,6 +31,8 @@ class Model:
         sizes = (getattr(layer, "vocabulary_size", None) for layer in descriptor.input_layers)
         self.vocabulary_size: int | None = next(sizes, None)
         self.records = RecordLayout(descriptor, self.output_frame)
+        # However small, a call to a GPU may wait behind others, which the loop must not.
+        self.least_cost = 0 if settings.device == "cpu" else LOOP_COST + 1
         self._settings = settings
         self._cost_of_frame = cell.work(1, 1) + _COST_OF_STEP * len(descriptor.sweeps)
 

@@ -31,3 +31,15 @@ def test_forward_is_served_and_the_rest_is_refused_by_name(start_server):
     }
     for name, response in refusals.items():
         refused(response, 422, "unsupported", f"'cuda' does not run {name}")
+
+
+def test_a_stored_cell_that_the_device_lacks_is_refused_by_name(start_server):
+    optional.module("numba_cuda")
+    descriptor = factories.descriptor("gru", 3, 4).replace(dtype="int8")
+    on_cpu = start_server()
+    ok(on_cpu.api.create("narrow", descriptor))
+    ok(on_cpu.api.upload("narrow", factories.weights(descriptor)))
+    on_cpu.stop()
+    api = start_server("--device", "cuda", env={"NUMBA_ENABLE_CUDASIM": "1"}).api
+    response = api.forward("narrow", **factories.inputs(descriptor, 2, 2))
+    refused(response, 422, "unsupported", "'cuda' does not run int8")
