@@ -72,7 +72,7 @@ async def running(settings: Settings, tallies: Path | None = None) -> AsyncItera
         stack.callback(service.metrics.close)
         stack.callback(service.offload.close)
         stack.push_async_callback(service.catalogue.close)
-        stack.push_async_callback(service.steps.drain)
+        stack.push_async_callback(service.steps.close)
         for chore in (
             service.refresh,
             service.sweep,

@@ -2,18 +2,19 @@
 
 import asyncio
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import rnncell
 from rnnserve.http import websocket
-from rnnserve.keys import ANYONE
+from rnnserve.keys import ANYONE, Caller
 from rnnserve.problems import Problem
 from rnnserve.service import running
 from rnnserve.settings import Settings
-from rnnserve.streams import compute
-from rnnserve.wire.requests import Forward, OpenStream, Step
+from rnnserve.streams import compute, stepper
+from rnnserve.wire.requests import Forward, OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, pack, unpack
 
@@ -30,8 +31,13 @@ def cell():
 
 
 @pytest.fixture
-async def service(data_dir, cell):
-    settings = Settings(data_dir=data_dir, max_queued_steps=300, max_queued_jobs=2)
+def queue_size():
+    return 300
+
+
+@pytest.fixture
+async def service(data_dir, cell, queue_size):
+    settings = Settings(data_dir=data_dir, max_queued_steps=queue_size, max_queued_jobs=2)
     async with running(settings) as service:
         await service.catalogue.put("a", cell.to_bytes())
         for id in IDS:
@@ -52,9 +58,18 @@ def batches(monkeypatch):
     return shapes
 
 
-async def step(service, id, start, end, seq="any"):
-    ticket = await service.steps.submit("a", id, Step(x=X[start:end, 0], seq=seq), ANYONE)
+async def step(service, id, start, end, seq="any", caller=ANYONE):
+    ticket = await service.steps.submit("a", id, Step(x=X[start:end, 0], seq=seq), caller)
     return await service.steps.reply(ticket)
+
+
+async def step_many(service, request, caller=ANYONE):
+    return await service.steps.reply(await service.steps.submit_many("a", request, caller))
+
+
+async def settled(service):
+    while service.steps.queued:
+        await asyncio.sleep(0.01)
 
 
 async def test_waiting_steps_of_any_lengths_share_a_batch(service, cell, batches):
@@ -147,7 +162,7 @@ async def test_a_lone_caller_who_leaves_does_not_block_its_stream(service, turns
         await asyncio.sleep(0)
     leaving.cancel()
     assert (await step(service, "s0", 0, 19_999, seq=1))["seq"] == 1
-    await service.steps.drain()
+    await asyncio.wait_for(settled(service), 30)
 
 
 async def test_a_socket_is_not_read_while_its_unread_replies_are_large(service, cell, monkeypatch):
@@ -166,11 +181,81 @@ async def test_a_socket_is_not_read_while_its_unread_replies_are_large(service, 
             replies.append(unpack(event["bytes"])["seq"])
             await reads.wait()
 
-    socket = asyncio.create_task(websocket.StepSocket(service, "a", ANYONE)({}, receive, send))
-    while not replies:
+    socket = asyncio.create_task(
+        websocket.StepSocket(service, "a", ANYONE)({"state": {}}, receive, send)
+    )
+    while not (replies or socket.done()):
         await asyncio.sleep(0.01)
-    await service.steps.drain()
-    assert len(events) == 46
+    await settled(service)
+    assert len(events) == 45  # five were taken, and a sixth waits for room
     reads.set()
     await socket
     assert replies == [1] * 50
+
+
+async def test_steps_that_keep_arriving_join_the_waiting_batch(service, batches):
+    async def later(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await step(service, IDS[turns + 1], 0, 1)
+
+    await asyncio.gather(step(service, IDS[0], 0, 1), *map(later, range(20)))
+    assert batches == [(1, 21)]
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], None])
+async def test_steps_without_numbers_take_no_memory(service, lengths):
+    x = np.empty((2**20, 2, 0), np.float32)
+    tracemalloc.start()
+    try:
+        with pytest.raises(Problem, match="x must hold numbers in each step"):
+            await step_many(service, StepMany(streams=["s", "t"], x=x, seq=[1, 1], lengths=lengths))
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("queue_size", [10_000])
+async def test_another_keys_request_does_not_hold_up_a_stream(service, monkeypatch):
+    ann, bob = Caller("ann", is_admin=False), Caller("bob", is_admin=False)
+    await service.streams.open("a", "anns", OpenStream(), ann)
+    await service.streams.open("a", "bobs", OpenStream(), bob)
+    advance, began, may_finish = compute.advance, threading.Event(), threading.Event()
+
+    def held(model, batch, clock):
+        began.set()
+        assert batch.steps == 1 or may_finish.wait(30)
+        return advance(model, batch, clock)
+
+    monkeypatch.setattr(compute, "advance", held)
+    request = StepMany(streams=["anns", "bobs"], x=X.repeat(2, 1), seq=[1, 1])
+    long = asyncio.create_task(step_many(service, request, bob))
+    await asyncio.to_thread(began.wait, 30)
+    assert (await step(service, "anns", 0, 1, 1, ann))["seq"] == 1
+    assert not long.done()
+    may_finish.set()
+    assert [error["code"] for error in (await long)["errors"].values()] == ["forbidden"]
+
+
+async def test_an_unconfirmed_renewal_is_no_unconfirmed_step(service, monkeypatch):
+    async def unconfirmed(*_):
+        raise Problem("outcome_unknown", "the store did not confirm this change")
+
+    await service.streams.open("a", "brief", OpenStream(ttl=30), ANYONE)
+    monkeypatch.setattr(stepper, "_SLOWEST_PACE", 1)
+    monkeypatch.setattr(service.store, "commit_streams", unconfirmed)
+    with pytest.raises(Problem) as refusal:
+        await step(service, "brief", 0, 19_999)
+    assert refusal.value.code == "store_unavailable"
+
+
+@pytest.mark.parametrize("queue_size", [10_000])
+async def test_a_stop_runs_no_step_whose_caller_was_cut_off(service):
+    callers = [asyncio.create_task(step(service, id, 0, 19_999)) for id in IDS[:8]]
+    await asyncio.sleep(0)
+    assert service.steps.by_cell() == {"a": 8}
+    for caller in callers:  # as uvicorn does at the end of shutdown_timeout
+        caller.cancel()
+    await asyncio.wait(callers)
+    await service.steps.close()
+    assert [(await service.streams.read("a", id, ANYONE))["seq"] for id in IDS[1:8]] == [0] * 7

@@ -5,6 +5,7 @@ separate lanes, so that a short one is neither padded to a long one nor kept wai
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from itertools import chain
@@ -24,7 +25,8 @@ class _Queue:
 
     def __init__(self) -> None:
         self.waiting: list[Ticket] = []
-        self.running_ids: set[str] = set()
+        # By owner, so that naming another key's stream does not hold it up.
+        self.running_ids: dict[bytes, set[str]] = defaultdict(set)
         self.lanes: dict[int, list[Ticket]] = {}
         self.is_scheduled = False
 
@@ -32,27 +34,27 @@ class _Queue:
         """For each idle lane, the requests that no earlier step on their streams holds up."""
         taken: dict[int, list[Ticket]] = {}
         left: list[Ticket] = []
-        held_up: set[str] = set()
+        held_up: dict[bytes, set[str]] = defaultdict(set)
         for ticket in self.waiting:
-            ids = ticket.ids
+            ids, running = ticket.ids, self.running_ids[ticket.owner]
             lane = (((len(ticket.x) - 1) | 1).bit_length() - 1) // 4  # to 16 steps, 256, 4096 ...
             if (
                 lane in self.lanes
-                or not self.running_ids.isdisjoint(ids)
-                or (held_up and not held_up.isdisjoint(ids))
+                or not running.isdisjoint(ids)
+                or (held_up and not held_up[ticket.owner].isdisjoint(ids))
             ):
                 left.append(ticket)
-                held_up.update(ids)
+                held_up[ticket.owner].update(ids)
             else:
                 taken.setdefault(lane, []).append(ticket)
-                self.running_ids.update(ids)
+                running.update(ids)
         self.waiting = left
         self.lanes |= taken
         return taken
 
 
 class Batcher:
-    """`run` gets a cell's name and distinct streams. It settles each and never raises."""
+    """`run` gets a cell and streams, distinct for each owner. It settles each and never raises."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -106,21 +108,28 @@ class Batcher:
     def by_cell(self) -> dict[str, int]:
         """How many streams' steps are waiting or running."""
         return {
-            cell: len(queue.running_ids) + sum(len(ticket.ids) for ticket in queue.waiting)
+            cell: sum(map(len, chain(queue.running_ids.values(), (t.ids for t in queue.waiting))))
             for cell, queue in self._queues.items()
         }
 
-    async def drain(self) -> None:
-        while self._queues:
-            await asyncio.sleep(0.01)
+    async def close(self) -> None:
+        """At a stop, every caller has had its answer or was cut off: what is left is nobody's."""
+        for queue in self._queues.values():
+            queue.waiting.clear()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _schedule(self, cell: str) -> None:
-        # The other requests that the same poll brought in run first, and so join the batch.
         if (queue := self._queues.get(cell)) and not queue.is_scheduled:
             queue.is_scheduled = True
-            self._loop.call_soon(self._dispatch, cell, queue, context=self._context)
+            self._loop.call_soon(self._dispatch, cell, queue, 1, context=self._context)
 
-    def _dispatch(self, cell: str, queue: _Queue) -> None:
+    def _dispatch(self, cell: str, queue: _Queue, seen: int) -> None:
+        # While each turn of the loop brings more, they are read first: a batch has a fixed cost.
+        if seen < (places := sum([ticket.places for ticket in queue.waiting])) < MAX_ROWS:
+            self._loop.call_soon(self._dispatch, cell, queue, places)
+            return
         queue.is_scheduled = False
         for lane in queue.take():
             self._tasks.add(task := self._loop.create_task(self._run_lane(cell, queue, lane)))
@@ -150,7 +159,7 @@ class Batcher:
                 del self._queues[cell]
 
     def _settle(self, queue: _Queue, ticket: Ticket) -> None:
-        queue.running_ids.difference_update(ticket.ids)
+        queue.running_ids[ticket.owner].difference_update(ticket.ids)
         self.places -= ticket.places
         on_settled, ticket.on_settled, ticket.is_settled = ticket.on_settled, None, True
         if on_settled:

@@ -101,7 +101,12 @@ class Stepper:
         due = batch.only(rows)
         # Well past the end, so that another worker with the same step leaves them as they are.
         kept = [records.renewed(record, end + seconds) for record in due.records]
-        conflicts = await self._store.commit_streams(cell, due.ids, due.records, kept)
+        try:
+            conflicts = await self._store.commit_streams(cell, due.ids, due.records, kept)
+        except Problem as problem:
+            if problem.code != "outcome_unknown":
+                raise
+            raise Problem("store_unavailable", "the store went away before the step") from None
         for place in set(range(len(rows))).difference(conflicts):
             batch.records[rows[place]] = kept[place]
 

@@ -38,7 +38,7 @@ class Steps:
         self._catalogue, self._offload, self._limit = catalogue, offload, settings.max_queued_steps
         self._batcher = batcher = Batcher(Stepper(store, catalogue, offload, metrics).run)
         self.watch, self.pin = batcher.watch, batcher.pin
-        self.by_cell, self.drain = batcher.by_cell, batcher.drain
+        self.by_cell, self.close = batcher.by_cell, batcher.close
 
     @property
     def queued(self) -> int:

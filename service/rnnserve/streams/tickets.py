@@ -16,7 +16,6 @@ from rnnserve.problems import Problem
 from rnnserve.wire.requests import OutputDType, Step, StepMany
 from rnnserve.wire.tensors import DTYPES, Array
 
-# A step's output was checked against the range of its type, so a repeat must keep the type.
 _SEEDS = {"float16": 1, "bfloat16": 2}
 _INTEGERS = {dtype for dtype in DTYPES.values() if dtype.kind in "iu"}
 
@@ -51,43 +50,37 @@ class Ticket(msgspec.Struct, eq=False):
 
 
 def for_one(cell: str, owner: bytes, request: Step, id: str) -> Ticket:
-    x = _input(request.x, "T")[:, None]
-    return _ticket(cell, owner, request, x, [id], [request.seq], [request.epoch], [len(x)])
+    x, dtype = _input(request.x, "T"), request.output_dtype
+    data, attention = x.tobytes(), request.attention
+    if attention is not None:
+        attention = _attention(attention, x.shape[:1]).reshape(len(x), 1, 1)
+        data += attention.tobytes()
+    columns = [id], [request.seq], [request.epoch], [len(x)], [digest(data, _seed(dtype))], [None]
+    return Ticket(cell, owner, False, dtype, x[:, None], attention, *columns)
 
 
 def for_many(cell: str, owner: bytes, request: StepMany) -> Ticket:
-    count = len(request.streams)
+    count, dtype, attention = len(request.streams), request.output_dtype, request.attention
     if arrays.shape_of(request.x) == (0,):  # nested lists cannot show the axes after an empty one
         x = np.empty((0, count))
     elif (x := _input(request.x, "TS")).shape[1] != count:
         raise Problem("invalid_tensor", f"x has shape {x.shape}, but there are {count} streams")
+    lengths = [len(x)] * count if request.lengths is None else _lengths(request.lengths, x)
+    x, chunks = _real_steps(x, lengths)
+    if attention is not None:
+        attention = _attention(attention, x.shape[:2]).reshape(len(x), count, 1)
+        attention, more = _real_steps(attention, lengths)
+        chunks = map(bytes.__add__, chunks, more)
     seqs = ["any"] * count if request.seq == "any" else request.seq
     epochs = list(request.epoch or [None] * count)
-    lengths = [len(x)] * count if request.lengths is None else _lengths(request.lengths, x)
-    return _ticket(cell, owner, request, x, request.streams, seqs, epochs, lengths)
+    digests = list(map(digest, chunks, repeat(_seed(dtype))))
+    columns = request.streams, seqs, epochs, lengths, digests, [None] * count
+    return Ticket(cell, owner, True, dtype, x, attention, *columns)
 
 
-def _ticket(
-    cell: str,
-    owner: bytes,
-    request: Step | StepMany,
-    x: Array,
-    ids: list[str],
-    seqs: list[Any],
-    epochs: list[Any],
-    lengths: list[int],
-) -> Ticket:
-    is_many, dtype, attention = type(request) is StepMany, request.output_dtype, None
-    x, chunks = _real_steps(x, lengths)
-    if request.attention is not None:
-        attention = _attention(request.attention, x.shape[: 1 + is_many])
-        attention, more = _real_steps(attention.reshape(*x.shape[:2], 1), lengths)
-        chunks = map(bytes.__add__, chunks, more)
-    seed = _SEEDS.get(dtype, 0) if type(dtype) is str else 0
-    digests, reached = list(map(digest, chunks, repeat(seed))), [None] * len(ids)
-    return Ticket(
-        cell, owner, is_many, dtype, x, attention, ids, seqs, epochs, lengths, digests, reached
-    )
+def _seed(dtype: OutputDType) -> int:
+    """A step's output was checked against the range of its type, so a repeat must keep the type."""
+    return _SEEDS.get(dtype, 0) if type(dtype) is str else 0
 
 
 def _real_steps(array: Array, lengths: list[int]) -> tuple[Array, Iterable[bytes]]:
@@ -96,10 +89,8 @@ def _real_steps(array: Array, lengths: list[int]) -> tuple[Array, Iterable[bytes
     if lengths.count(steps) < count:
         array = array.copy()
         array[np.arange(steps)[:, None] >= lengths] = 0
-    elif count == 1:
-        return array, [array.tobytes()]
     elif steps == 1 and array.size:
-        return array, array.ravel().view(f"V{array.nbytes // count}").tolist()
+        return array, array.ravel().view((np.void, array.nbytes // count)).tolist()
     return array, (array[:length, i].tobytes() for i, length in enumerate(lengths))
 
 
@@ -107,6 +98,8 @@ def _input(tensor: Any, axes: str) -> Array:
     """x as float32, or as int64 ids, which have no width."""
     shape = arrays.shape_of(tensor)
     if len(shape) == len(axes) + 1:
+        if shape[0] and not shape[-1]:  # no data would bound its steps
+            raise Problem("invalid_tensor", f"x must hold numbers in each step, got shape {shape}")
         return arrays.floats("x", tensor)
     if len(shape) == len(axes) and (0 in shape or getattr(tensor, "dtype", None) in _INTEGERS):
         return as_indices("x", arrays.for_engine(tensor))
@@ -133,9 +126,9 @@ def _lengths(tensor: Any, x: Array) -> list[int]:
 
 def reply(ticket: Ticket, model: Model) -> dict[str, Any]:
     """The members of `replies.SteppedMany`, or of `replies.Stepped` if its stream succeeded."""
-    shape, outputs, errors = ticket.x.shape[:2], ticket.outputs, ticket.errors
-    if errors or (out := outputs[-1][1]).shape[:2] != shape:
-        out = np.zeros(shape, model.output_frame)
+    steps, outputs, errors = len(ticket.x), ticket.outputs, ticket.errors
+    if errors or len(outputs) > 1 or len(out := outputs[0][1]) < steps:
+        out = np.zeros((steps, len(ticket.ids)), model.output_frame)
         for streams, part in outputs:
             out[: len(part), streams] = part
         for i in errors:

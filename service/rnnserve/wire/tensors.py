@@ -21,6 +21,7 @@ DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMPY_TYPE
 DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 _NAME_OF_DTYPE = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` is slow
 _FLOAT32, _INT64 = DTYPES["float32"], DTYPES["int64"]
+_FEW = 1024  # numbers, which take less time to copy than to view as bytes
 _PLAIN_KEYS = {"shape", "dtype", "data"}
 
 
@@ -47,7 +48,7 @@ def decode(value: Any) -> Array | Quantized:
 def to_map(tensor: Array | Quantized) -> dict[str, Any]:
     if isinstance(tensor, Quantized):
         return to_map(tensor.values) | {"scale": tensor.scale, "shift": tensor.shift}
-    data = tensor.ravel().view(np.uint8).data
+    data = tensor.tobytes() if tensor.size <= _FEW else tensor.ravel().view(np.uint8).data
     return {"shape": tensor.shape, "dtype": _NAME_OF_DTYPE[tensor.dtype], "data": data}
 
 
