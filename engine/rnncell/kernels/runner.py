@@ -45,12 +45,9 @@ class Program(Struct):
 
 
 @inlined
-def _rows_at(chain: Chain, step: int) -> int:
-    """How many of the lane's rows are longer than `step`."""
-    lane = chain.lane
+def _longer_than(lane: Lane, step: int) -> int:
+    """How many of the lane's rows are."""
     low, high = 0, lane.rows
-    if chain.pooled or length_of(lane, high - 1) > step:
-        return high
     while low < high:
         middle = (low + high) >> 1
         if length_of(lane, middle) > step:
@@ -62,52 +59,55 @@ def _rows_at(chain: Chain, step: int) -> int:
 
 @Kernel
 def run_chain(chains: list[int], threads: int, part: int, parts: int) -> None:
+    """Take every run that is left or, of a relay's leg, the next one."""
     chain = struct_at(Chain, chains[part])
-    lane, starts, ops = chain.lane, chain.starts, chain.ops
+    lane, starts, ops, backward = chain.lane, chain.starts, chain.ops, chain.backward
     steps = 1 if chain.pooled else length_of(lane, 0)
+    all_rows, shortest = lane.rows, 1 if chain.pooled else length_of(lane, lane.rows - 1)
     chain.threads = threads
-    chain.opening = True
-    edge = row_edge = 0  # where the next run begins or, going backward, ends
-    if chain.backward:
-        edge = steps
-        for row in range(lane.rows):
-            row_edge += 1 if chain.pooled else length_of(lane, row)
+    if backward:
+        chain.first_step = steps
+        for row in range(all_rows):
+            chain.first_row += 1 if chain.pooled else length_of(lane, row)
+
+    def rows_at(step: int) -> int:
+        return all_rows if step < shortest else _longer_than(lane, step)
 
     while True:
-        first, last, rows = edge, edge, 0
-        while first > 0 if chain.backward else last < steps:
-            more = _rows_at(chain, first - 1 if chain.backward else last)
+        first = last = chain.first_step if backward else chain.first_step + chain.steps
+        rows = 0
+        while first > 0 if backward else last < steps:
+            more = rows_at(first - 1 if backward else last)
             if rows + more > chain.capacity:
                 break
             rows += more
-            if chain.backward:
+            if backward:
                 first -= 1
             else:
                 last += 1
-        row = -_rows_at(chain, first - 1)
+        row = -rows_at(first - 1)
         for step in range(first - 1, last):
             starts[step - first + 1] = row
-            row += _rows_at(chain, step)
+            row += rows_at(step)
         starts[last - first + 1] = starts[last - first + 2] = rows
 
-        chain.earlier_rows = chain.rows
-        chain.later_rows = _rows_at(chain, last) if last < steps else 0
-        chain.first_step, chain.steps, chain.rows = first, last - first, rows
-        if chain.backward:
-            chain.first_row = row_edge = row_edge - rows
-            chain.closing, edge = first == 0, first
+        if chain.is_leg:  # so that rows which advance take turns between two places
+            chain.first_row = chain.capacity - chain.first_row
         else:
-            chain.first_row, row_edge = row_edge, row_edge + rows
-            chain.closing, edge = last == steps, last
+            chain.first_row += -rows if backward else chain.rows
+        chain.earlier_rows = chain.rows
+        chain.later_rows = rows_at(last) if last < steps else 0
+        chain.first_step, chain.steps, chain.rows = first, last - first, rows
+        chain.closing = first == 0 if backward else last == steps
 
         index = 0
         while ops[index]:
             shares = shares_of(chain, rows, ops[index + 2])
             share(lane.call.team, threads, ops[index], ops[index + 1], 0, shares)
             index += 3
-        if chain.closing:
-            return
         chain.opening = False
+        if chain.closing or chain.is_leg:
+            return
 
 
 @Kernel

@@ -51,6 +51,7 @@ class Chain(Struct):
     reverse: bool  # step 0 is each row's last time
     backward: bool  # takes the last run first
     pooled: bool  # has one step, in every row
+    is_leg: bool = False  # of a relay
 
     # The current run. Step i begins at row starts[i + 1], for i from -1 to steps + 1.
     starts: list[int]
@@ -60,7 +61,7 @@ class Chain(Struct):
     earlier_rows: int = 0  # of the run before
     later_rows: int = 0  # that go on after this run
     first_row: int = 0  # in the whole sequence
-    opening: bool = False  # the first run to be taken
+    opening: bool = True  # the first run to be taken
     closing: bool = False
     threads: int = 0
 

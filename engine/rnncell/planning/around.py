@@ -1,5 +1,7 @@
 """The layers around the cell, as nodes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rnncell import layers
@@ -99,8 +101,7 @@ class Linear(Node):
     def forward(self, chain: ChainBuilder, source: Rows, output: Rows) -> None:
         if self._fan > 1:
             source, output = (
-                Rows(address=rows.address, stride=rows.stride // self._fan)
-                for rows in (source, output)
+                replace(rows, stride=rows.stride // self._fan) for rows in (source, output)
             )
         chain.multiply(self.matrices[0], source, output, self._bias, self._fan)
 

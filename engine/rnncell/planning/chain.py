@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rnncell.kernels import outer, pointwise, recurrence, transfer
+from rnncell.kernels import outer, pointwise, recurrence, relay, runner, transfer
 from rnncell.kernels.arithmetic import arithmetic_for
 from rnncell.kernels.cpu import CACHE_LINE
 from rnncell.kernels.jit import Kernel
@@ -71,6 +71,33 @@ class ChainBuilder:
             pooled=pooled,
             starts=[0] * (min(self._steps, self.capacity) + 3),
         )
+        self._until_handover = None if pooled else schedule.handover
+        self._first_leg: Chain | None = None
+
+    def next_piece(self, rows: Rows) -> Rows:
+        """Begin one of `Load.pieces`, whose input is returned. A relay's second leg may be due."""
+        if self._until_handover is not None:
+            self._until_handover -= 1
+        if self._until_handover != -1:
+            return rows
+        stride = rows.stride
+        address = self.reserve("handover", 2 * self.capacity * stride)
+        handed = Rows(address=address, stride=stride, advance=stride)
+        self.shift(relay.run_copy, rows, handed, stride // 4)
+        self._first_leg, self._ops, self._suffix = self.struct, [], "_relayed"
+        self.struct.is_leg = True
+        self.struct = replace(self.struct, ops=self._ops, starts=[*self.struct.starts])
+        return handed
+
+    def stage(self, *others: "ChainBuilder") -> list[Any]:
+        """As `run_lane` takes it, with the chains that run beside this one."""
+        if self._first_leg:
+            return [
+                Code(relay.run_relay),
+                1,
+                [self.struct, self._first_leg, Code(runner.run_chain)],
+            ]
+        return [Code(runner.run_chain), 1 + len(others), [each.struct for each in (self, *others)]]
 
     def reserve(self, name: str, nbytes: int) -> Address:
         return self.context.scratch.reserve(name.replace("*", self._suffix), nbytes)

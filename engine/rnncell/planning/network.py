@@ -7,7 +7,6 @@ import numpy as np
 from rnncell import layers
 from rnncell.descriptor import Descriptor
 from rnncell.kernels import lookups, transfer
-from rnncell.kernels.state import Chain
 from rnncell.planning.chain import ChainBuilder, Context, repeated
 from rnncell.planning.lowering import lower_layers
 from rnncell.planning.memory import SLOTS, padded
@@ -49,21 +48,21 @@ class Segment:
     def _begin(self, context: Context) -> ChainBuilder:
         return ChainBuilder(context, self.direction, self.reverse, self.source.pooled)
 
-    def forward(self, context: Context) -> Chain:
+    def forward(self, context: Context) -> ChainBuilder:
         chain, width = self._begin(context), self.source.count
         rows = chain.read(self.source, chain.rows("input*", width))
         if self.averages:
             chain.shift(lookups.run_average, rows, rows, width)
         for node in self.nodes:
-            source, rows = rows, node.output(chain, rows)
-            node.forward(chain, source, rows)
+            source = chain.next_piece(rows)
+            node.forward(chain, source, rows := node.output(chain, source))
         if self.target.selection in (transfer.LAST, transfer.EACH_TO_ONE):
             cleared = replace(self.target, selection=transfer.OPENING, adds=False)
             chain.write(cleared, repeated(context.zeros))
         chain.write(self.target, rows)
-        return chain.struct
+        return chain
 
-    def backward(self, context: Context, pass_on: bool) -> Chain:
+    def backward(self, context: Context, pass_on: bool) -> ChainBuilder:
         """The input is read again rather than kept twice. `pass_on` asks for its gradient."""
         chain, target = self._begin(context), self.target.gradient
         values = [chain.rows("input*", self.source.count)]
@@ -81,7 +80,7 @@ class Segment:
             gradient = node.backward(chain, values[index], values[index + 1], gradient, wanted)
         if pass_on:
             chain.write(replace(self.source.gradient, adds=self.direction == 1), gradient)
-        return chain.struct
+        return chain
 
 
 class Network:
@@ -114,6 +113,7 @@ class Network:
             run_bytes=sum(matrix.nbytes for matrix in matrices),
             row_bytes=4 * widest,
             directions=descriptor.directions,
+            pieces=tuple(piece for node in self.stages[0][0].nodes for piece in node.pieces),
         )
 
     def _lower(self, frame: layers.Frame, named: list[tuple[str, layers.Layer]]) -> list[Node]:

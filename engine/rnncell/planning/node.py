@@ -5,6 +5,7 @@ from rnncell.planning.chain import ChainBuilder
 from rnncell.planning.memory import Address, Gradient, padded
 from rnncell.planning.packing import Matrix
 from rnncell.planning.ports import Port
+from rnncell.planning.relay import Piece
 
 
 class Node:
@@ -21,6 +22,10 @@ class Node:
     def work(self) -> int:
         """Multiply-adds in one row."""
         return sum(matrix.depth * matrix.columns for matrix in self.matrices)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [Piece(self.work)]
 
     def output(self, chain: ChainBuilder, source: Rows) -> Rows:
         """Where the result lies; in training, the same place in both passes."""

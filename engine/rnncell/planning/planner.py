@@ -6,7 +6,7 @@ from typing import Literal
 
 from rnncell.descriptor import Descriptor
 from rnncell.errors import TensorError, UnsupportedError
-from rnncell.kernels import team
+from rnncell.kernels import relay, team
 from rnncell.kernels.jit import Kernel
 from rnncell.planning.memory import SLOTS, Arena
 from rnncell.planning.network import Network
@@ -58,7 +58,8 @@ class Planner:
         if train:
             self.check_backward()
         plan = schedule(network.load, steps, batch, threads, train)
-        alone = self._forward(steps, batch, 1, observe) if flexible and plan.lanes > 1 else None
+        needs_team = plan.lanes > 1 or plan.handover is not None
+        alone = self._forward(steps, batch, 1, observe) if flexible and needs_team else None
         workspace = Arena(SLOTS.index("workspace")) if train else None
         return Program(network, plan, workspace=workspace, observe=observe, alone=alone)
 
@@ -75,7 +76,8 @@ class Planner:
     def kernels(self, backward: bool) -> set[Kernel]:
         """Every kernel that a call of any size may need."""
         long = 1 << 20  # enough for several runs
-        kernels = self.forward(long, 1, 1, False).kernels | {team.serve, team.dismiss}
+        kernels = self.forward(long, 1, 1, False).kernels
+        kernels |= {team.serve, team.dismiss, relay.run_relay, relay.run_copy}
         if backward:
             training = self.forward(long, 1, 1, False, train=True)
             kernels |= self.backward(training, "backward").kernels

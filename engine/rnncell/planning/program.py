@@ -13,7 +13,7 @@ from rnncell.kernels.cpu import CACHE_LINE
 from rnncell.kernels.jit import Kernel
 from rnncell.kernels.state import Lane
 from rnncell.kernels.structs import Struct
-from rnncell.planning.chain import Context
+from rnncell.planning.chain import ChainBuilder, Context
 from rnncell.planning.memory import Address, Arena, Bytes, Code, Region, round_up
 from rnncell.planning.network import Network
 from rnncell.planning.schedule import Schedule
@@ -77,8 +77,8 @@ class Program:
             wants_weights=weights,
             gradients=[],
         )
-        for chains in self._chains(context):
-            stages += [Code(runner.run_chain), len(chains), chains]
+        for chain, *others in self._chains(context):
+            stages += chain.stage(*others)
         self._gradients = context.gradients
         self._words = _flatten(context.lane)
         self._scratch.reserve("program", 8 * len(self._words))
@@ -87,7 +87,7 @@ class Program:
         if alone:
             self.scratch_bytes = max(self.scratch_bytes, alone.scratch_bytes)
 
-    def _chains(self, context: Context) -> list[list[Any]]:
+    def _chains(self, context: Context) -> list[list[ChainBuilder]]:
         """Groups of chains that may run side by side, in order."""
         stages, groups = self.network.stages, []
         if not context.backward:

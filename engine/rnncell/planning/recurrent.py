@@ -15,6 +15,7 @@ from rnncell.planning.memory import padded
 from rnncell.planning.node import Node, gradient_rows
 from rnncell.planning.packing import Matrix, Plain, Store, pad
 from rnncell.planning.ports import caller_port, state_port
+from rnncell.planning.relay import Piece
 from rnncell.tensors import step_tensors
 
 
@@ -131,8 +132,16 @@ class Recurrent(Node):
 
     @property
     def work(self) -> int:
-        gate_work = 32  # one activation takes as long as this many multiply-adds
-        return super().work + gate_work * self._gates * self._plane
+        return super().work + self._gates_work
+
+    @property
+    def _gates_work(self) -> int:
+        return 32 * self._gates * self._plane  # an activation takes as long as 32 multiply-adds
+
+    @property
+    def pieces(self) -> list[Piece]:
+        inputs, *recurrent = (matrix.cost for matrix in self.matrices)
+        return [Piece(inputs), Piece(sum(recurrent) + self._gates_work, is_recurrence=True)]
 
     def output(self, chain: ChainBuilder, source: Rows) -> Rows:
         return chain.kept(self.name, self.width, initial=True)
@@ -156,15 +165,17 @@ class Recurrent(Node):
         return from_column(rows[product.operand], product.plane * self._plane)
 
     def forward(self, chain: ChainBuilder, source: Rows, output: Rows) -> None:
-        rows, index = self._operands(chain, output), self._sweep.state
+        inputs, *recurrent = self.matrices
+        z = chain.multiply(inputs, source, chain.rows("z*", inputs.columns), self._bias)
+
+        rows, index = {"z": chain.next_piece(z)}, self._sweep.state
+        rows |= self._operands(chain, output)
         states = {"h": self.width} | ({"c": self._units} if "c" in rows else {})
         for name, width in states.items():
             chain.read(state_port(f"{name}0", width, index, transfer.INITIAL), rows[name])
             if chain.context.workspace is None and chain.context.schedule.has_many_runs:
                 chain.shift(transfer.run_carry, rows[name], rows[name], width)
 
-        inputs, *recurrent = self.matrices
-        rows["z"] = chain.multiply(inputs, source, chain.rows("z*", inputs.columns), self._bias)
         chain.recur(
             [
                 chain.step(

@@ -1,8 +1,9 @@
 """How a call is divided: among threads, and into runs of steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rnncell.kernels.state import LEAST_ROWS, SHARE_UNIT
+from rnncell.planning import relay
 
 # Work counts float32 multiply-adds, of which a core does some 50,000 to 100,000 a microsecond.
 MIN_SHARE = 50_000  # less is not worth handing to another thread
@@ -24,6 +25,7 @@ class Load:
     run_bytes: int  # the weights that a run reads
     row_bytes: int  # the widest row
     directions: int
+    pieces: tuple[relay.Piece, ...]  # of the first chain
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Schedule:
     turns: int  # further parts that a lane takes one after another, so that each fits the cache
     side_by_side: bool  # the directions have one thread each
     run_rows: int
+    handover: int | None = None  # how many pieces the first leg has, in a relay
 
     @property
     def lane_rows(self) -> int:
@@ -82,4 +85,17 @@ def schedule(load: Load, steps: int, batch: int, threads: int, train: bool) -> S
     lane_rows = -(-batch // (lanes * turns))
     run_rows = min(96 if load.run_bytes <= NEAR_BYTES else 240, NEAR_BYTES // load.row_bytes)
     run_rows = min(steps * lane_rows, max(lane_rows, run_rows))
-    return Schedule(steps, batch, threads, lanes, turns, side_by_side, run_rows)
+    plan = Schedule(steps, batch, threads, lanes, turns, side_by_side, run_rows)
+    return plan if train else _relayed_if_quicker(load, plan)
+
+
+def _relayed_if_quicker(load: Load, plan: Schedule) -> Schedule:
+    """A relay's runs are short, so it suits only weights that are cheap to read again."""
+    steps, batch = plan.steps, plan.batch
+    is_light = load.run_bytes <= NEAR_BYTES // 2 and 2 * batch <= plan.run_rows
+    if plan.threads == 1 or load.directions == 2 or not is_light:
+        return plan
+    time, handover, run_steps = relay.quickest(load.pieces, steps, batch, plan.run_rows)
+    if time >= relay.time_without(load.pieces, steps, plan.lane_rows, plan.lane_threads):
+        return plan
+    return replace(plan, lanes=1, run_rows=run_steps * batch, handover=handover)
