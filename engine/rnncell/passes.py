@@ -1,7 +1,7 @@
 """Forward and backward on the CPU, for callers who leave the memory to the engine."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from rnncell.kernels.team import TEAM
 from rnncell.layout import layout
 from rnncell.planning.memory import SLOTS, allocate
 from rnncell.planning.needs import Needs
-from rnncell.planning.planner import BACKWARD_KINDS, Planner
+from rnncell.planning.planner import BACKWARD_KINDS, Planner, check_backward
 from rnncell.planning.program import Program
 from rnncell.results import Gradients, Result
 from rnncell.shapes import Shape, Shapes, floats, row_lengths
@@ -41,6 +41,27 @@ class _Call:
     c: Shape | None
 
 
+def _prepare(
+    planner: Planner, shapes: Shapes, x_shape: Shape, threads: int, train: bool, observe: bool
+) -> _Call:
+    descriptor, (steps, batch) = shapes.descriptor, shapes.sizes(x_shape)
+    shape = partial(shapes.of, steps=steps, batch=batch)
+    if train:
+        program = planner.forward(steps, batch, threads, observe, train=True)
+    else:
+        program = planner.inference(steps, batch, threads, observe)
+    return _Call(
+        program,
+        steps,
+        batch,
+        attention=shape("attention") if descriptor.attention else None,
+        y=shape("y"),
+        out=shape("out") if descriptor.output_layers else None,
+        h=shape("h0"),
+        c=shape("c0") if descriptor.kind == "lstm" else None,
+    )
+
+
 @dataclass(frozen=True)
 class Tape:
     """What a training forward leaves for backward. The inputs in it are its own copies."""
@@ -59,11 +80,11 @@ class Passes:
         self._weight_layouts = {n: layout(descriptor, n) for n in weight_shapes(descriptor)}
         self._as_x: Any = as_indices if descriptor.takes_ids else as_float32
         self._out_type = np.dtype(np.int64) if descriptor.gives_ids else _FLOAT32
-        self._call = lru_cache(512)(self._prepare)
+        self._call = lru_cache(512)(partial(_prepare, self.planner, self._shapes))
 
     def require(self, feature: str) -> None:
         if feature == "backward":
-            self.planner.check_backward()
+            check_backward(self.descriptor)
 
     def compile(self, backward: bool) -> None:
         self.planner.compile(backward)
@@ -87,27 +108,6 @@ class Passes:
 
     def pack(self, weights: Weights) -> Packed:
         return Packed(self.planner.network, weights)
-
-    def _prepare(self, x_shape: Shape, threads: int, train: bool, observe: bool) -> _Call:
-        descriptor, (steps, batch) = self.descriptor, self._shapes.sizes(x_shape)
-
-        def shape(name: str) -> Shape:
-            return self._shapes.of(name, steps, batch)
-
-        if train:
-            program = self.planner.forward(steps, batch, threads, observe, train=True)
-        else:
-            program = self.planner.inference(steps, batch, threads, observe)
-        return _Call(
-            program,
-            steps,
-            batch,
-            attention=shape("attention") if descriptor.attention else None,
-            y=shape("y"),
-            out=shape("out") if descriptor.output_layers else None,
-            h=shape("h0"),
-            c=shape("c0") if descriptor.kind == "lstm" else None,
-        )
 
     def forward(
         self,

@@ -42,4 +42,4 @@ class Gradients:
             return dict(self.native)
         descriptor = self.of.descriptor
         plain = relaid(self.native, descriptor, descriptor.replace(weight_format="ck"))
-        return self.of.named_gradients(plain, naming)
+        return self.of.renamed_gradients(plain, naming)

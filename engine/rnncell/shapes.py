@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rnncell.descriptor import Descriptor
 from rnncell.errors import TensorError
 from rnncell.exchange import Floats, as_float32, as_indices
-from rnncell.layout import Layout, layout
+from rnncell.layout import layout
 
 Shape = tuple[int, ...]
 
@@ -21,10 +21,7 @@ class Shapes:
 
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor = descriptor
-        self._layout = lru_cache(1024)(self._derive)
-
-    def _derive(self, name: str, batch: int) -> Layout:
-        return layout(self.descriptor, name, 0, batch)
+        self._layout = lru_cache(1024)(lambda name, batch: layout(descriptor, name, 0, batch))
 
     def of(self, name: str, steps: int, batch: int) -> Shape:
         form = self._layout(name, batch)

@@ -72,13 +72,13 @@ class Weights:
         """Copies of the weights. Under the naming that they came in, they are as they came."""
         if naming == ("torch" if self._torch else "native"):
             return {name: array.copy() for name, array in self.given.items()}
+        if naming == "native":
+            return {n: layout(self.descriptor, n).pack(self.plain[n]) for n in self._shapes}
         return self._renamed(self.plain, naming, TorchNames.from_weights)
 
-    def named_gradients(
-        self, plain_gradients: Mapping[str, Floats], naming: Naming = "native"
-    ) -> dict[str, Floats]:
-        """Copies of gradients that have the keys and shapes of `plain`, with those of `named`."""
-        return self._renamed(plain_gradients, naming, TorchNames.from_gradients)
+    def renamed_gradients(self, plain: Mapping[str, Floats], naming: Naming) -> dict[str, Floats]:
+        """Copies of plain gradients, under a naming other than the native one."""
+        return self._renamed(plain, naming, TorchNames.from_gradients)
 
     def transposed(self, name: str) -> Floats:
         """`w_t` or `r_t`, with any sweep's suffix, in its layout."""
@@ -112,8 +112,6 @@ class Weights:
         naming: Naming,
         to_torch: Callable[[TorchNames, Mapping[str, Floats]], dict[str, Floats]],
     ) -> dict[str, Floats]:
-        if naming == "native":
-            return {name: layout(self.descriptor, name).pack(plain[name]) for name in self._shapes}
         if naming != "torch":
             raise TensorError(f"naming must be 'native' or 'torch', got {naming!r}")
         check_matches_torch(self.descriptor.replace(forget_bias=0.0))  # it goes into the bias

@@ -1,9 +1,7 @@
 """Cells by name. The store says which version is current; this process keeps them loaded."""
 
 import asyncio
-import gc
 import logging
-import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import lru_cache, wraps
@@ -70,7 +68,6 @@ class Catalogue:
         self._latest: dict[str, Model] = {}  # of each cell, the one loaded last
         self._loading: dict[Key, asyncio.Task[Model]] = {}
         self._reported: set[Key] = set()
-        self._has_garbage = False
         self._storing = asyncio.Lock()  # from a check for room until that room is taken
         self.names: set[str] = set()  # the cells that this worker has lately seen
 
@@ -192,15 +189,6 @@ class Catalogue:
                         self._reported.add(key)
                         log.error("%s", problem)
 
-    async def collect(self) -> None:
-        """A dropped cell's plans refer to each other, and full collections are otherwise rare."""
-        if self._has_garbage:
-            self._has_garbage = False
-            gc.collect()
-
-    def _note_garbage(self) -> None:
-        self._has_garbage = True
-
     async def close(self) -> None:
         for task in (tasks := list(self._loading.values())):
             task.cancel()
@@ -216,9 +204,7 @@ class Catalogue:
         def build() -> Model:
             cell = rnncell.Cell(descriptor, device=self._settings.device)
             cell.set_weights(arrays)
-            model = Model(cell, self._settings)
-            weakref.finalize(model, self._note_garbage)
-            return model
+            return Model(cell, self._settings)
 
         if not rnncell.is_compiled(descriptor, device=self._settings.device):
             await asyncio.to_thread(rnncell.Weights, descriptor, arrays)  # refuse before the wait

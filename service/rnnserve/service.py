@@ -73,12 +73,7 @@ async def running(settings: Settings, tallies: Path | None = None) -> AsyncItera
         stack.callback(service.offload.close)
         stack.push_async_callback(service.catalogue.close)
         stack.push_async_callback(service.steps.close)
-        for chore in (
-            service.refresh,
-            service.sweep,
-            service.sample_queues,
-            service.catalogue.collect,
-        ):
+        for chore in service.refresh, service.sweep, service.sample_queues:
             stack.push_async_callback(_stop, asyncio.create_task(_repeat(chore)))
         yield service
 

@@ -54,7 +54,6 @@ def test_native_weights_read_back_as_given(weight_format, dtype):
     weights = Weights(descriptor, arrays)
     assert_same(weights.named(), arrays)
     assert_same(weights.plain, plain)
-    assert_same(weights.named_gradients(plain), arrays)
     assert_array_equal(layout(descriptor, "r_t").unpack(weights.transposed("r_t")), plain["r"].T)
 
 
@@ -71,7 +70,7 @@ def test_pytorch_weights_read_back_as_given(kind, bias, suffix):
     weights = Weights(descriptor, arrays)
     assert_same(weights.named("torch"), arrays)
     assert weights.plain["b"].any() == bias
-    assert weights.named_gradients(weights.plain, "torch").keys() == arrays.keys()
+    assert weights.renamed_gradients(weights.plain, "torch").keys() == arrays.keys()
 
 
 @each("stack", TORCH_STACKS)

@@ -1,7 +1,7 @@
 """A network's programs, made as calls need them."""
 
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal
 
 from rnncell.descriptor import Descriptor
@@ -34,44 +34,48 @@ def _coarse(size: int) -> int:
     return (((size - 1) >> spare) + 1) << spare
 
 
+def check_backward(descriptor: Descriptor) -> None:
+    if refusal := descriptor.backward_refusal:
+        raise UnsupportedError(refusal)
+
+
+def _forward(
+    network: Network,
+    steps: int,
+    batch: int,
+    threads: int,
+    observe: bool,
+    *,
+    train: bool = False,
+    flexible: bool = False,
+) -> Program:
+    if train:
+        check_backward(network.descriptor)
+    plan = schedule(network.load, steps, batch, threads, train)
+    needs_team = plan.lanes > 1 or plan.handover is not None
+    alone = _forward(network, steps, batch, 1, observe) if flexible and needs_team else None
+    workspace = Arena(SLOTS.index("workspace")) if train else None
+    return Program(network, plan, workspace=workspace, observe=observe, alone=alone)
+
+
+def _backward(forward: Program, kind: str) -> Program:
+    data, weights = BACKWARD_KINDS[kind]
+    return Program(
+        forward.network, forward.schedule, workspace=forward.workspace, data=data, weights=weights
+    )
+
+
 class Planner:
+    """Its caches do not refer back to it, so it is freed with its cell, without the collector."""
+
     def __init__(self, descriptor: Descriptor) -> None:
         self.network = Network(descriptor)
-        self.forward = lru_cache(256)(self._forward)  # training plans for each exact size
-        self.backward = lru_cache(256)(self._backward)
+        self.forward = lru_cache(256)(partial(_forward, self.network))  # training has exact sizes
+        self.backward = lru_cache(256)(_backward)
 
     def inference(self, steps: int, batch: int, threads: int, observe: bool) -> Program:
         """A program for at least this size that also runs well when other calls have the team."""
         return self.forward(_coarse(steps), _coarse(batch), threads, observe, flexible=True)
-
-    def _forward(
-        self,
-        steps: int,
-        batch: int,
-        threads: int,
-        observe: bool,
-        *,
-        train: bool = False,
-        flexible: bool = False,
-    ) -> Program:
-        network = self.network
-        if train:
-            self.check_backward()
-        plan = schedule(network.load, steps, batch, threads, train)
-        needs_team = plan.lanes > 1 or plan.handover is not None
-        alone = self._forward(steps, batch, 1, observe) if flexible and needs_team else None
-        workspace = Arena(SLOTS.index("workspace")) if train else None
-        return Program(network, plan, workspace=workspace, observe=observe, alone=alone)
-
-    def _backward(self, forward: Program, kind: str) -> Program:
-        data, weights = BACKWARD_KINDS[kind]
-        return Program(
-            self.network, forward.schedule, workspace=forward.workspace, data=data, weights=weights
-        )
-
-    def check_backward(self) -> None:
-        if refusal := self.network.descriptor.backward_refusal:
-            raise UnsupportedError(refusal)
 
     def kernels(self, backward: bool) -> set[Kernel]:
         """Every kernel that a call of any size may need."""

@@ -21,25 +21,25 @@ from rnncell.planning.schedule import Schedule
 _SCRATCH = runner.SCRATCH_SLOT
 
 
-def _flatten(root: Struct) -> list[int]:
-    """The words of every struct and list that `root` leads to. A list ends with a zero."""
-    words: list[int] = []
-    placed: dict[int, Address] = {}
+def _place(value: Any, words: list[int], placed: dict[Struct, Address]) -> int:
+    """Append the words of a struct or a list, and of all that it leads to. A list ends with 0.
 
-    def place(value: Any) -> int:
-        if isinstance(value, int):
-            return value
-        if id(value) not in placed:
-            members = [*value, 0] if isinstance(value, list) else vars(value).values()
-            first = len(words)
-            placed[id(value)] = Address(8 * first, _SCRATCH, "program")
-            words.extend([0] * len(members))
-            for index, member in enumerate(members, first):
-                words[index] = place(member)
-        return placed[id(value)]
-
-    place(root)
-    return words
+    The lists are emptied, since their cycles would keep every struct until a collection.
+    """
+    if isinstance(value, int):
+        return value
+    if isinstance(value, Struct) and value in placed:
+        return placed[value]
+    first = len(words)
+    address = Address(8 * first, _SCRATCH, "program")
+    if isinstance(value, list):
+        members, value[:] = [*value, 0], []
+    else:
+        members, placed[value] = list(vars(value).values()), address
+    words.extend([0] * len(members))
+    for index, member in enumerate(members, first):
+        words[index] = _place(member, words, placed)
+    return address
 
 
 class Program:
@@ -80,7 +80,8 @@ class Program:
         for chain, *others in self._chains(context):
             stages += chain.stage(*others)
         self._gradients = context.gradients
-        self._words = _flatten(context.lane)
+        self._words: list[int] = []
+        _place(context.lane, self._words, {})
         self._scratch.reserve("program", 8 * len(self._words))
         self._call_bytes = round_up(runner.CALL_BYTES + 8 * schedule.batch, CACHE_LINE)
         self.scratch_bytes = self._call_bytes + schedule.lanes * self._scratch.nbytes
