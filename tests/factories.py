@@ -7,7 +7,7 @@ import numpy as np
 
 import rnncell
 from rnncell.layout import layout
-from rnncell.weights import weight_shapes
+from rnncell.tensors import weight_shapes
 
 
 def descriptor(kind="lstm", input_size=5, hidden_size=7, **fields):

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from rnncell.fields import MAX_WIDTH, Count, DType, Frozen, Real, Width
 from rnncell.layers import (
-    DEFAULT_ALPHA,
+    RESHAPING,
     Activation,
     Argmax,
     Conv1d,
@@ -15,10 +15,9 @@ from rnncell.layers import (
     Embedding,
     Frame,
     Layer,
-    Magnitude,
     Pool,
-    ReflectPad,
     Scale,
+    alpha_of,
 )
 
 ActivationName = Literal["tanh", "sigmoid", "relu", "leaky_relu", "hard_sigmoid"]
@@ -179,9 +178,7 @@ class Descriptor(Frozen):
     def parameters_of(self, field: Literal["activation", "gate_activation"]) -> tuple[float, float]:
         """That activation's alpha and beta, given or by default."""
         name, alpha, beta = (getattr(self, field + end) for end in ("", "_alpha", "_beta"))
-        return DEFAULT_ALPHA.get(
-            name, 0.0
-        ) if alpha is None else alpha, 0.5 if beta is None else beta
+        return alpha_of(name, alpha), 0.5 if beta is None else beta
 
     @property
     def backward_refusal(self) -> str | None:
@@ -225,7 +222,7 @@ class Descriptor(Frozen):
             raise ValueError("pooling over time may stand once, in output_layers")
         if pools and pools[0].type == "final_states" and after[0] is not pools[0]:
             raise ValueError("final_states must be the first of output_layers")
-        reshapes = any(isinstance(layer, Conv1d | ReflectPad | Magnitude) for layer in before)
+        reshapes = any(layer.type in RESHAPING for layer in before)
         if self.takes_ids and self.frame_size:
             raise ValueError("frame_size has no meaning where x holds ids")
         if reshapes and not self.takes_ids and not self.frame_size:

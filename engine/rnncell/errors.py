@@ -1,5 +1,7 @@
 """The engine's refusals. Each says what was expected and what came."""
 
+from collections.abc import Iterable
+
 from pydantic import ValidationError
 
 
@@ -40,3 +42,10 @@ class ModelFileError(Error):
 
 class BlockingWarning(UserWarning):
     """A block size did not divide its axis and was replaced."""
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    """Names for a refusal, bounded since they may come from a file or a request."""
+    quoted = [f"{name!r:.260}" for name in names]
+    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest

@@ -1,10 +1,10 @@
 """The layers that may stand before and after the recurrent stack.
 
 A layer acts on one frame: the values of one row at one step. A frame is (channels, length),
-flattened as in PyTorch. Only `conv1d`, `reflect_pad` and `magnitude` look at that structure.
+flattened as in PyTorch.
 """
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from pydantic import Field
 
@@ -12,8 +12,15 @@ from rnncell.fields import MAX_WIDTH, Count, DType, Frozen, Real, TensorName, Wi
 
 Shapes = dict[str, tuple[int, ...]]
 Padding = Annotated[int, Field(strict=True, ge=0, le=MAX_WIDTH)]
+PoolType = Literal["last_step", "mean", "final_states"]
 
-DEFAULT_ALPHA = {"leaky_relu": 0.01, "elu": 1.0, "hard_sigmoid": 0.2}
+POOLS = get_args(PoolType)
+RESHAPING = ("conv1d", "reflect_pad", "magnitude")  # the types that look at a frame's structure
+_DEFAULT_ALPHA = {"leaky_relu": 0.01, "elu": 1.0, "hard_sigmoid": 0.2}
+
+
+def alpha_of(activation: str, given: float | None) -> float:
+    return _DEFAULT_ALPHA.get(activation, 0.0) if given is None else given
 
 
 class Frame(NamedTuple):
@@ -101,7 +108,7 @@ class Activation(BaseLayer):
 
     @property
     def parameter(self) -> float:
-        return DEFAULT_ALPHA.get(self.type, 0.0) if self.alpha is None else self.alpha
+        return alpha_of(self.type, self.alpha)
 
     def output(self, frame: Frame) -> Frame:
         if self.alpha is not None and self.type not in ("leaky_relu", "elu"):
@@ -137,7 +144,7 @@ class Argmax(BaseLayer):
 class Pool(BaseLayer):
     """One frame per row: its last valid step, its mean, or the top layer's final states."""
 
-    type: Literal["last_step", "mean", "final_states"]
+    type: PoolType
 
 
 class ReflectPad(BaseLayer):

@@ -15,9 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from rnncell.descriptor import Descriptor
 from rnncell.errors import TensorError
 from rnncell.exchange import as_array
-from rnncell.tensors import Axis, Tensor, step_tensors, tensor_table
-
-__all__ = ["Layout", "block_size", "blocking_warnings", "layout", "layouts", "step_tensors"]
+from rnncell.tensors import Axis, Tensor, tensor_table
 
 Sizes = dict[str, int]  # of axes, outermost first
 _ARGUMENTS = {"T": "steps", "N": "batch"}
@@ -63,11 +61,6 @@ class Layout:
         if array.shape != shape:
             raise TensorError(f"{self.name} must have the {form} shape {shape}, got {array.shape}")
         return array
-
-
-def block_size(size: int, block: int) -> int:
-    """The block, or the whole size where the block does not divide it."""
-    return size if size % block else block
 
 
 def layout(
@@ -186,7 +179,7 @@ def _split_into_blocks(
             split[axis.name] = size
             continue
         wanted = getattr(descriptor, axis.block)
-        block = block_size(size, wanted)
+        block = size if size % wanted else wanted
         if block != wanted:
             warnings.append(f"{axis.block}={wanted} does not divide {size}, so {size} is used")
         outer, inner = _block_names(axis)

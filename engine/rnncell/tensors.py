@@ -10,7 +10,8 @@ from rnncell.descriptor import Descriptor, Sweep
 from rnncell.errors import DescriptorError
 from rnncell.layers import Shapes
 
-TORCH_NAME = re.compile(r"(weight_(ih|hh|hr)|bias_(ih|hh))(_l\d+(_reverse)?)?")
+TORCH_STEMS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+TORCH_NAME = re.compile(rf"({'|'.join(TORCH_STEMS)})(_l\d+(_reverse)?)?")
 _OTHER_USES = ("scratch", "workspace", "__metadata__")  # in a binding, and in a saved cell
 
 

@@ -9,15 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnncell.descriptor import Descriptor
-from rnncell.errors import TensorError
+from rnncell.errors import TensorError, listed
 from rnncell.exchange import FLOAT_TYPES, Floats, as_float32
 from rnncell.fingerprint import fingerprint
 from rnncell.layers import Conv1d, Dense, Shapes
 from rnncell.layout import layout
 from rnncell.tensors import TORCH_NAME, layer_shapes, tensor_table, weight_shapes
 from rnncell.torch_names import TorchNames, check_matches_torch
-
-__all__ = ["Naming", "Weights", "weight_shapes"]
 
 Naming = Literal["native", "torch"]
 
@@ -85,7 +83,7 @@ class Weights:
         table = tensor_table(self.descriptor)
         names = [each for each, tensor in table.items() if tensor.role == "transposed"]
         if name not in names:
-            raise TensorError(f"the transposed weights are {_listed(names)}, got {name!r}")
+            raise TensorError(f"the transposed weights are {listed(names)}, got {name!r}")
         return layout(self.descriptor, name).pack(self.plain[name.replace("_t", "", 1)].T)
 
     def _recognize_torch(self, names: Collection[str]) -> TorchNames | None:
@@ -94,7 +92,7 @@ class Weights:
             return None
         if native := [n for n in names if n in self._shapes and n not in self._layer_shapes]:
             raise TensorError(
-                f"the weights mix native names ({_listed(native)}) and PyTorch's ({_listed(torch)})"
+                f"the weights mix native names ({listed(native)}) and PyTorch's ({listed(torch)})"
             )
         check_matches_torch(self.descriptor)
         return TorchNames(self.descriptor, like=torch)
@@ -149,17 +147,12 @@ class _Computed(Mapping[str, Floats]):
         return len(self._shapes)
 
 
-def _listed(names: list[str], most: int = 8) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(f"{name!r:.260}" for name in names[:most]) + rest
-
-
 def _check_names(expected: Collection[str], given: Collection[str]) -> None:
     faults = {
         "missing": [name for name in expected if name not in given],
         "unexpected": [name for name in given if name not in expected],
     }
-    if causes := [f"{fault} {_listed(names)}" for fault, names in faults.items() if names]:
+    if causes := [f"{fault} {listed(names)}" for fault, names in faults.items() if names]:
         raise TensorError(f"the weights do not fit this cell: {'; '.join(causes)}")
 
 

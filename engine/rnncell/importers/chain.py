@@ -10,10 +10,9 @@ from rnncell.errors import DescriptorError, ModelFileError
 from rnncell.importers.recurrent import stacked
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.importers.widening import widened
-from rnncell.layers import BaseLayer, Frame, Layer
+from rnncell.layers import RESHAPING, BaseLayer, Frame, Layer
 
 _LAYER: TypeAdapter[BaseLayer] = TypeAdapter(Layer)
-_RESHAPING = ("conv1d", "reflect_pad", "magnitude")
 
 
 class Chain:
@@ -96,7 +95,7 @@ class Chain:
         fields: Fields = stack.fields | {"activation_format": "ntc" if batch_first else "tnc"}
         arrays: Arrays = {}
         types = [layer["type"] for layer in self.before]
-        if "embedding" not in types and any(kind in _RESHAPING for kind in types):
+        if "embedding" not in types and any(kind in RESHAPING for kind in types):
             fields["frame_size"] = self.x_size
         for side, layers in (("input_layers", self.before), ("output_layers", after)):
             fields[side] = []

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rnncell.descriptor import Descriptor
-from rnncell.errors import DescriptorError, ModelFileError
+from rnncell.errors import DescriptorError, ModelFileError, listed
 from rnncell.importers import recurrent
 from rnncell.importers.request import LAYER_LISTS, SERVING_FIELDS, Request
-from rnncell.importers.source import Arrays, Draft, Fields, Source, listed
+from rnncell.importers.source import Arrays, Draft, Fields, Source
 from rnncell.tensors import layer_shapes, weight_shapes
 from rnncell.weights import relaid
 

@@ -9,14 +9,14 @@ from functools import partial
 import numpy as np
 
 from rnncell.descriptor import GATES
-from rnncell.errors import ModelFileError
-from rnncell.importers.source import Array, Arrays, Draft, Fields, listed
+from rnncell.errors import ModelFileError, listed
+from rnncell.importers.source import Array, Arrays, Draft, Fields
+from rnncell.tensors import TORCH_NAME, TORCH_STEMS
 
-_TORCH = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 _NATIVE = ("w", "r", "b", "b_x", "p", "wp")
 KERAS = ("kernel", "recurrent_kernel", "bias")
-_NAME = re.compile(rf"({'|'.join(_TORCH + _NATIVE + KERAS)})(?:_l(\d+))?(_reverse)?")
-_TORCH_PATH = re.compile(rf"(?:(.*)[./])?((?:{'|'.join(_TORCH)})(?:_l\d+(?:_reverse)?)?)")
+_NAME = re.compile(rf"({'|'.join(TORCH_STEMS + _NATIVE + KERAS)})(?:_l(\d+))?(_reverse)?")
+_TORCH_PATH = re.compile(rf"(?:(.*)[./])?({TORCH_NAME.pattern})")
 _KIND_OF_GATE_COUNT = {len(gates): kind for kind, gates in GATES.items()}
 _KERAS_GATES = {"rnn": "h", "lstm": "ifgo", "gru": "urn"}
 
@@ -45,7 +45,7 @@ def from_names(names: Mapping[str, str], tensors: Arrays) -> Draft:
     """`names` leads from the names of one convention to those of the file's tensors."""
     if unknown := [name for name in names if not _NAME.fullmatch(name)]:
         raise ModelFileError(
-            f"{listed(unknown)}: expected PyTorch's names ({', '.join(_TORCH)}), Keras's "
+            f"{listed(unknown)}: expected PyTorch's names ({', '.join(TORCH_STEMS)}), Keras's "
             f"({', '.join(KERAS)}) or the native ones ({', '.join(_NATIVE)})"
         )
     arrays = {name: tensor(tensors, source) for name, source in names.items()}
@@ -81,7 +81,7 @@ def infer_fields(arrays: Arrays) -> Fields:
         for (stem, layer, reverse), array in zip(places, arrays.values(), strict=True)
         if not layer and not reverse
     }
-    if any(stem in _TORCH for stem in first):
+    if any(stem in TORCH_STEMS for stem in first):
         w, r = _matrix(first, "weight_ih").T, _matrix(first, "weight_hh").T
         projection = _matrix(first, "weight_hr").T if "weight_hr" in first else None
     else:
@@ -117,7 +117,8 @@ def stacked(parts: Sequence[tuple[str, Draft]]) -> Draft:
         for name, array in part.arrays.items():
             stem, layer, reverse = _parse(name)
             layer += cell.fields["num_layers"]
-            cell.arrays[stem + (f"_l{layer}" if layer or stem in _TORCH else "") + reverse] = array
+            number = f"_l{layer}" if layer or stem in TORCH_STEMS else ""
+            cell.arrays[stem + number + reverse] = array
         cell.fields["num_layers"] += part.fields["num_layers"]
         cell.sources |= part.sources
         cell.lacks_biases |= part.lacks_biases

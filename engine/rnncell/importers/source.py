@@ -1,6 +1,6 @@
 """What every reader hands back: a file's tensors, its recurrent parts and its whole model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,9 +33,3 @@ class Source:
     parts: Mapping[str, Callable[[], Draft]]
     model: Callable[[], Draft] | None = None  # where the file records an architecture
     dense_is_transposed: bool | None = False  # None: the format has both orientations
-
-
-def listed(names: Iterable[str], most: int = 12) -> str:
-    quoted = [f"{name!r:.200}" for name in names]
-    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest

@@ -6,9 +6,10 @@ import numpy as np
 
 from rnncell.errors import ModelFileError
 from rnncell.importers.source import Array, Draft, Fields
+from rnncell.layers import POOLS
 
 # Layers that keep each feature to itself, so that idle ones pass through them harmlessly.
-_FEATUREWISE = ("last_step", "final_states", "mean", "relu", "leaky_relu", "elu", "sigmoid", "tanh")
+_FEATUREWISE = (*POOLS, "relu", "leaky_relu", "elu", "sigmoid", "tanh")
 
 
 def widened(

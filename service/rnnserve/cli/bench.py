@@ -49,13 +49,13 @@ def bench(
 def _inputs(cell: "rnncell.Cell", steps: int, batch: int) -> dict[str, Any]:
     import numpy as np
 
-    rng, shape = np.random.default_rng(0), cell.layout("x", steps, batch).shape
-    if cell.layout("x", steps, batch).nbytes + cell.layout("y", steps, batch).nbytes > MAX_BYTES:
+    rng, layouts = np.random.default_rng(0), cell.layouts(steps, batch)
+    if layouts["x"].nbytes + layouts["y"].nbytes > MAX_BYTES:
         fail(f"{steps} steps of {batch} rows take more than {MAX_BYTES >> 30} GiB of memory")
     if ids := cell.descriptor.vocabulary_size:
-        inputs: dict[str, Any] = {"x": rng.integers(ids, size=shape)}
+        inputs: dict[str, Any] = {"x": rng.integers(ids, size=layouts["x"].shape)}
     else:
-        inputs = {"x": rng.standard_normal(shape, np.float32)}
+        inputs = {"x": rng.standard_normal(layouts["x"].shape, np.float32)}
     if cell.descriptor.attention:
-        inputs["attention"] = rng.random(cell.layout("attention", steps, batch).shape, np.float32)
+        inputs["attention"] = rng.random(layouts["attention"].shape, np.float32)
     return inputs

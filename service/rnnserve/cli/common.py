@@ -4,14 +4,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from rnnserve.cli.text import printable
-
-if TYPE_CHECKING:
-    import rnncell
 
 ModelFile = Annotated[
     Path, typer.Argument(help="An ONNX, Keras, PyTorch, safetensors or npz file.")
@@ -50,15 +47,6 @@ def failing_on(*kinds: type[Exception]) -> Iterator[None]:
         fail(f"{error.filename}: {error.strerror}")
     except MemoryError:
         fail("there is too little memory for this")
-
-
-def load(
-    file: Path, prefix: str | None, descriptor: Path | None, dtype: str | None
-) -> "rnncell.Cell":
-    import rnncell
-
-    with failing_on(rnncell.Error):
-        return rnncell.load(file, prefix=prefix, descriptor=descriptor, dtype=dtype)
 
 
 def cell_name(file: Path, name: str | None) -> str:

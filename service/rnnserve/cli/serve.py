@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, DType, Prefix, cell_name, fail, load
+from rnnserve.cli.common import DescriptorFile, DType, Prefix, cell_name, fail, failing_on
 
 if TYPE_CHECKING:
     from rnnserve.settings import Settings
@@ -68,7 +68,8 @@ def serve(
     from rnnserve.problems import Problem
 
     logging.config.dictConfig(logs.configuration(settings.log_level))
-    cells = {name: load(file, prefix, descriptor, dtype) for name, file in named.items()}
+    with failing_on(rnncell.Error):
+        cells = {n: rnncell.load(file, prefix, descriptor, dtype) for n, file in named.items()}
     try:  # before the files are stored, since a server that has the port may share the store
         listener = server.listen(settings)
     except OSError as error:

@@ -11,6 +11,7 @@ from rnncell.importers.chain import Chain
 from rnncell.importers.keras import recurrent
 from rnncell.importers.recurrent import tensor
 from rnncell.importers.source import Array, Arrays, Draft, Fields
+from rnncell.layers import POOLS
 
 _EPSILON = 1e-7  # keras.config.epsilon()
 _TRAINING_ONLY = (
@@ -184,7 +185,7 @@ def _name(layer: Fields) -> str:
 
 
 def _pooled(chain: Chain) -> bool:
-    return any(layer["type"] in ("last_step", "final_states", "mean") for layer in chain.after)
+    return any(layer["type"] in POOLS for layer in chain.after)
 
 
 def _numbers(value: Any) -> Array:

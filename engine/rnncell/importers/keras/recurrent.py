@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from rnncell.errors import ModelFileError
+from rnncell.errors import ModelFileError, listed
 from rnncell.importers.recurrent import KERAS, from_names
-from rnncell.importers.source import Arrays, Draft, Fields, listed
+from rnncell.importers.source import Arrays, Draft, Fields
 
 CLASSES = ("SimpleRNN", "LSTM", "GRU", "Bidirectional")
 _DIRECTION_OF_MERGE = {"concat": "bidirectional", "sum": "bidirectional_sum"}

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from rnncell.errors import ModelFileError
+from rnncell.errors import ModelFileError, listed
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.fusions import fused
 from rnncell.importers.onnx.graph import Graph, Node, needed
 from rnncell.importers.onnx.trace import Inputs, Probe, Trace
-from rnncell.importers.source import Draft, listed
+from rnncell.importers.source import Draft
 
 # The sizes tried where the graph leaves them open. There are two, so that what holds by chance
 # shows: a fixed index that is the last step, say, or a length that is taken for a constant.
