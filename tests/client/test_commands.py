@@ -5,11 +5,13 @@ import re
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import rnncell
+from rnnserve.cli import samples
 from rnnserve.cli.products import in_float32, products
 from tests import factories
 from tests.service.api import listed
@@ -95,6 +97,21 @@ def test_check_measures_the_error_and_finds_its_source(run, tmp_path, suffix):
     assert "lost in dense head.\nTo keep it in float32, pass --keep output_layers.0" in text
 
 
+def test_a_sample_may_be_bfloat16(tmp_path):
+    save_file(
+        {"x": np.array([[[1.5, -2]]], ml_dtypes.bfloat16)}, path := tmp_path / "x.safetensors"
+    )
+    assert samples.read(path)["x"].tolist() == [[[1.5, -2]]]
+
+
+def test_a_samples_other_tensors_are_named_and_not_read(tmp_path, capsys):
+    np.savez(
+        path := tmp_path / "x.npz", x=np.ones((2, 1, 5)), length=[1], notes={"needs": "pickle"}
+    )
+    assert list(samples.read(path)) == ["x"]
+    assert "['length', 'notes']" in capsys.readouterr().out
+
+
 def test_bench_times_each_shape(run, model):
     text = run("bench", model, "--steps", 3, "--batch", 1, "--batch", 2, "--seconds", 0)
     assert re.findall(r"^(\d+) +(\d+) +[\d.,]+ [um]s", text, re.M) == [("3", "1"), ("3", "2")]
@@ -113,6 +130,7 @@ def test_each_failure_is_one_line_with_its_cause(run, model, tmp_path, monkeypat
         (tmp_path / name).write_text("junk")
     np.save("wide.npy", np.zeros((2, 1, 9)))
     np.save("nan.npy", np.full((2, 1, 5), np.nan))
+    save_file({"x": np.zeros((2, 1, 5), ml_dtypes.float8_e5m2)}, "fp8.safetensors")
     away, before = f"http://127.0.0.1:{free_port()}", model.read_bytes()
     check = ["convert", model, "--dtype", "bfloat16", "--check"]
     for arguments, cause in [
@@ -131,6 +149,8 @@ def test_each_failure_is_one_line_with_its_cause(run, model, tmp_path, monkeypat
         ([*check, "none.npy"], "none.npy: No such file"),
         ([*check, "wide.npy"], "x must have shape"),
         ([*check, "nan.npy"], "NaN"),
+        ([*check, "fp8.safetensors"], "number type"),
+        ([*check, "none.safetensors"], "none.safetensors: No such file"),
         ([*check, model], "no tensor named x"),
         *(([*check, file], str(file)) for file in tmp_path.glob("junk.*")),
         (["push", "a b.npz"], "--name"),

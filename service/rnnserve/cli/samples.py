@@ -2,14 +2,17 @@
 
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.numpy
+import typer
 
 from rnnserve.arrays import for_engine
 from rnnserve.cli.common import fail
+from rnnserve.cli.text import printable
 from rnnserve.problems import Problem
 from rnnserve.wire import encodings
 from rnnserve.wire.requests import Inputs
@@ -18,26 +21,33 @@ from rnnserve.wire.requests import Inputs
 def read(path: Path) -> dict[str, Any]:
     """Keyword arguments for `Cell.forward`. Tensors of other names are left out."""
     try:
-        found = _tensors(path)
-        if "x" not in found:
-            raise ValueError(f"it holds no tensor named x, only {list(found)!r:.200}")
-        known = {name: found[name] for name in Inputs.model_fields if name in found}
+        with path.open("rb") as file:
+            found = _tensors(path, file)
+            if "x" not in found:
+                raise ValueError(f"it holds no tensor named x, only {list(found)!r:.200}")
+            known = {name: found[name] for name in Inputs.model_fields if name in found}
+            others = [name for name in found if name not in known]
         inputs = encodings.validate(Inputs, known)
     except (ValueError, EOFError, Problem, zipfile.BadZipFile, zlib.error) as error:
         fail(f"{path}: {error}")
     except safetensors.SafetensorError as error:
         fail(f"{path}: not a safetensors file: {error}")
+    if others:  # or a misspelt `lengths` would change the figures unnoticed
+        typer.echo(printable(f"Left out, since forward takes no such input: {others!r:.200}"))
     return {name: for_engine(tensor) for name, tensor in inputs if tensor is not None}
 
 
-def _tensors(path: Path) -> dict[str, Any]:
+def _tensors(path: Path, file: BinaryIO) -> Mapping[str, Any]:
     match path.suffix.lower():
         case ".npy" | ".npz":
-            found = np.load(path, allow_pickle=False)
-            return {"x": found} if isinstance(found, np.ndarray) else dict(found)
+            found = np.load(file, allow_pickle=False)
+            return {"x": found} if isinstance(found, np.ndarray) else found
         case ".safetensors":
-            return safetensors.numpy.load(path.read_bytes())
+            try:
+                return safetensors.numpy.load_file(path)  # `load` knows no bfloat16
+            except (TypeError, AttributeError) as error:
+                raise ValueError(f"it holds a number type that numpy lacks: {error}") from None
         case ".json":
-            message = encodings.JSON.decode(path.read_bytes())
+            message = encodings.JSON.decode(file.read())
             return message if isinstance(message, dict) else {"x": message}
     raise ValueError("a sample must be a .npy, .npz, .safetensors or .json file")
