@@ -4,9 +4,10 @@ A layer acts on one frame: the values of one row at one step. A frame is (channe
 flattened as in PyTorch.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, NamedTuple, get_args
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from rnncell.fields import MAX_WIDTH, Count, DType, Frozen, Real, TensorName, Width
 
@@ -61,12 +62,27 @@ class Embedding(BaseLayer):
         return {self.weight: (self.vocabulary_size, self.output_size)}
 
 
+def _form(value: object) -> str:
+    if isinstance(value, str):
+        return "name"
+    return "list" if isinstance(value, Iterable) else "number"
+
+
+# Told apart beforehand, so that one wrong number draws one complaint, and not one for each form.
+PerFeature = Annotated[
+    Annotated[TensorName, Tag("name")]
+    | Annotated[tuple[Real, ...], Tag("list")]
+    | Annotated[Real, Tag("number")],
+    Discriminator(_form),
+]
+
+
 class Scale(BaseLayer):
     """x * scale + shift per feature. Each is a tensor's name, or the numbers themselves."""
 
     type: Literal["scale"] = "scale"
-    scale: TensorName | tuple[Real, ...] | Real = 1.0
-    shift: TensorName | tuple[Real, ...] | Real = 0.0
+    scale: PerFeature = 1.0
+    shift: PerFeature = 0.0
 
     def output(self, frame: Frame) -> Frame:
         for numbers in (self.scale, self.shift):

@@ -31,6 +31,7 @@ EMBEDDING = layer("embedding", vocabulary_size=9, output_size=5, weight="table")
         ({"input_layers": [dense(3, 4)]}, "input_size is 5, but input_layers give 4"),
         ({"output_layers": [dense(6, 4)]}, r"output_layers.0 \(dense\).*7 values"),
         ({"output_layers": [layer("scale", scale=[1.0, 2.0])]}, "expected 7 numbers, got 2"),
+        ({"output_layers": [layer("scale", shift=[1, "a"])]}, r"^[^;]*shift.list.1: [^;]*'a'$"),
         ({"input_layers": [layer("relu"), EMBEDDING]}, "embedding must be the first"),
         ({"output_layers": [layer("argmax"), layer("relu")]}, "argmax must be the last"),
         ({"output_layers": [layer("mean"), layer("last_step")]}, "once"),
