@@ -6,6 +6,7 @@ from http import HTTPStatus
 from typing import Any, cast
 
 from httptools import HttpParserUpgrade, HttpRequestParser
+from websockets.frames import Frame
 
 from rnnserve.http.exchange import PROBLEM_JSON
 from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
@@ -17,9 +18,12 @@ from rnnserve.wire.encodings import JSON
 
 SURPLUS = "surplus"  # in the state of a request on a connection past the limit
 MIN_BYTES_PER_SECOND = 512  # of a body or a reply
+MAX_UNREAD_PONGS = 1024  # for a WebSocket's client whose buffers are full already
 
 _MOST_SURPLUS = 1024  # connections that are told why they are refused, or are probes
 _TRY_LATER = 1013  # the code with which an overloaded WebSocket closes
+_LEAST_FRAGMENT = 1024  # bytes. A shorter one would hold much more memory than is counted.
+_FULL_READ = 2**17  # bytes, after which the loop might go on reading the same socket
 
 
 class HttpConnection(CorkedProtocol):
@@ -142,9 +146,15 @@ class HttpConnection(CorkedProtocol):
 
 class SocketConnection(SocketProtocol):
     _unfinished = 0  # bytes of a message
+    _unread_pongs = 0
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
+        if self._unread_pongs > MAX_UNREAD_PONGS:
+            self.transport.abort()
+        elif len(data) >= _FULL_READ and not (self.read_paused or self.transport.is_closing()):
+            self.transport.pause_reading()  # 32 such reads of tiny frames would take seconds
+            self.loop.call_soon(self._read_on)
         if self._unfinished or self.frames or self.conn.reader.buffer:
             self._unfinished = len(self.conn.reader.buffer) + sum(map(len, self.frames))
             buffers = self.app_state["service"].buffers
@@ -153,6 +163,23 @@ class SocketConnection(SocketProtocol):
             elif not (buffers.hold(self, self._unfinished) or self.close_sent):
                 self.conn.fail(_TRY_LATER, "too many large messages (max_buffered_bytes)")
                 self.handle_parser_exception()
+
+    def _read_on(self) -> None:
+        if not (self.read_paused or self.transport.is_closing()):
+            self.transport.resume_reading()
+
+    def handle_cont(self, event: Frame) -> None:
+        if len(self.frames[-1]) < _LEAST_FRAGMENT:
+            event.data = b"".join((self.frames.pop(), event.data))
+        super().handle_cont(event)
+
+    def handle_ping(self) -> None:
+        self._unread_pongs += not self.writable.is_set()
+        super().handle_ping()
+
+    def resume_writing(self) -> None:
+        self._unread_pongs = 0
+        super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.app_state["service"].buffers.release(self)

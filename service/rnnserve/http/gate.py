@@ -67,7 +67,8 @@ class Gate:
             try:
                 return await respond(scope, receive, send)
             except CancelledError:  # at the end of shutdown_timeout
-                with suppress(OSError, RuntimeError):  # the client has gone
+                # The client may have gone, or read nothing until the loop ends.
+                with suppress(OSError, RuntimeError, CancelledError):
                     await send({"type": "websocket.close", "code": RESTART})
                 return None
 

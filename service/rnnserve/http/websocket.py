@@ -143,6 +143,7 @@ class StepSocket:
         encoding, id, status = message.encoding, message.id, 200
         try:
             if isinstance(message.ticket, Problem):
+                await asyncio.sleep(0)  # or a flood of bad messages would never fill the queue
                 raise message.ticket.detached()
             if message.ticket.errors:
                 await asyncio.sleep(0)  # its reply may ask the store, which takes a task
