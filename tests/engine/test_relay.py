@@ -23,6 +23,7 @@ CELLS = {
         "input_layers": [conv(3, 6, 3, stride=2, padding=1), layer("relu")],
         "output_layers": [dense(20, 7), layer("mean"), layer("softmax")],
     },
+    "final_states": {"kind": "gru", "output_layers": [layer("final_states"), dense(20, 7)]},
     "reverse_pooled": {
         "kind": "gru",
         "direction": "reverse",

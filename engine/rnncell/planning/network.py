@@ -54,7 +54,7 @@ class Segment:
         if self.averages:
             chain.shift(lookups.run_average, rows, rows, width)
         for node in self.nodes:
-            source = chain.next_piece(rows)
+            source = chain.next_piece(rows) if node.pieces else rows
             node.forward(chain, source, rows := node.output(chain, source))
         if self.target.selection in (transfer.LAST, transfer.EACH_TO_ONE):
             cleared = replace(self.target, selection=transfer.OPENING, adds=False)

@@ -48,6 +48,11 @@ class Tap(Node):
         super().__init__("tap", port.count)
         self.port = port
 
+    @property
+    def pieces(self) -> list[Piece]:
+        """None: a handover would drop the initial state, which an empty row's pooling reads."""
+        return []
+
     def output(self, chain: ChainBuilder, source: Rows) -> Rows:
         return source
 
