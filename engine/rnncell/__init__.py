@@ -13,6 +13,7 @@ from rnncell.errors import (
     UnsupportedError,
 )
 from rnncell.exchange import Quantization, Quantized, as_float32, as_indices, narrow
+from rnncell.files import write_atomically
 from rnncell.layout import Layout
 from rnncell.loading import Report, inspect, load, read
 from rnncell.planning.memory import Region
@@ -20,7 +21,6 @@ from rnncell.results import Gradients, Result
 from rnncell.saved import dump as dump_saved
 from rnncell.saved import is_saved_cell
 from rnncell.saved import parse as parse_saved
-from rnncell.saved import write as write_atomically
 from rnncell.tensors import step_tensors, weight_shapes
 from rnncell.threads import available_cpus, get_num_threads, set_num_threads
 from rnncell.weights import Weights

@@ -14,6 +14,7 @@ from rnncell.devices import Backend, Feature, backend_type
 from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
 from rnncell.exchange import Floats, OutputDType, narrow
 from rnncell.execution import Packed
+from rnncell.files import write_atomically
 from rnncell.layout import Layout, blocking_warnings, layout, layouts
 from rnncell.planning.memory import Region
 from rnncell.planning.needs import Needs
@@ -181,10 +182,6 @@ class Cell:
         earlier = accumulate.native if accumulate else None
         return tape.passes.backward(tape, given, _BACKWARD_KINDS[kind], earlier)
 
-    def compile_backward(self) -> None:
-        """Have the first `backward` not wait for the compiler."""
-        self._passes.compile(backward=True)
-
     def binding(
         self, batch: int | None = None, max_steps: int | None = None, *, train: bool = True
     ) -> Binding:
@@ -233,7 +230,7 @@ class Cell:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
-            saved.write(path, self.to_bytes())
+            write_atomically(path, self.to_bytes())
         except OSError as error:
             raise ModelFileError(f"cannot write {path}: {error.strerror}") from error
 

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,25 +59,6 @@ def is_saved_cell(path: str | os.PathLike[str]) -> bool:
     """Whether the file's header says so. `parse` checks the rest."""
     with Path(path).open("rb") as file:
         return _FORMAT_KEY in _metadata(file)
-
-
-def write(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replace a file so that, after any crash, it holds either all its old bytes or all these."""
-    target = Path(path)
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def _metadata(file: BinaryIO) -> dict[str, Any]:

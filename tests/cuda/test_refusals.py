@@ -43,7 +43,6 @@ def test_a_descriptor_is_refused_at_once(entry, fields, name):
     [
         (lambda cell: cell.forward(X, train=True), "backward"),
         (lambda cell: cell.backward(cell.forward(X[:0])), "backward"),
-        (lambda cell: cell.compile_backward(), "backward"),
         (lambda cell: rnncell.precompile(LSTM, backward=True, device="cuda"), "backward"),
         (lambda cell: cell.forward_time_major(X), "streams"),
         (lambda cell: cell.require("streams"), "streams"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from rnncell import ModelFileError, saved
+from rnncell import ModelFileError, saved, write_atomically
 from rnncell.weights import Weights
 from tests import factories
 from tests.engine.cases import dense, layer
@@ -82,9 +82,9 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
         raise OSError("no space left")
 
     path = tmp_path / "cell.safetensors"
-    saved.write(path, b"old")
+    write_atomically(path, b"old")
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="no space"):
-        saved.write(path, b"new")
+        write_atomically(path, b"new")
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == b"old"

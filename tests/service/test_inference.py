@@ -201,7 +201,7 @@ def test_backward_kinds_namings_and_versions(api):
 def test_a_cell_without_a_backward_says_why(api):
     version = api.serve("a", TAGGER).version
     with pytest.raises(rnncell.UnsupportedError) as engines:
-        factories.cell(TAGGER).compile_backward()
+        rnncell.precompile(TAGGER, backward=True)
     response = api.send("POST", "a/backward", {"x": [[1]], "version": version})
     refused(response, 422, "unsupported", str(engines.value))
     assert list(ok(api.get("a/layouts", steps=1, batch=1))["scratch_size"]) == ["forward"]

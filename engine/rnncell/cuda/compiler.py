@@ -13,8 +13,8 @@ from cuda.core import Program, ProgramOptions
 from numba import cuda
 from numba.core.caching import FunctionCache
 
-from rnncell import saved
 from rnncell.cuda.language import parameter_types
+from rnncell.files import write_atomically
 from rnncell.kernels import equations
 
 # numba-cuda 0.30 cannot compile anything without this alias, which numpy 2.5 removed.
@@ -81,4 +81,4 @@ def _store(path: Path, code: bytes) -> None:
     for other in path.parent.glob("*.cubin"):
         if not other.name.startswith(_SOURCES):
             other.unlink(missing_ok=True)
-    saved.write(path, code)
+    write_atomically(path, code)
