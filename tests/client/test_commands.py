@@ -30,7 +30,7 @@ def model(tmp_path):
 
 
 def test_starting_loads_nothing_heavy():
-    check = "assert not {'numba', 'numpy', 'fastapi', 'httpx'} & set(sys.modules)"
+    check = "assert not {'numba', 'numpy', 'fastapi', 'aiohttp'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", f"import sys, rnnserve.cli; {check}"], check=True)
 
 

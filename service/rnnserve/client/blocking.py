@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
+from rnnserve.client.blocking_connection import BlockingConnection
 from rnnserve.client.cells import AsyncClient, Tensor
-from rnnserve.client.connection import BlockingConnection
 from rnnserve.client.messages import OutputDType
 from rnnserve.client.streams import AsyncStream
 
@@ -73,7 +73,9 @@ class Stream:
 
 
 class _Operations(AsyncClient):
-    _connect = BlockingConnection
+    @staticmethod
+    def _connection_type() -> type[BlockingConnection]:
+        return BlockingConnection
 
 
 class Client:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 from rnnserve.client import messages
-from rnnserve.client.connection import AsyncConnection, Connection, Progress, Upload
+from rnnserve.client.connection import Body, Connection, Progress
 from rnnserve.client.messages import Gradients, OutputDType, Result, path
 from rnnserve.client.streams import AsyncStream, Opening, close_after, open_stream, step_together
 from rnnserve.wire import archives
@@ -32,8 +32,6 @@ class AsyncClient:
     repeated for `retry_for`. Both are in seconds.
     """
 
-    _connect: type[Connection] = AsyncConnection
-
     def __init__(
         self,
         url: str | None = None,
@@ -42,8 +40,14 @@ class AsyncClient:
         timeout: float = 300,
         retry_for: float = 30,
     ) -> None:
-        self._connection = self._connect(url, key, timeout, retry_for)
+        self._connection = self._connection_type()(url, key, timeout, retry_for)
         self._call = self._connection.call
+
+    @staticmethod
+    def _connection_type() -> type[Connection]:
+        from rnnserve.client.async_connection import AsyncConnection  # slow to import
+
+        return AsyncConnection
 
     async def close(self) -> None:
         """Close the connections. Streams stay open on the server."""
@@ -81,7 +85,7 @@ class AsyncClient:
         if isinstance(cell, str | os.PathLike):
             cell = Path(cell).read_bytes()
         data = cell if isinstance(cell, bytes) else cell.to_bytes()
-        info: CellInfo = await self._call("PUT", path(name), Upload(data, progress))
+        info: CellInfo = await self._call("PUT", path(name), Body(data, progress))
         return info
 
     async def delete(self, name: str) -> None:
@@ -94,7 +98,7 @@ class AsyncClient:
             key: np.ascontiguousarray(messages.as_tensor(key, value), np.float32)
             for key, value in weights.items()
         }
-        file = Upload(archives.write(arrays, "safetensors"))  # a message has a lower limit
+        file = Body(archives.write(arrays, "safetensors"))  # a message has a lower limit
         info: CellInfo = await self._call("PUT", path(name, "weights"), file)
         return info
 

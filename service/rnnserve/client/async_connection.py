@@ -1,0 +1,84 @@
+"""Requests on aiohttp."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import aiohttp
+from yarl import URL
+
+from rnnserve.client.connection import (
+    CONNECT_SECONDS,
+    KEPT_SECONDS,
+    Body,
+    Connection,
+    NeverSent,
+    NoReply,
+    Response,
+)
+
+MAX_IN_FLIGHT = 128
+
+
+class AsyncConnection(Connection):
+    def __init__(self, url: str | None, key: str | None, timeout: float, retry_for: float) -> None:
+        super().__init__(url, key, timeout, retry_for)
+        self._origin = f"{'https' if self._tls else 'http'}://{self._host}"
+        self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
+
+    async def _send(self, method: str, path: str, body: Body, once: bool) -> Response:
+        loop = asyncio.get_running_loop()
+        session = self._sessions.get(loop) or self._sessions.setdefault(loop, self._new_session())
+        limit = asyncio.timeout(self._timeout)
+        try:
+            async with (
+                limit,
+                session.request(
+                    method,
+                    URL(self._origin + path, encoded=True),
+                    data=self._streamed(body, limit) if body.is_streamed else body.data,
+                    headers=self._headers_for(body),
+                    allow_redirects=False,
+                    middlewares=(_never_repeated,) if once else (),
+                ) as reply,
+            ):
+                return Response(reply.status, reply.headers.get, await reply.read())
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise NeverSent from error
+        except (aiohttp.ClientError, OSError) as error:
+            raise NoReply from error
+
+    async def _streamed(self, body: Body, limit: asyncio.Timeout) -> AsyncIterator[bytes]:
+        """An upload may take any time, for as long as it moves."""
+        for piece in body.pieces():
+            yield piece
+            limit.reschedule(asyncio.get_running_loop().time() + self._timeout)
+
+    def _new_session(self) -> aiohttp.ClientSession:
+        patience = min(self._timeout, CONNECT_SECONDS)
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                ssl=self._tls or True, limit=MAX_IN_FLIGHT, keepalive_timeout=KEPT_SECONDS
+            ),
+            timeout=aiohttp.ClientTimeout(sock_connect=patience),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["Accept-Encoding", "User-Agent"],
+        )
+
+    async def _sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def close(self) -> None:
+        while self._sessions:
+            await self._sessions.popitem()[1].close()
+
+
+async def _never_repeated(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would repeat a DELETE whose connection broke."""
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise NoReply from error
