@@ -115,7 +115,7 @@ def test_a_delete_that_may_have_arrived_is_not_repeated(connect):
 def test_an_upload_that_stalls_times_out(connect):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         call = connect(f"http://127.0.0.1:{deaf.getsockname()[1]}", timeout=0.3)
-        with pytest.raises(Unavailable, match="(?i)time"):
+        with pytest.raises(Unavailable, match=r"(?i)time"):
             call("set_weights", "a", {"w": np.zeros(2**23, np.float32)})
 
 

@@ -1,4 +1,4 @@
-"""Requests on the standard library's client, which takes less time over one than any other."""
+"""Requests on the standard library's client: httpx and urllib3 add as much as a step takes."""
 
 import selectors
 import time
@@ -26,11 +26,10 @@ class BlockingConnection(Connection):
 
     async def _send(self, method: str, path: str, body: Body, once: bool) -> Response:
         link, headers = self._idle_link() or self._new_link(), self._headers_for(body)
+        data = body.pieces() if body.is_streamed else body.data
         try:
             with suppress(ConnectionError, SSLError):  # a refusal may have cut it short
-                link.request(
-                    method, path, body.pieces() if body.is_streamed else body.data, headers
-                )
+                link.request(method, path, data, headers)
             reply = link.getresponse()
             response = Response(reply.status, reply.headers.get, reply.read())
         except BaseException as error:
