@@ -137,6 +137,7 @@ PRECISION = (
 )
 
 CONTENTION = (
+    Shape("lstm", 128, 128, 200, 1, layers=2),
     Shape("lstm", 256, 256, 150, 1),
     Shape("lstm", 512, 512, 25, 2),
     Shape("gru", 128, 128, 50, 16, bidirectional=True),

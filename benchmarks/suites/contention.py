@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -15,12 +16,12 @@ from benchmarks.options import Options
 from benchmarks.problem import Problem
 from benchmarks.shapes import Shape
 from benchmarks.table import Row, Table, microseconds
-from benchmarks.timing import Contender, check_agreement, race
+from benchmarks.timing import check_agreement, race
 
 NEIGHBOURS = 2
 # A neighbour also ends by itself, should this process be killed.
 NEIGHBOUR = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: ..."
-BURST_SECONDS = 0.05  # many of the scheduler's slices
+TURNS = 20  # of each setting, so that both meet every way of sharing the cores
 IDLE_SECONDS = 0.25
 
 
@@ -50,27 +51,21 @@ def _busy_neighbours() -> Iterator[None]:
 
 
 def _beside_neighbours(shape: Shape, options: Options) -> Row:
-    """Times bursts of calls: the median of single calls would hide those that lose their core."""
+    """All the time over all the calls. A median would show only whether a core was shared."""
     problem = Problem.random(shape)
     one = replace(ours.forward(problem, 1), name="1 thread")
     default = replace(ours.forward(problem, None), name="default threads")
     check_agreement([one, default])
-    began, calls = time.thread_time(), 0
-    while time.thread_time() - began < BURST_SECONDS / 2:
-        one.call()
-        calls += 1
-
-    def burst(contender: Contender) -> Contender:
-        def call() -> None:
-            for _ in range(calls):
-                contender.call()
-
-        return replace(contender, call=call)
-
-    seconds = race(shape, [burst(one), burst(default)], 3 * options.seconds)
+    calls: dict[str, list[float]] = {one.name: [], default.name: []}
+    for contender in [one, default] * TURNS:
+        end = (now := time.perf_counter()) + options.seconds
+        while (began := now) < end:
+            contender.call()
+            calls[contender.name].append((now := time.perf_counter()) - began)
+    seconds = {name: fmean(times) for name, times in calls.items()}
     return {
         "shape": str(shape),
-        **microseconds({name: value / calls for name, value in seconds.items()}),
+        **microseconds(seconds),
         "slow-down": seconds[default.name] / seconds[one.name],
     }
 
