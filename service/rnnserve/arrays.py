@@ -16,10 +16,6 @@ def for_engine(tensor: Array | Quantized) -> Array | rnncell.Quantized:
     return tensor
 
 
-def shape_of(tensor: Array | Quantized) -> tuple[int, ...]:
-    return (tensor.values if isinstance(tensor, Quantized) else tensor).shape
-
-
 def is_finite(array: Array) -> bool:
     return bool(np.count_nonzero(np.isfinite(array)) == array.size)  # `all` takes longer to start
 

@@ -61,7 +61,7 @@ def _outputs(model: Model, wanted: list[str] | None) -> list[str]:
 
 def _cost(model: Model, request: Inputs, *, keeps_gates: bool) -> int:
     cost = COST_OF_VALUE * values_in(vars(request).values())
-    shape = arrays.shape_of(request.x)
+    shape = request.x.shape
     if len(shape) != len(model.x_axes):  # the engine refuses it, and says why
         return cost
     steps, batch = steps_and_batch(model.x_axes, shape)

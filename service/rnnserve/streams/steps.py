@@ -1,9 +1,7 @@
 """The one way in for steps, whatever carried them."""
 
-import math
 from typing import Any
 
-from rnnserve.arrays import shape_of
 from rnnserve.catalogue import Catalogue
 from rnnserve.keys import Caller
 from rnnserve.metrics import Metrics
@@ -45,12 +43,12 @@ class Steps:
         return self._batcher.places
 
     async def submit(self, cell: str, id: str, request: Step, caller: Caller) -> Ticket:
-        cost, owner = math.prod(shape_of(request.x)) * COST_OF_VALUE, owner_field(caller.name)
+        cost, owner = request.x.size * COST_OF_VALUE, owner_field(caller.name)
         ticket = await self._offload.run(cost, tickets.for_one, cell, owner, request, id)
         return self._enqueue(ticket)
 
     async def submit_many(self, cell: str, request: StepMany, caller: Caller) -> Ticket:
-        cost, owner = math.prod(shape_of(request.x)) * COST_OF_VALUE, owner_field(caller.name)
+        cost, owner = request.x.size * COST_OF_VALUE, owner_field(caller.name)
         ticket = await self._offload.run(cost, tickets.for_many, cell, owner, request)
         return self._enqueue(ticket)
 

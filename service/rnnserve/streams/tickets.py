@@ -61,7 +61,7 @@ def for_one(cell: str, owner: bytes, request: Step, id: str) -> Ticket:
 
 def for_many(cell: str, owner: bytes, request: StepMany) -> Ticket:
     count, dtype, attention = len(request.streams), request.output_dtype, request.attention
-    if arrays.shape_of(request.x) == (0,):  # nested lists cannot show the axes after an empty one
+    if request.x.shape == (0,):  # nested lists cannot show the axes after an empty one
         x = np.empty((0, count))
     elif (x := _input(request.x, "TS")).shape[1] != count:
         raise Problem("invalid_tensor", f"x has shape {x.shape}, but there are {count} streams")
@@ -96,7 +96,7 @@ def _real_steps(array: Array, lengths: list[int]) -> tuple[Array, Iterable[bytes
 
 def _input(tensor: Any, axes: str) -> Array:
     """x as float32, or as int64 ids, which have no width."""
-    shape = arrays.shape_of(tensor)
+    shape = tensor.shape
     if len(shape) == len(axes) + 1:
         if shape[0] and not shape[-1]:  # no data would bound its steps
             raise Problem("invalid_tensor", f"x must hold numbers in each step, got shape {shape}")

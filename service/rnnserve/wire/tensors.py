@@ -30,6 +30,7 @@ class Quantized:  # no dataclass, which the encoders would write field by field
 
     def __init__(self, values: Array, scale: float, shift: float = 0.0) -> None:
         self.values, self.scale, self.shift = values, scale, shift
+        self.shape, self.size = values.shape, values.size
 
 
 def decode(value: Any) -> Array | Quantized:
@@ -65,10 +66,8 @@ def values_in(tensors: Iterable[Any]) -> int:
     """
     count = 0
     for each in tensors:
-        if (kind := type(each)) is np.ndarray:
+        if (kind := type(each)) is np.ndarray or kind is Quantized:
             count += each.size or _extent(each.shape)
-        elif kind is Quantized:
-            count += each.values.size or _extent(each.values.shape)
         elif kind is dict:
             count += values_in(each.values())
     return count
