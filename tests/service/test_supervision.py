@@ -28,30 +28,53 @@ def test_a_key_that_is_set_but_empty_stops_the_start(data_dir, setting):
     assert f"RNNSERVE_{setting.upper()} is empty" in done.stderr
 
 
-def test_unfinished_websocket_messages_count_as_buffered(start_server):
-    server = start_server(max_buffered_bytes=600_000)
+def with_a_cell(server):
     fields = {"name": "a", "kind": "rnn", "input_size": 1, "hidden_size": 1}
     server.api.http.post("/v1/cells", json=fields).raise_for_status()
+    return server
+
+
+def open_socket(server):
+    link = connect(server)
+    link.sendall(HANDSHAKE)
+    assert link.recv(4096).startswith(b"HTTP/1.1 101")
+    return link
+
+
+def close_code(link):
+    frame = link.recv(4096)
+    assert frame[0] == 0x88
+    return int.from_bytes(frame[2:4])
+
+
+def test_unfinished_websocket_messages_count_as_buffered(start_server):
+    server = with_a_cell(start_server(max_buffered_bytes=600_000))
 
     def is_full():
         return (
             server.api.http.post("/v1/cells/a/forward", content=b" " * 600_000).status_code == 503
         )
 
-    def begin_message(link):
-        link.sendall(HANDSHAKE)
-        assert link.recv(4096).startswith(b"HTTP/1.1 101")
-        link.sendall(struct.pack(">BBQI", 0x82, 0xFF, 10**7, 0) + bytes(2**19))
-
-    with connect(server) as first, connect(server) as second:
-        begin_message(first)
-        first.sendall(bytes(2**18))
-        wait_until(is_full)
-        begin_message(second)
-        second.sendall(bytes(100))
-        closing = second.recv(4096)
-        assert (closing[0], int.from_bytes(closing[2:4])) == (0x88, 1013)
+    with open_socket(server) as first, open_socket(server) as second:
+        first.sendall(struct.pack(">BBQI", 0x02, 0xFF, 700_000, 0) + bytes(700_000))  # a fragment
+        first.sendall(struct.pack(">BBI", 0x89, 0x80, 0))
+        assert first.recv(4096) == b"\x8a\x00"  # the pong shows that the fragment has been read
+        assert is_full()
+        second.sendall(struct.pack(">BBQI", 0x82, 0xFF, 10**7, 0) + bytes(2**19 + 100))
+        assert close_code(second) == 1013
     wait_until(lambda: not is_full())
+
+
+def test_a_websocket_closes_for_bad_text_and_for_a_message_past_the_limit(start_server):
+    server = with_a_cell(start_server(max_body_bytes=100_000))
+    frames = {
+        1007: struct.pack(">BBI", 0x81, 0x81, 0) + b"\xff",
+        1009: struct.pack(">BBQI", 0x82, 0xFF, 100_001, 0),
+    }
+    for code, frame in frames.items():
+        with open_socket(server) as link:
+            link.sendall(frame)
+            assert close_code(link) == code
 
 
 @pytest.mark.slow
