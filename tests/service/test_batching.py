@@ -187,7 +187,7 @@ async def test_a_socket_is_not_read_while_its_unread_replies_are_large(service, 
     while not (replies or socket.done()):
         await asyncio.sleep(0.01)
     await settled(service)
-    assert len(events) == 45  # five were taken, and a sixth waits for room
+    assert len(events) == 46
     reads.set()
     await socket
     assert replies == [1] * 50

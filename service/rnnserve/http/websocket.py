@@ -74,6 +74,7 @@ class StepSocket:
         await send({"type": "websocket.accept", "headers": [(REQUEST_ID, logs.request_id.get())]})
         listeners = scope["state"].get(LISTENERS, [])
         while True:
+            await self._room()
             listeners.append(partial(self._take_at_once, send))
             try:
                 event = await receive()
@@ -81,8 +82,7 @@ class StepSocket:
                 listeners.clear()
             if event["type"] != "websocket.receive":
                 break
-            while self._is_full():
-                await self._next_answer()
+            await self._room()  # what was taken at once may have filled it meanwhile
             if (text := event.get("text")) is None:
                 await self._take(send, MSGPACK, event["bytes"])
             else:
@@ -96,6 +96,10 @@ class StepSocket:
     async def _next_answer(self) -> None:
         self._answered.clear()
         await self._answered.wait()
+
+    async def _room(self) -> None:
+        while self._is_full():
+            await self._next_answer()
 
     def _is_full(self) -> bool:
         return self._unanswered >= MAX_UNANSWERED or self._held >= MAX_UNANSWERED_BYTES
