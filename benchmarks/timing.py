@@ -82,20 +82,25 @@ def race(
 def _turn(contender: Contender, seconds: float) -> float:
     contender.prepare()
     settle()
-    call, clock, times = contender.call, time.perf_counter, []
     gc.disable()
     try:
-        call()  # wakes the library's threads and brings its weights back into the caches
-        now = clock()
-        end = now + seconds
-        while now < end:
-            began = clock()
-            call()
-            now = clock()
-            times.append(now - began)
+        contender.call()  # wakes the library's threads and brings its weights back into the caches
+        return median(times_of(contender.call, seconds))
     finally:
         gc.enable()
-    return median(times)
+
+
+def times_of(call: Callable[[], Any], seconds: float) -> list[float]:
+    """Of each call, when it is repeated for so long."""
+    clock, times = time.perf_counter, []
+    now = clock()
+    end = now + seconds
+    while now < end:
+        began = clock()
+        call()
+        now = clock()
+        times.append(now - began)
+    return times
 
 
 def settle() -> None:

@@ -16,7 +16,7 @@ from benchmarks.options import Options
 from benchmarks.problem import Problem
 from benchmarks.shapes import Shape
 from benchmarks.table import Row, Table, microseconds
-from benchmarks.timing import check_agreement, race
+from benchmarks.timing import check_agreement, race, times_of
 
 NEIGHBOURS = 2
 # A neighbour also ends by itself, should this process be killed.
@@ -58,10 +58,7 @@ def _beside_neighbours(shape: Shape, options: Options) -> Row:
     check_agreement([one, default])
     calls: dict[str, list[float]] = {one.name: [], default.name: []}
     for contender in [one, default] * TURNS:
-        end = (now := time.perf_counter()) + options.seconds
-        while (began := now) < end:
-            contender.call()
-            calls[contender.name].append((now := time.perf_counter()) - began)
+        calls[contender.name] += times_of(contender.call, options.seconds)
     seconds = {name: fmean(times) for name, times in calls.items()}
     return {
         "shape": str(shape),

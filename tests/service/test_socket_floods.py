@@ -1,7 +1,6 @@
 """What one WebSocket can cost the others, whatever its client sends or leaves unread."""
 
 import asyncio
-import socket
 import tracemalloc
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -19,7 +18,7 @@ from rnnserve.service import running
 from rnnserve.settings import Settings
 from tests import factories
 from tests.service.api import ok, pack, unpack
-from tests.service.test_supervision import HANDSHAKE
+from tests.service.test_supervision import HANDSHAKE, open_socket
 
 
 def frame(opcode, data=b"", fin=True):
@@ -116,9 +115,7 @@ def test_a_stop_leaves_a_client_that_does_not_read_without_a_traceback(start_ser
     server.api.serve("a", factories.descriptor("rnn", 1, 64))
     ok(server.api.open("a", "s"))
     step = {"stream": "s", "x": np.ones((4096, 1), np.float32), "seq": "any"}  # 1 MiB comes back
-    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as client:
-        client.sendall(HANDSHAKE)
-        assert client.recv(4096).startswith(b"HTTP/1.1 101")
+    with open_socket(server) as client:
         client.settimeout(1)
         with pytest.raises(TimeoutError):
             client.sendall(frame(Opcode.BINARY, pack(step)) * 2000)

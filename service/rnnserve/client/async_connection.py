@@ -6,15 +6,7 @@ from collections.abc import AsyncIterator
 import aiohttp
 from yarl import URL
 
-from rnnserve.client.connection import (
-    CONNECT_SECONDS,
-    KEPT_SECONDS,
-    Body,
-    Connection,
-    NeverSent,
-    NoReply,
-    Response,
-)
+from rnnserve.client.connection import KEPT_SECONDS, Body, Connection, NeverSent, NoReply, Response
 
 MAX_IN_FLIGHT = 128
 
@@ -54,12 +46,11 @@ class AsyncConnection(Connection):
             limit.reschedule(asyncio.get_running_loop().time() + self._timeout)
 
     def _new_session(self) -> aiohttp.ClientSession:
-        patience = min(self._timeout, CONNECT_SECONDS)
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
                 ssl=self._tls or True, limit=MAX_IN_FLIGHT, keepalive_timeout=KEPT_SECONDS
             ),
-            timeout=aiohttp.ClientTimeout(sock_connect=patience),
+            timeout=aiohttp.ClientTimeout(sock_connect=self._connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding", "User-Agent"],
         )

@@ -6,15 +6,7 @@ from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from ssl import SSLError
 
-from rnnserve.client.connection import (
-    CONNECT_SECONDS,
-    KEPT_SECONDS,
-    Body,
-    Connection,
-    NeverSent,
-    NoReply,
-    Response,
-)
+from rnnserve.client.connection import KEPT_SECONDS, Body, Connection, NeverSent, NoReply, Response
 
 
 class BlockingConnection(Connection):
@@ -51,7 +43,7 @@ class BlockingConnection(Connection):
         return None
 
     def _new_link(self) -> HTTPConnection:
-        host, patience = self._host, min(self._timeout, CONNECT_SECONDS)
+        host, patience = self._host, self._connect_timeout
         if self._tls:
             link: HTTPConnection = HTTPSConnection(host, timeout=patience, context=self._tls)
         else:

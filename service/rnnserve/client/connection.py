@@ -19,11 +19,11 @@ from rnnserve.wire.encodings import MSGPACK
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0  # seconds
-CONNECT_SECONDS = 5
 KEPT_SECONDS = 60  # an idle connection; the server keeps it longer
 
 Progress = Callable[[int, int], None]  # bytes sent, and bytes in all
 
+_CONNECT_SECONDS = 5
 _REFUSED_UNREAD = 429, 503
 _PIECE = 2**20  # bytes
 
@@ -70,6 +70,7 @@ class Connection(ABC):
                 raise Invalid("the key must be one line of ASCII")
             self._headers["authorization"] = f"Bearer {key}"
         self._timeout, self._retry_for = timeout, retry_for
+        self._connect_timeout = min(timeout, _CONNECT_SECONDS)
 
     @abstractmethod
     async def _send(self, method: str, path: str, body: Body, once: bool) -> Response:

@@ -48,6 +48,7 @@ class Stepper:
         ids: list[str] = []
         for ticket, streams in spans:
             ids += ticket.ids[streams]
+        # Made after the read, during which a close may still pin an epoch.
         batch = Batch(spans, await self._store.read_streams(cell, ids))
         columns = batch.records, ids, batch.owners, batch.epochs, batch.seqs, batch.digests
         verdicts = list(map(_judge, repeat(self._store.now()), *columns))
