@@ -47,7 +47,7 @@ class Settings(BaseSettings):
     client_timeout: Seconds = 30  # for a caller to send or take some more
     shutdown_timeout: Seconds = 30  # for accepted work to end
 
-    max_head_bytes: PositiveInt = 64 * KIB  # of a request's target and headers
+    max_head_bytes: PositiveInt = 64 * KIB  # of a request's target, headers and trailers
     max_body_bytes: PositiveInt = 128 * MIB  # of a message
     max_nesting: int = Field(32, ge=16, le=512)  # over any valid message's, and under the parsers'
     max_buffered_bytes: PositiveInt = 1 * GIB  # of all the large bodies in one worker

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from http import HTTPStatus
+from itertools import chain
 from typing import Any, cast
 
 from httptools import HttpParserUpgrade, HttpRequestParser
@@ -34,6 +35,7 @@ class HttpConnection(CorkedProtocol):
         self._max_connections, self._patience = settings.max_connections, settings.client_timeout
         self._max_head_bytes = settings.max_head_bytes
         self._head_bytes = self._body_bytes = 0
+        self._is_ending = False  # it reads no more, and closes after the replies that it owes
         self._declined_at: int | None = None  # where, in the latest read, an upgrade's head ends
         self._idle_seconds = 0.0
         self._last_look: tuple[object, int] | None = (None, 0)  # which request, and how far
@@ -70,6 +72,9 @@ class HttpConnection(CorkedProtocol):
         return b"".join([b"%s %s HTTP/%s\r\n" % target, *lines, b"\r\n", rest])
 
     def data_received(self, data: bytes) -> None:
+        if self._is_ending:
+            return
+        # Bounds a head or trailer that never ends, to the limit and the read in which it began.
         self._head_bytes += len(data)  # until the head's end, or a part of a body, shows otherwise
         CorkedProtocol.data_received(self, data)  # `super()` is slow enough to matter here
         while self._declined_at is not None:
@@ -79,12 +84,20 @@ class HttpConnection(CorkedProtocol):
             self._end(self._head_too_large())
 
     def on_headers_complete(self) -> None:
-        if self._head_bytes > self._max_head_bytes:  # or else the body came in the same read
-            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
-            if size > self._max_head_bytes:
-                raise self._head_too_large()  # stops the parser before the request has any effect
-        self._head_bytes = 0
+        self._measure_fields()
+        self.scope["headers"] = self.headers.copy()  # uvicorn would add the trailers to them
+        self._header_count, self._cycle_before = len(self.headers), self.cycle
         CorkedProtocol.on_headers_complete(self)
+
+    def on_chunk_complete(self) -> None:
+        if len(self.headers) > self._header_count:
+            self._measure_fields()
+
+    def _measure_fields(self) -> None:
+        texts = sum(map(len, chain.from_iterable(self.headers)))
+        if len(self.url) + texts + 4 * len(self.headers) > self._max_head_bytes:
+            raise self._head_too_large()  # stops the parser before the request has any effect
+        self._head_bytes = 0
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -115,7 +128,11 @@ class HttpConnection(CorkedProtocol):
             self._idle_seconds += self._patience
             if self._idle_seconds >= self.timeout_keep_alive:
                 self.transport.close()
-        elif 0 <= progress - last[1] < MIN_BYTES_PER_SECOND * self._patience:
+        elif not 0 <= progress - last[1] < MIN_BYTES_PER_SECOND * self._patience:
+            return
+        elif unsent or self.transport.is_closing():
+            self.transport.abort()
+        else:
             self._end(Problem("request_timeout", "the request came too slowly (client_timeout)"))
 
     def _is_answered(self) -> bool:
@@ -128,11 +145,15 @@ class HttpConnection(CorkedProtocol):
         return cycle.more_body and not (self.flow.read_paused or cycle.waiting_for_100_continue)
 
     def _end(self, problem: Problem) -> None:
-        transport = self.transport
-        if transport.get_write_buffer_size() or transport.is_closing():
-            transport.abort()
+        """Refuse the request that is being read. Those pipelined before it get their replies."""
+        self._is_ending, transport = True, self.transport
+        if self.pipeline and self.cycle.more_body:
+            self.pipeline.popleft()
+            self.cycle = self._cycle_before
+        if self.cycle and not (self.cycle.more_body or self.cycle.response_complete):
+            self.cycle.keep_alive = False  # which tells the client to send the rest again
             return
-        if self.scope and not self._is_answered():
+        if self.scope and not (self._is_answered() or transport.is_closing()):
             body, status = JSON.encode(problem.details()), HTTPStatus(problem.status)
             head = (
                 f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: {PROBLEM_JSON}\r\n"
