@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from safetensors.numpy import save
 
 from benchmarks.real_models import DTLN, G2P_ENCODER, SILERO
 from tests import optional
+from tests.service.servers import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -33,8 +33,7 @@ def serving(requirement, folder):
     """Install with no extras, and give a client of `rnnserve serve`."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
     pip("--python", folder / "venv", "install", "--no-compile", "-c", PINS, requirement)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [folder / "venv/bin/rnnserve", "serve", f"--port={port}", "--data-dir=data"]
     with (
         subprocess.Popen(command, cwd=folder, env=ENVIRONMENT) as server,

@@ -14,10 +14,24 @@ from tests.service.api import Api
 
 SERVE = [sys.executable, "-m", "rnnserve", "serve"]
 
+_reserved = []
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that refuses connections until a server binds it, and that nobody else is given.
+
+    Linux hands out no port that a socket is bound to, yet lets a server with SO_REUSEADDR share
+    it. A port that was let go may be another test's before its server has started, or restarted.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform == "linux":
+        _reserved.append(holder)
+    else:
+        holder.close()
+    return port
 
 
 def environment(**settings):
@@ -33,20 +47,23 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
+def new_http(url, trust=None):
+    """Each thread needs its own: httpx may close a kept connection that another has just taken."""
+    return httpx.Client(base_url=url, timeout=120, trust_env=False, verify=trust or True)
+
+
 class Server:
     """`rnnserve serve ARGS` in a process group of its own. It restarts on the same port.
 
     `trust` is the SSL context that accepts its certificate, if it has one.
     """
 
-    def __init__(self, data_dir, *args, env=(), trust=None, **settings):
+    def __init__(self, data_dir, *args, env=(), trust=None, command=SERVE, **settings):
         self.port = free_port()
         self.url = f"{'https' if trust else 'http'}://127.0.0.1:{self.port}"
         self.log = data_dir.parent / f"server-{self.port}.log"
-        self.api = Api(
-            httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=trust or True)
-        )
-        self._command = [*SERVE, *map(str, args)]
+        self.api = Api(new_http(self.url, trust))
+        self._command = list(map(str, [*command, *args]))
         self._env = environment(data_dir=data_dir, port=self.port, **settings) | dict(env)
         self.process = None
 
@@ -62,6 +79,11 @@ class Server:
         assert self.process.poll() is None, self.log.read_text()
         with contextlib.suppress(httpx.TransportError):
             return self.api.http.get("/readyz").is_success
+
+    def call(self, request):
+        """`request(api)` on a client of its own, as another thread must make it."""
+        with new_http(self.url) as http:
+            return request(Api(http))
 
     def stop(self):
         self.process.terminate()

@@ -13,7 +13,7 @@ import pytest
 from tests import factories
 from tests.service.api import Api, assert_same_bits, ok, refused
 from tests.service.cluster import PASSWORD, Haproxy
-from tests.service.servers import wait_until
+from tests.service.servers import new_http, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -75,15 +75,15 @@ def test_streams_come_through_every_failure_bit_for_bit(start_server, redis, tmp
 
     with ExitStack() as stack:
         proxy = stack.enter_context(Haproxy(tmp_path, **addresses))
-        http = httpx.Client(base_url=proxy.url, timeout=PATIENCE, trust_env=False)
-        api = Api(stack.enter_context(http))
+        clients = stack.enter_context(ExitStack())  # which close once the threads have ended
+        api = Api(clients.enter_context(new_http(proxy.url)))
         threads = stack.enter_context(ThreadPoolExecutor(2 * len(GROUPS)))
         stack.callback(stop.set)
 
         def join(cell, groups):
             for size in groups:
-                number = len(running)
-                caller = Caller(api, [f"s{number}-{i}" for i in range(size)], seed=number)
+                number, own = len(running), Api(clients.enter_context(new_http(proxy.url)))
+                caller = Caller(own, [f"s{number}-{i}" for i in range(size)], seed=number)
                 running[caller] = threads.submit(caller.run, stop), cell
 
         def let_all_advance():

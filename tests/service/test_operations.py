@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import re
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -163,9 +164,14 @@ def test_any_worker_reports_for_all(start_server):
         assert found["requests_total", "a", "open_stream", "201"] == found["streams", "a"] == 100
 
 
+def held_until(release):
+    return [sys.executable, "-P", Path(__file__).with_name("held.py"), release, "serve"]
+
+
 @pytest.mark.slow
-def test_sigterm_finishes_accepted_work(start_server):
-    server, wide = start_server(), factories.descriptor("lstm", 1, 512)
+def test_sigterm_finishes_accepted_work(start_server, tmp_path):
+    server = start_server(command=held_until(release := tmp_path / "release"))
+    wide = factories.descriptor("lstm", 1, 512)
     api, x = server.api, factories.inputs(wide, 20_000, 1)["x"]
     expected = api.serve("a", wide).forward(x)
     ok(api.open("a", "s"))
@@ -173,11 +179,13 @@ def test_sigterm_finishes_accepted_work(start_server):
         connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None, max_size=None) as socket,
         ThreadPoolExecutor(1) as pool,
     ):
-        forward = pool.submit(api.forward, "a", x=x, outputs=["h_n"])
+        forward = pool.submit(server.call, lambda api: api.forward("a", x=x, outputs=["h_n"]))
         socket.send(pack({"stream": "s", "x": x[:, 0], "seq": 1}))
         wait_until(lambda: scrape(api)["queued_jobs",] == 2)
         assert scrape(api)["queued_steps", "a"] == 1
         server.process.terminate()
+        wait_until(server.has_left_the_port)
+        release.touch()
         assert_same_bits(ok(forward.result())["h_n"], expected.h_n)
         assert_same_bits(unpack(socket.recv(60))["y"], expected.y[:, 0])
         with pytest.raises(ConnectionClosed, match="1012"):
@@ -188,26 +196,28 @@ def test_sigterm_finishes_accepted_work(start_server):
 
 
 @pytest.mark.slow
-def test_work_that_outlasts_the_shutdown_timeout_gets_a_503(start_server):
-    server = start_server(shutdown_timeout=1, threads=1)
-    api, wide = server.api, factories.descriptor("lstm", 1, 1024)
+def test_work_that_outlasts_the_shutdown_timeout_gets_a_503(start_server, tmp_path):
+    server = start_server(command=held_until(release := tmp_path / "release"), shutdown_timeout=1)
+    api, wide = server.api, factories.descriptor("lstm", 1, 512)
     api.serve("a", wide), ok(api.open("a", "s")), ok(api.open("a", "t"))
-    x = factories.inputs(wide, 16_000, 1)["x"]
-    head = b"PUT /v1/cells/a/weights HTTP/1.1\r\nContent-Length: 9\r\n\r\n"
+    x = factories.inputs(wide, 5000, 1)["x"]
+    head = b"PUT /v1/cells/a/weights HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n"
     with (
         connect(f"ws://127.0.0.1:{server.port}/v1/cells/a/ws", proxy=None) as socket,
         create_connection(("127.0.0.1", server.port), timeout=60) as upload,
         ThreadPoolExecutor(2) as pool,
     ):
         upload.sendall(head)
-        forward = pool.submit(api.forward, "a", x=x, outputs=["h_n"])
-        step = pool.submit(api.step, "a", "s", x[:, 0], 1)
+        assert upload.recv(4096).startswith(b"HTTP/1.1 100")  # so it waits for the body
+        forward = pool.submit(server.call, lambda api: api.forward("a", x=x, outputs=["h_n"]))
+        step = pool.submit(server.call, lambda api: api.step("a", "s", x[:, 0], 1))
         socket.send(pack({"stream": "t", "x": x[:, 0], "seq": 1}))
         wait_until(lambda: (now := scrape(api))["queued_steps", "a"] == 2 <= now["queued_jobs",])
         server.process.terminate()
         refused(forward.result(), 503, "not_ready", "shutdown_timeout")
         refused(step.result(), 503, "outcome_unknown", "shutdown_timeout")
         assert upload.recv(12) == b"HTTP/1.1 503"
+        release.touch()
         with pytest.raises(ConnectionClosed, match="1012"):
             socket.recv(60)
     assert server.process.wait(60) == 0

@@ -217,7 +217,7 @@ def test_workers_share_everything_and_end_with_their_supervisor(start_server):
 def probes_answered_during(server, request):
     """How often a small forward is answered while `request` is under way."""
     with ThreadPoolExecutor(1) as pool:
-        busy, answered = pool.submit(request), 0
+        busy, answered = pool.submit(server.call, request), 0
         while not busy.done():
             ok(server.api.forward("small", x=X))
             answered += 1
@@ -236,9 +236,9 @@ def test_compiling_and_large_work_stall_nothing(start_server, tmp_path):
         b'{"outputs": ["h_n"], "x": [' + b",".join([b"[[0.1,0.2,0.3,0.4,0.5]]"] * 500_000) + b"]}"
     )
     for request in [
-        lambda: api.upload("wide", factories.weights(wide)),
-        lambda: api.forward("wide", MSGPACK, x=x, outputs=["h_n"]),
-        lambda: api.http.post(
+        lambda api: api.upload("wide", factories.weights(wide)),
+        lambda api: api.forward("wide", MSGPACK, x=x, outputs=["h_n"]),
+        lambda api: api.http.post(
             "/v1/cells/small/forward", content=text, headers={"content-type": JSON}
         ),
     ]:
