@@ -98,6 +98,7 @@ class Wire(socketserver.ThreadingTCPServer):
     """Stands before the store, counts round trips, and breaks where it is told to."""
 
     daemon_threads = True
+    request_queue_size = 128  # a whole pool connects at once, and a dropped attempt waits seconds
 
     def __init__(self, store):
         super().__init__(("127.0.0.1", 0), None)

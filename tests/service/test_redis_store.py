@@ -1,10 +1,12 @@
 """What the Redis store must do beyond the contract of `test_stores`."""
 
 import asyncio
+import os
 import random
 import signal
 import time
 import traceback
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +14,7 @@ from rnnserve.keys import ANYONE
 from rnnserve.problems import Problem
 from rnnserve.service import Service
 from rnnserve.settings import Settings
-from rnnserve.stores import open_store
+from rnnserve.stores import open_store, redis_link
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
 from rnnserve.stores.redis import PART, PREFIX
 from rnnserve.streams.batcher import MAX_ROWS
@@ -28,6 +30,7 @@ pytestmark = pytest.mark.anyio
 CELL = factories.cell(factories.descriptor())
 X = factories.inputs(CELL.descriptor, steps=4, batch=MAX_ROWS)["x"]
 IDS = [f"s{i}" for i in range(MAX_ROWS)]
+PATIENCE = 60  # seconds: each change waits for a disk that other tests keep busy
 
 
 @pytest.fixture
@@ -38,13 +41,13 @@ def wire(redis):
 
 @pytest.fixture
 async def store(wire):
-    async with open_store(Settings(store=wire.url)) as store:
+    async with open_store(Settings(store=wire.url, store_timeout=PATIENCE)) as store:
         yield store
 
 
 @pytest.fixture
 def api(start_app, wire):
-    api = start_app(store=wire.url, store_timeout=1)
+    api = start_app(store=wire.url, store_timeout=PATIENCE)
     api.serve("a")
     for id in IDS[:2]:
         ok(api.open("a", id))
@@ -120,7 +123,13 @@ def test_errors_by_index_never_list_a_stream_that_may_have_moved(api, wire):
     assert_same_bits(reply["y"][:, :2], CELL.forward(X[:1, :2]).y)
 
 
-def test_a_store_that_is_dead_or_silent_gives_503_and_loses_nothing(start_app, redis):
+def test_a_store_that_is_dead_or_silent_gives_503_and_loses_nothing(start_app, redis, monkeypatch):
+    def timeout(seconds):
+        """A store that is meant to answer may take longer than the second that it is given."""
+        return asyncio.timeout(seconds if is_silent else PATIENCE)
+
+    is_silent = False
+    monkeypatch.setattr(redis_link, "asyncio", SimpleNamespace(timeout=timeout))
     api = start_app(store=redis.url, store_timeout=1)
     y = api.serve("a").forward(X).y[:, 0]
     ok(api.open("a", "s"))
@@ -135,7 +144,10 @@ def test_a_store_that_is_dead_or_silent_gives_503_and_loses_nothing(start_app, r
     assert_same_bits(ok(api.step("a", "s", X[1:, 0], 2))["y"], y[1:])
 
     redis.process.send_signal(signal.SIGSTOP)
+    os.waitpid(redis.process.pid, os.WUNTRACED)
+    is_silent = True
     refused(api.step("a", "s", X[:1, 0], 3), 503, "store_unavailable", "within 1 s")
+    is_silent = False
     redis.process.send_signal(signal.SIGCONT)
     wait_until(lambda: api.get("a/streams/s").is_success)
     assert ok(api.get("a/streams/s"))["seq"] == 2
