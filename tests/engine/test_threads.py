@@ -24,11 +24,12 @@ def test_each_call_sees_one_set_of_weights_while_they_are_swapped():
         return cell.backward(result, result.y).dx if trains else result.y
 
     def call_repeatedly(inputs, trains, answers):
-        for _ in range(150):
+        made = 0
+        while (made := made + 1) <= 150 or swaps < 2:  # the swapper may be slow to get a core
             found = answer(cell, inputs, trains)
             assert any(np.array_equal(found, expected) for expected in answers)
 
-    jobs = []
+    jobs, swaps = [], 0
     for caller in range(8):
         inputs, trains = (
             factories.inputs(descriptor, 3 + caller, 1 + caller, seed=caller),
@@ -37,7 +38,7 @@ def test_each_call_sees_one_set_of_weights_while_they_are_swapped():
         cells = [factories.cell(descriptor, weights, threads=2) for weights in sets]
         jobs.append((inputs, trains, [answer(each, inputs, trains) for each in cells]))
     with ThreadPoolExecutor(len(jobs)) as pool:
-        calls, swaps = [pool.submit(call_repeatedly, *job) for job in jobs], 0
+        calls = [pool.submit(call_repeatedly, *job) for job in jobs]
         while not all(call.done() for call in calls):
             swaps += 1
             cell.set_weights(sets[swaps % 2])
