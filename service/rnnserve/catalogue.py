@@ -68,6 +68,7 @@ class Catalogue:
         self._latest: dict[str, Model] = {}  # of each cell, the one loaded last
         self._loading: dict[Key, asyncio.Task[Model]] = {}
         self._reported: set[Key] = set()
+        self._refreshed: int | None = None  # the store's revision that the models reflect
         self._storing = asyncio.Lock()  # from a check for room until that room is taken
         self.names: set[str] = set()  # the cells that this worker has lately seen
 
@@ -168,26 +169,36 @@ class Catalogue:
 
     async def refresh(self) -> None:
         """Load what other workers stored, before it is asked for, and drop what they removed."""
-        for name in {name for name, _ in self._models}:
-            await self.unload_unused(name)
-            await asyncio.sleep(0)  # a thousand cells must not hold up the steps
-        records = await self._store.list_cells()
-        self.names.clear()
-        self.names.update(record.name for record in records)
-        for record in records:
-            await asyncio.sleep(0)
-            if record.version is None:
-                with suppress(rnncell.Error):  # the upload of its weights will report it
-                    await self._compiler.prepare(_outline(record.descriptor).descriptor)
-            elif (key := (record.name, record.version)) not in self._reported:
-                try:
-                    await self.current(record.name)
-                except Problem as problem:
-                    if problem.code == "store_unavailable":
-                        raise
-                    if problem.code in ("cell_damaged", "unsupported"):
-                        self._reported.add(key)
-                        log.error("%s", problem)
+        if (revision := await self._store.revision()) == self._refreshed:
+            return
+        self._refreshed = revision
+        try:
+            records = await self._store.list_cells()
+            self.names.clear()
+            self.names.update(record.name for record in records)
+            for name in {name for name, _ in self._retired(records)}:
+                await self.unload_unused(name)
+                await asyncio.sleep(0)  # a thousand cells must not hold up the steps
+            for record in records:
+                await self._preload(record)
+                await asyncio.sleep(0)
+        except BaseException:
+            self._refreshed = None
+            raise
+
+    async def _preload(self, record: CellRecord) -> None:
+        if record.version is None:
+            with suppress(rnncell.Error):  # the upload of its weights will report it
+                await self._compiler.prepare(_outline(record.descriptor).descriptor)
+        elif not ((key := (record.name, record.version)) in self._models or key in self._reported):
+            try:
+                await self.current(record.name)
+            except Problem as problem:
+                if problem.code == "store_unavailable":
+                    raise
+                if problem.code in ("cell_damaged", "unsupported"):
+                    self._reported.add(key)
+                    log.error("%s", problem)
 
     async def close(self) -> None:
         for task in (tasks := list(self._loading.values())):
@@ -196,9 +207,12 @@ class Catalogue:
 
     async def _check_room(self, record: CellRecord) -> None:
         cells = await self._store.list_cells()
-        current = {(cell.name, cell.version) for cell in cells}
-        retired = [model.descriptor for key, model in self._models.items() if key not in current]
+        retired = [self._models[key].descriptor for key in self._retired(cells)]
         check_room(record, cells, retired, self._settings)
+
+    def _retired(self, cells: list[CellRecord]) -> set[Key]:
+        """The loaded versions that are no cell's current one."""
+        return self._models.keys() - {(cell.name, cell.version) for cell in cells}
 
     async def _build(self, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]) -> Model:
         def build() -> Model:
@@ -223,6 +237,7 @@ class Catalogue:
             raise Problem(code, f"{name!r} cannot be loaded: {error}") from None
         self.names.add(name)
         self._models[name, version] = self._latest[name] = model
+        self._refreshed = None  # it may have been swept while it was loaded
         return model
 
     async def _installed(self, record: CellRecord, model: Model | None) -> CellInfo:

@@ -203,7 +203,9 @@ async def test_more_streams_than_a_script_takes_at_once_and_nothing_left_behind(
     await store.sweep(NOW + 10)
     assert [i for i, fate in enumerate(await store.fates("a", ids)) if fate] == stale
     await store.delete_cell("a")
-    assert redis.client.keys() == [f"{PREFIX}count".encode()]
+    assert set(redis.client.keys()) == {
+        f"{PREFIX}{name}".encode() for name in ("count", "revision")
+    }
     assert redis.client.get(f"{PREFIX}count") == b"0"
 
 

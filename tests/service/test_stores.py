@@ -45,6 +45,23 @@ async def test_cells(store):
     assert (await store.read_cell("b"), await store.read_version("b", TWO)) == (None, None)
 
 
+async def test_the_revision_follows_cells_and_versions_and_no_step(store):
+    async def revises(change):
+        before = await store.revision()
+        await change
+        return await store.revision() != before
+
+    assert not await revises(store.open_stream("a", "p", record(), NOW))
+    assert not await revises(store.commit_streams("a", ["p"], [record()], [record(1)]))
+    assert await revises(store.replace_cell(CellRecord("a", "{}", TWO), b"two"))
+    assert not await revises(store.sweep(NOW))
+    assert not await revises(store.sweep(NOW))
+    await store.close_stream("a", "p", record(1))
+    assert await revises(store.sweep(NOW))
+    assert await revises(store.create_cell(CellRecord("b", "{}")))
+    assert await revises(store.delete_cell("b"))
+
+
 async def test_a_commit_moves_only_the_streams_that_are_as_they_were_read(store):
     for id in "pqr":
         assert await store.open_stream("a", id, record(), NOW) == "opened"

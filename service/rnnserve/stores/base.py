@@ -25,6 +25,9 @@ class Store(Protocol):
     def now(self) -> float:
         """Seconds since 1970 on the one clock by which all its workers judge deadlines."""
 
+    async def revision(self) -> int:
+        """Differs once a cell or a version has come or gone. A hint, for chores alone."""
+
     async def create_cell(self, record: CellRecord) -> bool:
         """False if the name is taken."""
 

@@ -60,7 +60,8 @@ class CellFiles:
 
     def __init__(self, root: Path) -> None:
         root.mkdir(mode=0o700, exist_ok=True)
-        self.root = root
+        self.root, self._revision = root, root.with_name("revision")
+        self._revision.touch(0o600)
         self._record_path = lru_cache(1024)(lambda name: self._folder(name) / _RECORD)
         self._reported: set[str] = set()
 
@@ -70,6 +71,13 @@ class CellFiles:
 
     def weights_path(self, name: str, version: str) -> Path:
         return self._folder(name) / (version + _WEIGHTS)
+
+    def revision(self) -> int:
+        """The length of a sparse file, which grows on a full disk too."""
+        return self._revision.stat().st_size
+
+    def _revise(self) -> None:
+        os.truncate(self._revision, self.revision() + 1)
 
     def exists(self, name: str) -> bool:
         return self._record_path(name).exists()
@@ -111,19 +119,23 @@ class CellFiles:
 
     def write(self, record: CellRecord, saved: bytes | None) -> None:
         """The record goes last, so a crash leaves the earlier version current."""
+        self._revise()  # so that a sweep removes what a failure leaves
         self._folder(record.name).mkdir(exist_ok=True)
         sync_folder(self.root)
         if saved is not None and record.version is not None:
             write_atomically(self.weights_path(record.name, record.version), saved)
         fields = {"format": FORMAT, **record._asdict(), "checksum": _checksum(record)}
         write_atomically(self._record_path(record.name), json.dumps(fields).encode())
+        self._revise()
 
     def discard_version(self, name: str, version: str) -> None:
         """Quick, like `discard`: `clean` frees the space."""
         self.weights_path(name, version).replace(self._folder(name) / f".{version}")
+        self._revise()
 
     def discard(self, name: str) -> None:
         self._folder(name).replace(self.root / f".{os.urandom(8).hex()}")
+        self._revise()
 
     def clean(self) -> None:
         """Remove what was discarded, and what a crash left half written."""

@@ -55,9 +55,14 @@ class EmbeddedStore:
     ) -> None:
         self._settings, self._threads = settings, threads
         self._cells, self._file, self._tables = cells, file, tables
+        self._tidied: int | None = None  # the revision that the latest sweep saw
+        self._retired: list[tuple[str, str]] = []  # the older versions that streams kept then
 
     def now(self) -> float:
         return time.time()
+
+    async def revision(self) -> int:
+        return self._attempt(self._cells.revision)
 
     async def create_cell(self, record: CellRecord) -> bool:
         def create() -> bool:
@@ -87,7 +92,7 @@ class EmbeddedStore:
         return self._cells.read(name)
 
     async def list_cells(self) -> list[CellRecord]:
-        return self._cells.read_all()
+        return await self._in_thread(self._cells.read_all)
 
     async def delete_cell(self, name: str) -> bool:
         def delete() -> bool:
@@ -156,21 +161,29 @@ class EmbeddedStore:
         def tidy() -> None:
             self._file.env.reader_check()  # a killed reader would pin old pages for ever
             self._file.forget_loss_before(now - self._settings.stream_ttl)
-            with locked(self._cells.root):
-                self._drop_unused_versions(self._cells.read_all())
+            revision = self._cells.revision()
+            if revision != self._tidied or not self._tables.are_all_used(self._retired):
+                with locked(self._cells.root):
+                    self._retired = self._drop_unused_versions(self._cells.read_all())
+                self._tidied = revision
 
         while self._tables.is_due(now):
             await self._write(expire)
             await asyncio.sleep(0)
         await self._in_thread(tidy)
 
-    def _drop_unused_versions(self, cells: list[CellRecord]) -> None:
+    def _drop_unused_versions(self, cells: list[CellRecord]) -> list[tuple[str, str]]:
+        """Returns the older versions that stay."""
+        kept = []
         for cell in cells:
             for version in set(self._cells.versions(cell.name)) - {cell.version}:
                 with self._tables.writing() as txn:
-                    if not self._tables.is_used(txn, cell.name, version):
+                    if self._tables.is_used(txn, cell.name, version):
+                        kept.append((cell.name, version))
+                    else:
                         self._cells.discard_version(cell.name, version)
         self._cells.clean()
+        return kept
 
     async def _write(self, change: Callable[..., Result], *args: Any) -> Result:
         """A change to streams takes microseconds, unless it waits for the disk."""

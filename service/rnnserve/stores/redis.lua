@@ -3,6 +3,7 @@
 --
 --   cells          hash  name -> its record, as JSON
 --   count          the number of streams
+--   revision       grows with each change to `cells` or to a cell's `versions`
 --   chores         zset  name, by the time at which the sweep must next visit the cell
 --   saved:UPLOAD   list  the parts of a saved cell
 --   versions:CELL  hash  version -> its UPLOAD
@@ -33,11 +34,16 @@ local function visit_by(cell, time)
   call('ZADD', CHORES, 'LT', time, cell)
 end
 
+local function revise()
+  call('INCR', PREFIX .. 'revision')
+end
+
 local function drop_version(cell, version)
   local upload = call('HGET', key('versions', cell), version)
   if upload then
     call('UNLINK', key('saved', upload))
     call('HDEL', key('versions', cell), version)
+    revise()
   end
 end
 
@@ -82,6 +88,11 @@ end
 
 local operations = {}
 
+function operations.create_cell(cell, record)
+  revise()
+  return call('HSETNX', CELLS, cell, record)
+end
+
 function operations.add_part(upload, part)
   call('RPUSH', key('saved', upload), part)
   return call('EXPIRE', key('saved', upload), ABANDONED)
@@ -103,6 +114,7 @@ function operations.replace_cell(cell, record, same_descriptor, upload, parts)
     call('HSET', key('versions', cell), fields.version, upload)
   end
   call('HSET', CELLS, cell, record)
+  revise()
   drop_unused_versions(cell)
   return 'replaced'
 end
@@ -116,6 +128,7 @@ function operations.delete_cell(cell)
     call('UNLINK', key(kind, cell))
   end
   call('ZREM', CHORES, cell)
+  revise()
   return call('HDEL', CELLS, cell)
 end
 

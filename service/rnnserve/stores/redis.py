@@ -74,9 +74,12 @@ class RedisStore:
         told = seconds + microseconds / 1e6
         self._clock_offset = min(max(self._clock_offset, told - time.monotonic()), told - sent)
 
+    async def revision(self) -> int:
+        return int(await self._link.call("GET", PREFIX + "revision") or 0)
+
     async def create_cell(self, record: CellRecord) -> bool:
-        command = "HSETNX", _CELLS, record.name, _dumped(record)
-        return bool(await self._link.call(*command, changes=True))
+        arguments = "create_cell", record.name, _dumped(record)
+        return bool(await self._link.run(_GROWING, *arguments, changes=True))
 
     async def replace_cell(
         self, record: CellRecord, saved: bytes | None, *, same_descriptor: bool = False

@@ -71,6 +71,10 @@ class StreamTables:
         with self._env.begin() as txn:
             return bool(self._due_entries(txn, now, 1))
 
+    def are_all_used(self, versions: Sequence[tuple[str, str]]) -> bool:
+        with self._env.begin() as txn:
+            return all(self.is_used(txn, cell, version) for cell, version in versions)
+
     def commit(
         self, cell: str, ids: Sequence[str], before: Sequence[bytes], after: Sequence[bytes]
     ) -> list[int]:
