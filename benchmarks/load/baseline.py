@@ -1,7 +1,8 @@
 """The hand-made server: FastAPI and ONNX Runtime, with state in a dict and nothing durable.
 
-Run as `python -m benchmarks.load.baseline MODEL PORT`, where MODEL is an LSTM's ONNX file or the
-folder of Silero's. It gets the server options that ours has.
+Run as `python -m benchmarks.load.baseline MODEL PORT`, where MODEL is an LSTM's ONNX file, the
+folder of Silero's, or a graph of fixed shapes, which is served without state. It gets the server
+options that ours has.
 """
 
 import gc
@@ -31,6 +32,14 @@ class Stepped(BaseModel):
     y: list[list[float]]
 
 
+class Sequences(BaseModel):
+    x: list[list[list[float]]]
+
+
+class Outputs(BaseModel):
+    y: list[list[list[float]]]
+
+
 def _session(model: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -57,11 +66,28 @@ def _silero(folder: Path) -> tuple[Run, int, int]:
     return run, 576, 128
 
 
-def create_app(model: Path) -> FastAPI:
+def _add_forward(app: FastAPI, model: Path) -> None:
+    session = _session(model)
+    zeros = {each.name: np.zeros(each.shape, np.float32) for each in session.get_inputs()}
+    shape, outputs = zeros["x"].shape, [session.get_outputs()[0].name]
+
+    def run(x: np.ndarray) -> np.ndarray:
+        (y,) = session.run(outputs, zeros | {"x": x.reshape(shape)})
+        return y.swapaxes(1, 2).reshape(*shape[:2], -1)
+
+    @app.post("/forward")
+    async def binary(request: Request) -> Response:
+        return Response(run(np.frombuffer(await request.body(), np.float32)).tobytes())
+
+    @app.post("/forward-json")
+    async def json(inputs: Sequences) -> Outputs:
+        return Outputs(y=run(np.array(inputs.x, np.float32)).tolist())
+
+
+def _add_streams(app: FastAPI, model: Path) -> None:
     run, width, hidden = _silero(model) if model.is_dir() else _lstm(model)
     zero = (np.zeros((1, 1, hidden), np.float32),) * 2
     states: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-    app = FastAPI()
 
     def advance(id: str, x: np.ndarray) -> np.ndarray:
         h, c = states.get(id, zero)
@@ -92,6 +118,12 @@ def create_app(model: Path) -> FastAPI:
         rows = (state.reshape(-1, 1, 1, hidden) for state in (h, c))
         states.update(zip(ids, zip(*rows, strict=True), strict=True))
         return Response(y.tobytes())
+
+
+def create_app(model: Path) -> FastAPI:
+    app = FastAPI()
+    has_fixed_shapes = model.is_file() and isinstance(_session(model).get_inputs()[0].shape[0], int)
+    (_add_forward if has_fixed_shapes else _add_streams)(app, model)
 
     @app.get("/readyz")
     async def ready() -> None:

@@ -18,6 +18,7 @@ from websockets.sync.client import connect
 
 from benchmarks.load.servers import Servers
 from benchmarks.load.traffic import CELL, OCTET_STREAM
+from benchmarks.timing import Contender, check_agreement, race
 from rnnserve.client import AsyncClient, Client
 from rnnserve.wire import tensors
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
@@ -25,6 +26,13 @@ from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
 NAME = CELL.rpartition("/")[2]
 
 Call = Callable[[], np.ndarray]
+
+
+def timed(case: object, calls: dict[str, Call | None], seconds: float) -> dict[str, float]:
+    """The seconds of each call, once all have given the same numbers."""
+    each = [Contender(name, call, lambda y: [y.ravel()]) for name, call in calls.items() if call]
+    check_agreement(each)
+    return race(case, each, seconds)
 
 
 class Callers:
@@ -44,8 +52,24 @@ class Callers:
     def binding(self) -> Call:
         binding = self._running.cell.binding(self._batch, self._steps, train=False)
         binding.bind("x", self._x)
-        binding.bind("y", y := np.empty_like(self._x))
+        binding.bind("y", y := np.empty(binding.layout("y").shape, np.float32))
         return lambda: binding.execute("forward") or y
+
+    def engine_backward(self, dy: np.ndarray) -> Call:
+        cell = self._running.cell
+        return lambda: cell.backward(cell.forward(self._x, train=True), dy).weights()["r"]
+
+    def client_backward(self, dy: np.ndarray) -> Call:
+        version = self._running.cell.version
+        return lambda: self._client.backward(NAME, self._x, version=version, dy=dy).weights["r"]
+
+    def engine_upload(self, weights: dict[str, np.ndarray]) -> Call:
+        """Gives the new version's bytes, as `client_upload` does."""
+        cell = self._running.cell
+        return lambda: cell.set_weights(weights) or _as_numbers(cell.version)
+
+    def client_upload(self, weights: dict[str, np.ndarray]) -> Call:
+        return lambda: _as_numbers(self._client.set_weights(NAME, weights)["version"])
 
     def http_forward(self, encoding: Encoding) -> Call:
         post = self._poster(self._running.ours, f"{CELL}/forward", encoding.media_type)
@@ -117,6 +141,13 @@ class Callers:
         post = self._poster(self._running.baseline, path, JSON.media_type)
         return lambda: _y(JSON, post(JSON.encode({"x": self._x[:, 0]})))
 
+    def baseline_forward(self, as_json: bool) -> Call:
+        if as_json:
+            post = self._poster(self._running.baseline, "/forward-json", JSON.media_type)
+            return lambda: _y(JSON, post(JSON.encode({"x": self._x})))
+        post = self._poster(self._running.baseline, "/forward", OCTET_STREAM)
+        return lambda: np.frombuffer(post(self._x.tobytes()), np.float32)
+
     def _step_message(self) -> tuple[list[str], Callable[[], dict[str, Any]]]:
         ids, seqs = [self._client.stream(NAME).id for _ in range(self._batch)], count(1)
         if self._batch > 1:
@@ -141,6 +172,10 @@ class Callers:
             return reply.read()
 
         return post
+
+
+def _as_numbers(version: Any) -> np.ndarray:
+    return np.frombuffer(version.encode(), np.uint8)
 
 
 def _y(encoding: Encoding, body: Any) -> np.ndarray:

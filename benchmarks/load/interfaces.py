@@ -16,16 +16,15 @@ import numpy as np
 
 import rnncell
 from benchmarks.load import servers
-from benchmarks.load.callers import Callers
+from benchmarks.load.callers import Call, Callers, timed
 from benchmarks.table import Row, Table
-from benchmarks.timing import Contender, check_agreement, race
 from rnnserve.wire.encodings import JSON, MSGPACK
 
 SHAPES = (1, 1), (100, 1), (100, 32)  # steps and batch
 
 
-def contenders(callers: Callers) -> list[Contender]:
-    calls = {
+def _interfaces(callers: Callers) -> dict[str, Call | None]:
+    return {
         "engine": callers.engine(),
         "binding": callers.binding(),
         "forward, MessagePack": callers.http_forward(MSGPACK),
@@ -42,7 +41,6 @@ def contenders(callers: Callers) -> list[Contender]:
         "baseline, JSON": callers.baseline_json(),
         "baseline, bytes by httpx": callers.baseline_binary(on_httpx=True),
     }
-    return [Contender(name, call, lambda y: [y.ravel()]) for name, call in calls.items() if call]
 
 
 def calls(running: servers.Servers, seconds: float) -> Table:
@@ -50,8 +48,8 @@ def calls(running: servers.Servers, seconds: float) -> Table:
     for steps, batch in SHAPES:
         x = np.random.default_rng(steps).standard_normal((steps, batch, servers.SIZE), np.float32)
         with ExitStack() as stack:
-            check_agreement(each := contenders(Callers(running, x, stack)))
-            for name, taken in race(x.shape, each, seconds).items():
+            each = _interfaces(Callers(running, x, stack))
+            for name, taken in timed(x.shape, each, seconds).items():
                 rows.setdefault(name, {"": name})[f"T={steps}, N={batch} µs"] = taken * 1e6
     return Table("One call of an LSTM 128, by interface", list(rows.values()))
 
