@@ -220,7 +220,7 @@ class Catalogue:
             cell.set_weights(arrays)
             return Model(cell, self._settings)
 
-        if not rnncell.is_compiled(descriptor, device=self._settings.device):
+        if not self._compiler.is_prepared(descriptor):
             await asyncio.to_thread(rnncell.Weights, descriptor, arrays)  # refuse before the wait
             await self._compiler.prepare(descriptor)
         return await asyncio.to_thread(build)

@@ -11,16 +11,29 @@ import rnncell
 
 log = logging.getLogger(__name__)
 
+_MOST_REMEMBERED = 4096
+
 
 class Compiler:
     def __init__(self, device: str) -> None:
         self._device = device
         # Forward and backward take turns apart, so that serving never waits for training.
         self._turns = {False: asyncio.Lock(), True: asyncio.Lock()}
+        # Asking the engine means planning the cell, which takes milliseconds.
+        self._prepared: set[tuple[rnncell.Descriptor, bool]] = set()
+
+    def is_prepared(self, descriptor: rnncell.Descriptor, backward: bool = False) -> bool:
+        if (descriptor, backward) in self._prepared:
+            return True
+        if is_compiled := rnncell.is_compiled(descriptor, backward, self._device):
+            if len(self._prepared) >= _MOST_REMEMBERED:
+                self._prepared.clear()
+            self._prepared.add((descriptor, backward))
+        return is_compiled
 
     async def prepare(self, descriptor: rnncell.Descriptor, backward: bool = False) -> None:
         """Return once this process has the kernels that such a cell needs."""
-        if rnncell.is_compiled(descriptor, backward, self._device):
+        if self.is_prepared(descriptor, backward):
             return
         load = partial(rnncell.load_cached, descriptor, backward, self._device)
         if await asyncio.to_thread(load):  # another worker, or an earlier run, has compiled them

@@ -29,6 +29,7 @@ _SHORTCUTS: list[tuple[str, re.Pattern[str], Callable[..., Awaitable[Response]]]
     ("POST", re.compile(f"{_STREAM}/step"), streams.step),
     ("POST", re.compile(f"{_CELL}/step"), streams.step_many),
     ("POST", re.compile(f"{_CELL}/forward"), inference.forward),
+    ("POST", re.compile(f"{_CELL}/backward"), inference.backward),
     ("POST", re.compile(f"/v2/models/({NAME_PATTERN})(?:/versions/1)?/infer"), v2.infer),
     ("PUT", re.compile(_STREAM), streams.open_stream),
 ]
