@@ -25,11 +25,12 @@ from uvicorn.supervisors import Multiprocess
 from rnnserve import logs
 from rnnserve.http.app import create_app
 from rnnserve.http.connections import HttpConnection, SocketConnection
-from rnnserve.settings import ENV_PREFIX, Settings
+from rnnserve.settings import ENV_PREFIX, MIB, Settings
 
 log = logging.getLogger(__name__)
 
 _TALLIES = "_RNNSERVE_TALLIES"  # the variable that names the workers' folder of metrics
+_REUSED_BYTES = 30 * MIB  # glibc ignores a block of 32 MiB or more
 
 
 class _Supervisor(Multiprocess):
@@ -104,6 +105,9 @@ def worker_app() -> ASGIApp:
         threading.Thread(target=_stop_after, args=[supervisor], daemon=True).start()
     tallies = os.environ.get(_TALLIES)
     app = create_app(Settings(), Path(tallies) if tallies else None)
+    # glibc keeps freed memory up to twice the largest block that it has unmapped (mallopt(3)).
+    # Until then each large request faults its pages in afresh, for up to a third of its time.
+    bytes(_REUSED_BYTES)
     gc.freeze()  # or each full collection walks all that was imported, for tens of milliseconds
     gc.set_threshold(20_000)  # a batch's objects die with it, and need no collecting
     return app

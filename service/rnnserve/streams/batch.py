@@ -57,7 +57,7 @@ class Batch:
         steps = self.steps
         parts: list[Array] = [getattr(t, tensor)[:steps, streams] for t, streams in self.spans]
         if steps and min(map(len, parts)) == steps:
-            return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+            return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts, 1)
         whole, end = np.zeros((steps, len(self.ids)), frame), 0
         for part in parts:
             start, end = end, end + part.shape[1]
