@@ -173,8 +173,9 @@ class Catalogue:
             return
         self._refreshed = revision
         try:
+            earlier = self.names.copy()  # one that comes during the listing stays
             records = await self._store.list_cells()
-            self.names.clear()
+            self.names -= earlier
             self.names.update(record.name for record in records)
             for name in {name for name, _ in self._retired(records)}:
                 await self.unload_unused(name)

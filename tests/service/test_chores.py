@@ -98,3 +98,18 @@ async def test_the_weights_of_a_failed_upload_are_swept(workers, monkeypatch):
     assert await worker.store.list_versions("a") != before
     await chores(worker)
     assert await worker.store.list_versions("a") == before
+
+
+async def test_a_cell_stored_during_a_refresh_keeps_its_label_in_the_metrics(workers, monkeypatch):
+    worker, _ = workers
+    list_cells = worker.store.list_cells
+
+    async def list_and_store():
+        monkeypatch.undo()
+        listed = await list_cells()
+        await worker.catalogue.put("b", NEW.to_bytes())
+        return listed
+
+    monkeypatch.setattr(worker.store, "list_cells", list_and_store)
+    await worker.refresh()
+    assert worker.catalogue.names == {"a", "b"}
