@@ -97,9 +97,10 @@ class Offload:
         finally:
             self.jobs -= 1
 
-    def close(self) -> None:
-        self._short.shutdown()
-        self._long.shutdown()
+    async def close(self) -> None:
+        """The loop goes on meanwhile, so that the last replies and closes leave."""
+        for threads in self._short, self._long:
+            await asyncio.to_thread(threads.shutdown)
 
 
 def _take_a_turns_worth(pieces: Iterator[bytes], parts: list[bytes]) -> bool:

@@ -70,7 +70,7 @@ async def running(settings: Settings, tallies: Path | None = None) -> AsyncItera
     async with AsyncExitStack() as stack:
         service = Service(settings, await stack.enter_async_context(open_store(settings)), tallies)
         stack.callback(service.metrics.close)
-        stack.callback(service.offload.close)
+        stack.push_async_callback(service.offload.close)
         stack.push_async_callback(service.catalogue.close)
         stack.push_async_callback(service.steps.close)
         for chore in service.refresh, service.sweep, service.sample_queues:

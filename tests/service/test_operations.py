@@ -217,9 +217,9 @@ def test_work_that_outlasts_the_shutdown_timeout_gets_a_503(start_server, tmp_pa
         refused(forward.result(), 503, "not_ready", "shutdown_timeout")
         refused(step.result(), 503, "outcome_unknown", "shutdown_timeout")
         assert upload.recv(12) == b"HTTP/1.1 503"
-        release.touch()
         with pytest.raises(ConnectionClosed, match="1012"):
             socket.recv(60)
+        release.touch()
     assert server.process.wait(60) == 0
     assert "Traceback" not in server.log.read_text()
 
