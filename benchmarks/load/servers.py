@@ -1,4 +1,4 @@
-"""Both servers on one core, with the same LSTM."""
+"""Both servers on one core, with the same model."""
 
 import os
 import socket
@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -70,7 +71,7 @@ def program(
 ) -> Iterator[int]:
     """Its process id, until the block ends."""
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
+        child = subprocess.Popen(
             list(map(str, command)),
             env=os.environ | variables,
             stdout=log,
@@ -79,22 +80,22 @@ def program(
         )
         try:
             while not is_ready():
-                if process.poll() is not None:
+                if child.poll() is not None:
                     log.seek(0)
-                    raise RuntimeError(f"{process.args} did not start:\n{log.read()}")
+                    raise RuntimeError(f"{child.args} did not start:\n{log.read()}")
                 time.sleep(0.05)
-            yield process.pid
+            yield child.pid
         finally:
-            process.terminate()
-            process.wait()
+            child.terminate()
+            child.wait()
 
 
 @contextmanager
-def _server(core: int, *arguments: object) -> Iterator[int]:
-    """`python -m ARGUMENTS PORT`, until the block ends."""
+def _server(core: int, *arguments: object) -> Iterator[tuple[int, int]]:
+    """The port and the process id of `python -m ARGUMENTS PORT`, until the block ends."""
     port = free_port()
-    with program(core, [sys.executable, "-m", *arguments, port], lambda: is_ready(port)):
-        yield port
+    with program(core, [sys.executable, "-m", *arguments, port], lambda: is_ready(port)) as pid:
+        yield port, pid
 
 
 def is_ready(port: int) -> bool:
@@ -109,11 +110,18 @@ def upload(port: int, cell: rnncell.Cell) -> None:
 
 
 @contextmanager
-def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
+def process(core: int) -> Iterator[tuple[int, int, Path]]:
+    """Our server without cells: its port, its process id and its data directory."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        _server(core, "rnnserve", "serve", "--data-dir", folder, "--port") as port,
+        _server(core, "rnnserve", "serve", "--data-dir", folder, "--port") as (port, pid),
     ):
+        yield port, pid, Path(folder)
+
+
+@contextmanager
+def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
+    with process(core) as (port, _, _):
         upload(port, cell)
         yield port
 
@@ -122,7 +130,7 @@ def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
 def both(core: int, cell: rnncell.Cell, baselines_model: object) -> Iterator[Servers]:
     with (
         ours(core, cell) as port,
-        _server(core, "benchmarks.load.baseline", baselines_model) as baseline,
+        _server(core, "benchmarks.load.baseline", baselines_model) as (baseline, _),
     ):
         yield Servers(port, baseline, cell)
 

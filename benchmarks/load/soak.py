@@ -1,8 +1,6 @@
 """Watch a server's memory while streams, connections and weights come and go at a steady rate."""
 
 import argparse
-import sys
-import tempfile
 import time
 from collections import deque
 from itertools import count
@@ -88,11 +86,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--rate", type=float, default=10, help="rounds of 24 requests a second")
     options = parser.parse_args()
-    core, port = servers.core_for_servers(), servers.free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "rnnserve", "serve", "--data-dir", folder, "--port", port]
-        with servers.program(core, command, lambda: servers.is_ready(port)) as pid:
-            rows = _soak(port, pid, Path(folder), options.seconds, options.rate)
+    with servers.process(servers.core_for_servers()) as (port, pid, folder):
+        rows = _soak(port, pid, folder, options.seconds, options.rate)
     print(Table("A server's memory while streams come and go", rows).markdown())
 
 
