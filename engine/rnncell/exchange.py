@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from rnncell.errors import TensorError
 from rnncell.fields import plain_value
+from rnncell.kernels import halves
+from rnncell.kernels.cpu import LANES
 
 Floats = NDArray[np.float32]
 
@@ -19,7 +21,8 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "float16": np.dtype(np.float16),
 }
-_FLOAT32 = FLOAT_TYPES["float32"]
+_FLOAT32, _FLOAT16 = FLOAT_TYPES["float32"], FLOAT_TYPES["float16"]
+_MANY = 2048  # values, from which the kernel for float16 repays its call
 _INT64 = np.dtype(np.int64)
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
@@ -98,8 +101,23 @@ def as_float32(name: str, value: object, *, copy: bool = False) -> Floats:
     array = as_array(name, value)
     if array.dtype.kind == "b" or not np.can_cast(array.dtype, _FLOAT32, "same_kind"):
         raise TensorError(f"{name} must hold real numbers, got {array.dtype.name}")
+    return converted(array, _FLOAT32, copy or not array.flags.aligned)
+
+
+def converted(array: NDArray[Any], dtype: np.dtype[Any], copy: bool = False) -> NDArray[Any]:
+    """C-contiguous in this type. Too large values become infinite."""
     with np.errstate(over="ignore"):
-        return array.astype(_FLOAT32, order="C", copy=copy or not array.flags.aligned)
+        if not (
+            array.size >= _MANY
+            and {array.dtype, dtype} == {_FLOAT16, _FLOAT32}
+            and halves.convert.is_compiled  # with any cell's kernels, so that this never waits
+        ):
+            return array.astype(dtype, order="C", copy=copy)
+        source, result = array.ravel(), np.empty(array.shape, dtype)
+        widens, vectors = dtype == _FLOAT32, array.size // LANES
+        halves.convert.run((source, result) if widens else (result, source), vectors, widens)
+        result.ravel()[vectors * LANES :] = source[vectors * LANES :]
+        return result
 
 
 def as_indices(name: str, value: object) -> NDArray[np.int64]:
@@ -119,8 +137,7 @@ def narrow(array: NDArray[Any], output_dtype: OutputDType) -> NDArray[Any]:
         return array if holds_ids else output_dtype.encode(array)
     for name, dtype in FLOAT_TYPES.items():
         if output_dtype in (name, dtype.type) or output_dtype is dtype:
-            with np.errstate(over="ignore"):
-                return array if holds_ids else array.astype(dtype, copy=False)
+            return array if holds_ids else converted(array, dtype)
     raise TensorError(
         f"output_dtype must be {', '.join(FLOAT_TYPES)} or a Quantization, got {output_dtype!r}"
     )

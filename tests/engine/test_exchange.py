@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import rnncell
 from rnncell import Quantization, Quantized, TensorError
 from rnncell.exchange import as_float32, as_indices, narrow
-from tests import optional
+from tests import factories, optional
 from tests.engine.cases import each
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -103,3 +104,18 @@ def test_narrow_floats_round_to_even(dtype, ulp):
 def test_a_wrong_exchange_type_is_refused(make, cause):
     with pytest.raises(TensorError, match=cause):
         make()
+
+
+def test_large_float16_arrays_convert_as_numpy_has_them():
+    rnncell.precompile(factories.descriptor())
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    for halves in every, every[3:], every.reshape(256, 256).T, unaligned(every):
+        assert_array_equal(as_float32("x", halves), halves.astype(np.float32), strict=True)
+
+    exact = np.sort(every[np.isfinite(every)]).astype(np.float32)
+    ties = (exact[1:] + exact[:-1]) / 2
+    extremes = np.float32([65519.9, 65520, -1e38, np.inf, np.nan, 1e-45])
+    near = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    values = np.concatenate([extremes, exact, ties, *near, extremes])
+    with np.errstate(over="ignore"):
+        assert_array_equal(narrow(values, "float16"), values.astype(np.float16), strict=True)

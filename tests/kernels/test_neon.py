@@ -5,7 +5,7 @@ import re
 import pytest
 from llvmlite import binding, ir
 
-from rnncell.kernels import activations, equations
+from rnncell.kernels import activations, equations, halves
 from rnncell.kernels.arithmetic import arithmetic_for
 from rnncell.kernels.cpu import Target
 from rnncell.kernels.product import tile_function
@@ -65,3 +65,12 @@ def test_the_gates_are_vector_code_without_calls():
     code = assembly(ARM, lstm)
     assert len(re.findall(r"fdiv\s+v\d+\.4s", code)) == 5
     assert not re.search(r"\b(bl\s|f(add|mul|madd|div)\s+s\d)", code)
+
+
+def test_callers_float16_is_converted_without_calls():
+    def convert(emit, at):
+        halves.emit_convert(emit, *map(at.word, range(4)))
+
+    code = assembly(ARM, convert)
+    assert {"fcvtl", "fcvtn"} <= set(code.split())
+    assert not re.search(r"\bbl\s", code)

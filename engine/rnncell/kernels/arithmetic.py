@@ -71,13 +71,17 @@ class WidenedBFloat16(Arithmetic):
         return Vec.from_bits(emit, emit.builder.shl(_widened(at, I16, "zext"), emit.integers(16)))
 
 
+def converts_halves(target: Target) -> bool:
+    return target.has("f16c") or target.has("aarch64")
+
+
 class Float16(Arithmetic):
     name = dtype = "float16"
     itemsize = 2
 
     def weights(self, at: Pointer) -> Vec:
         emit, builder = at.emit, at.emit.builder
-        if emit.target.has("f16c") or emit.target.has("aarch64"):
+        if converts_halves(emit.target):
             return Vec(emit, builder.fpext(at.read(emit.vector_of(ir.HalfType())), emit.floats))
         # Move the fields into place and correct the exponent's bias. A subnormal is built as
         # 2**-14 more than its value, since the kernels treat float32 subnormals as zero.

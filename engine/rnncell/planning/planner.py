@@ -6,7 +6,7 @@ from typing import Literal
 
 from rnncell.descriptor import Descriptor
 from rnncell.errors import TensorError, UnsupportedError
-from rnncell.kernels import relay, team
+from rnncell.kernels import halves, relay, team
 from rnncell.kernels.jit import Kernel
 from rnncell.planning.memory import SLOTS, Arena
 from rnncell.planning.network import Network
@@ -77,10 +77,10 @@ class Planner:
         """A program for at least this size that also runs well when other calls have the team."""
         return self.forward(_coarse(steps), _coarse(batch), threads, observe, flexible=True)
 
-    def kernels(self, backward: bool) -> set[Kernel]:
+    def kernels(self, backward: bool) -> frozenset[Kernel]:
         """Every kernel that a call of any size may need."""
         long = 1 << 20  # enough for several runs
-        kernels = self.forward(long, 1, 1, False).kernels
+        kernels = self.forward(long, 1, 1, False).kernels | halves.KERNELS
         kernels |= {team.serve, team.dismiss, relay.run_relay, relay.run_copy}
         if backward:
             training = self.forward(long, 1, 1, False, train=True)

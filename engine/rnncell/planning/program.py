@@ -123,9 +123,9 @@ class Program:
             for region in arena.regions(offset + lane * arena.nbytes)
         ]
 
-    @property
-    def kernels(self) -> set[Kernel]:
-        used = {word.kernel for word in self._words if isinstance(word, Code)}
+    @cached_property
+    def kernels(self) -> frozenset[Kernel]:
+        used = frozenset(word.kernel for word in self._words if isinstance(word, Code))
         return used | {runner.execute, runner.run_lane}
 
     @cached_property
