@@ -40,6 +40,7 @@ class Gradients:
             raise StateError("backward of kind 'data' takes no gradients of the weights")
         if naming == "native":
             return dict(self.native)
-        descriptor = self.of.descriptor
-        plain = relaid(self.native, descriptor, descriptor.replace(weight_format="ck"))
+        descriptor, plain = self.of.descriptor, self.native
+        if descriptor.weight_format != "ck":
+            plain = relaid(plain, descriptor, descriptor.replace(weight_format="ck"))
         return self.of.renamed_gradients(plain, naming)

@@ -12,7 +12,7 @@ from rnncell.tensors import TORCH_NAME, weight_shapes
 
 _NATIVE = {"weight_ih": "w", "weight_hh": "r", "bias_ih": "b", "bias_hh": "b", "weight_hr": "wp"}
 # Which gate of one order stands at each place of the other. Each is its own inverse.
-_GATE_ORDER = {"rnn": (0,), "lstm": (0, 2, 1, 3), "gru": (0, 1, 2)}
+_GATE_ORDER = {"rnn": [0], "lstm": [0, 2, 1, 3], "gru": [0, 1, 2]}
 _FORGET_GATE = 1  # in PyTorch's order
 _STRIP = 32  # rows transposed at a time: few enough that the lines being read stay in cache
 
@@ -77,10 +77,10 @@ class TorchNames:
         return {name: self._native_shapes[to][::-1] for name, to in self.native_names.items()}
 
     def to_native(self, native: str, arrays: Mapping[str, Floats]) -> Floats:
-        """One native tensor in its plain shape, from PyTorch's `arrays`."""
+        """One native tensor in its plain shape, from PyTorch's `arrays`. It keeps their strides."""
         if native not in self._biases:
             name = self._sources[native]
-            return self._transposed(arrays[name], self._tensors[name][0], gate_axis=0)
+            return self._reordered(arrays[name], self._tensors[name][0]).T
         if not self._biased:
             return np.zeros(self._native_shapes[native], np.float32)
         stem, sweep = self._biases[native]
@@ -92,7 +92,7 @@ class TorchNames:
             total = first + second
         if self._descriptor.kind == "gru":
             total[candidate] = first[candidate]
-        return self._transposed(total, stem, gate_axis=0)
+        return self._reordered(total, stem)
 
     def from_weights(self, plain: Mapping[str, Floats]) -> dict[str, Floats]:
         """New arrays that compute the same. `bias_ih` takes all that the two biases share."""
@@ -109,7 +109,7 @@ class TorchNames:
         """New arrays. Both biases get the gradient of their sum."""
         arrays = {}
         for name, (stem, sweep) in self._tensors.items():
-            arrays[name] = self._transposed(plain[_NATIVE[stem] + sweep.suffix], stem, gate_axis=-1)
+            arrays[name] = self._transposed(plain[_NATIVE[stem] + sweep.suffix], stem)
             if stem == "bias_hh" and self._descriptor.kind == "gru":
                 arrays[name][2 * self._descriptor.hidden_size :] = plain["b_x" + sweep.suffix]
         return arrays
@@ -119,12 +119,24 @@ class TorchNames:
             return stem
         return f"{stem}_l{sweep.layer}" + ("_reverse" if sweep.direction else "")
 
-    def _transposed(self, array: Floats, stem: str, gate_axis: int) -> Floats:
-        """A C-contiguous transpose, with the gates along `gate_axis` in the other order."""
-        order = (0,) if stem == "weight_hr" else _GATE_ORDER[self._descriptor.kind]
-        result = np.empty(array.shape[::-1], np.float32)
-        sources = np.split(array, len(order), gate_axis)
-        for target, gate in zip(np.split(result.T, len(order), gate_axis), order, strict=True):
-            for row in range(0, len(target), _STRIP):
-                target[row : row + _STRIP] = sources[gate][row : row + _STRIP]
+    def _order(self, stem: str) -> list[int]:
+        return [0] if stem == "weight_hr" else _GATE_ORDER[self._descriptor.kind]
+
+    def _reordered(self, array: Floats, stem: str) -> Floats:
+        """A copy, with the gates along the first axis in the other order."""
+        order = self._order(stem)
+        return array.reshape(len(order), -1)[order].reshape(array.shape)
+
+    def _transposed(self, array: Floats, stem: str) -> Floats:
+        """A C-contiguous transpose, with the gates along the last axis in the other order."""
+        order, result = self._order(stem), np.empty(array.shape[::-1], np.float32)
+        units = len(result) // len(order)
+        sources, targets = (
+            array.reshape(-1, len(order), units),
+            result.reshape(len(order), units, -1),
+        )
+        for row in range(0, len(sources), _STRIP):
+            strip = slice(row, row + _STRIP)
+            for place, gate in enumerate(order):
+                targets[place, :, strip] = sources[strip, gate].T
         return result

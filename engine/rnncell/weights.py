@@ -56,7 +56,7 @@ class Weights:
 
     @property
     def plain(self) -> Mapping[str, Floats]:
-        """The native tensors, C-contiguous in their `ck` shapes, without `forget_bias`.
+        """The native tensors in their `ck` shapes, with any strides, without `forget_bias`.
 
         A look-up converts the tensor unless it was given so: hold on to it while it is needed.
         """

@@ -110,8 +110,12 @@ def _quantized(values: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 def pad(values: NDArray[Any]) -> NDArray[Any]:
     """Zeros after the last axis, up to a whole vector."""
-    extra = -values.shape[-1] % LANES
-    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, extra)]) if extra else values
+    *others, width = values.shape
+    if width % LANES == 0:
+        return values
+    result = np.empty_like(values, shape=(*others, padded(width)))  # np.pad might transpose
+    result[..., :width], result[..., width:] = values, 0
+    return result
 
 
 def _blocks(values: NDArray[Any]) -> NDArray[Any]:
