@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Collection, Mapping
+from functools import cache, cached_property
 from typing import Literal, Self
 
 from rnncell import saved
@@ -48,7 +48,7 @@ class Cell:
     def __init__(
         self, descriptor: Descriptor, threads: int | None = None, device: str = "cpu"
     ) -> None:
-        self._backend_type = backend_type(descriptor, device)
+        self._backend = cache(backend_type(descriptor, device))
         tensor_table(descriptor)  # refuses layers whose tensors' names clash
         self._descriptor = descriptor
         self._threads = None if threads is None else cpus.checked(threads)
@@ -68,13 +68,13 @@ class Cell:
 
     @cached_property
     def _passes(self) -> Backend:
-        return self._backend_type(self._descriptor)
+        return self._backend(self._descriptor)
 
     @cached_property
     def _time_major(self) -> Backend:
         self.require("streams")
         # The packed weights do not depend on the fields that change here.
-        return self._backend_type(self._descriptor.replace(activation_format="tnc", max_batch=None))
+        return self._backend(self._descriptor.replace(activation_format="tnc", max_batch=None))
 
     def _current(self) -> Packed:
         if (packed := self._packed) is None:
@@ -100,6 +100,13 @@ class Cell:
         self._passes.compile(backward=False)
         self._packed = self._passes.pack(weights)
 
+    def with_weights(self, arrays: Mapping[str, object]) -> Self:
+        """Another cell, with these weights. It shares this one's plans, so it starts as quickly."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other.set_weights(arrays)
+        return other
+
     def weights(self, naming: Naming = "native") -> dict[str, Floats]:
         return self._current().weights.named(naming)
 
@@ -116,16 +123,17 @@ class Cell:
         *,
         attention: object = None,
         train: bool = False,
-        gates: bool = False,
+        gates: bool | Collection[str] = False,
         output_dtype: OutputDType = None,
     ) -> Result:
         """Run x through the network. Missing states are zero, and missing lengths are T.
 
-        `train` keeps what `backward` needs, and `gates` returns every step's activations.
+        `train` keeps what `backward` needs, and `gates` returns every step's activations, or those
+        that it names.
         """
         packed, threads = self._packed or self._current(), self._threads or cpus.default
         result = self._passes.forward(
-            packed, threads, x, h0, c0, lengths, attention, bool(train), bool(gates)
+            packed, threads, x, h0, c0, lengths, attention, bool(train), gates
         )
         if output_dtype is not None:
             y = narrow(result.y, output_dtype)

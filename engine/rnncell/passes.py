@@ -1,5 +1,6 @@
 """Forward and backward on the CPU, for callers who leave the memory to the engine."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -77,6 +78,7 @@ class Passes:
         self.descriptor = descriptor
         self.planner = Planner(descriptor)
         self._shapes = Shapes(descriptor)
+        self._gate_names = self.planner.network.slots[len(SLOTS) :]
         self._weight_layouts = {n: layout(descriptor, n) for n in weight_shapes(descriptor)}
         self._as_x: Any = as_indices if descriptor.takes_ids else as_float32
         self._out_type = np.dtype(np.int64) if descriptor.gives_ids else _FLOAT32
@@ -119,11 +121,11 @@ class Passes:
         lengths: Any,
         attention: Any,
         train: bool,
-        observe: bool,
+        gates: bool | Collection[str],
     ) -> Result:
         # A single step takes a few microseconds, so this is written out flat.
         x = self._as_x("x", x)
-        call = self._call(x.shape, threads, train, observe)
+        call = self._call(x.shape, threads, train, bool(gates))
         program = call.program
         if h0 is not None:
             h0 = floats("h0", h0, call.h)
@@ -151,15 +153,20 @@ class Passes:
             program.image, TEAM.memory, scratch, lengths, workspace, packed.memory,
             x, attention, h0, c0, y, out, h_n, c_n,
         )  # fmt: skip
-        if observe:
-            result.gates = self._empty_gates(call)
-            arrays += (*_BACKWARD_SLOTS, *result.gates.values())
+        if gates:
+            result.gates = self._empty_gates(call, gates)
+            arrays += (*_BACKWARD_SLOTS, *map(result.gates.get, self._gate_names))
         run(program, arrays, call.steps, call.steps, call.batch)
         return_scratch(scratch)
         return result
 
-    def _empty_gates(self, call: _Call) -> dict[str, Floats]:
-        names = self.planner.network.slots[len(SLOTS) :]
+    def _empty_gates(self, call: _Call, wanted: bool | Collection[str]) -> dict[str, Floats]:
+        names = wanted if isinstance(wanted, Collection) else self._gate_names
+        if isinstance(names, str) or not all(name in self._gate_names for name in names):
+            known = ", ".join(self._gate_names)
+            raise TensorError(
+                f"gates must be a bool, or a list of {known:.600}; got {wanted!r:.80}"
+            )
         return {n: empty(self._shapes.of(n, call.steps, call.batch), _FLOAT32) for n in names}
 
     def backward(

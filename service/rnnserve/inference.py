@@ -26,8 +26,8 @@ class Inference:
         """The members of `replies.Outputs`."""
         model = await self._catalogue.current(name, request.version)
         outputs = _outputs(model, request.outputs)
-        gates = any(output not in _RESULTS for output in outputs)
-        cost = max(_cost(model, request, keeps_gates=gates), model.least_cost)
+        gates = [output for output in outputs if output not in _RESULTS]
+        cost = max(_cost(model, request, keeps_gates=bool(gates)), model.least_cost)
         self._offload.admit(cost)
         return await self._offload.run(cost, _forward, model, request, outputs, gates)
 
@@ -85,7 +85,9 @@ def _inputs(model: Model, request: Inputs) -> dict[str, Any]:
     return inputs
 
 
-def _forward(model: Model, request: Forward, outputs: list[str], gates: bool) -> dict[str, Any]:
+def _forward(
+    model: Model, request: Forward, outputs: list[str], gates: list[str]
+) -> dict[str, Any]:
     result = model.cell.forward(**_inputs(model, request), gates=gates)
     reply: dict[str, Any] = {}
     for name in outputs:

@@ -168,3 +168,26 @@ def test_a_cell_can_be_pickled_for_another_process():
     copy, x = pickle.loads(pickle.dumps(cell)), factories.inputs(cell.descriptor)["x"]
     assert (copy.version, copy.threads) == (cell.version, 2)
     np.testing.assert_array_equal(copy.forward(x).y, cell.forward(x).y)
+
+
+def test_a_cell_with_other_weights_shares_the_plans_alone(monkeypatch):
+    first, weights = factories.cell(LSTM), factories.weights(LSTM, seed=1)
+    inputs = factories.inputs(LSTM)
+    before, expected = (
+        outputs(c.forward(**inputs)) for c in (first, factories.cell(LSTM, weights))
+    )
+    monkeypatch.setattr("rnncell.planning.planner.Program", None)
+    second = first.with_weights(weights)
+    assert_same(outputs(second.forward(**inputs)), expected)
+    assert_same(outputs(first.forward(**inputs)), before)
+    assert first.version != second.version
+
+
+def test_gates_may_be_asked_for_by_name():
+    descriptor = factories.descriptor(num_layers=2, direction="bidirectional")
+    cell, inputs = factories.cell(descriptor), factories.inputs(descriptor)
+    every, names = cell.forward(**inputs, gates=True).gates, ["c_l1_reverse", "gate_f"]
+    assert_same(cell.forward(**inputs, gates=names).gates, {name: every[name] for name in names})
+    for wrong in ["gate_r"], "h", [1]:
+        with pytest.raises(TensorError, match=r"gates must be a bool, or a list of .*gate_i"):
+            cell.forward(**inputs, gates=wrong)

@@ -1,7 +1,7 @@
 """Forward on a GPU: checks, transfers, and the layers one after another."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -97,10 +97,10 @@ class Passes:
         lengths: Any,
         attention: Any,
         train: bool,
-        observe: bool,
+        gates: bool | Collection[str],
     ) -> Result:
         """The results are where x is: on the GPU, or in numpy arrays."""
-        if train or observe:
+        if train or gates:
             raise refusal("backward (train=True)" if train else "gates=True")
         machine = self._machine
         with machine.current():
