@@ -1,19 +1,21 @@
 """Power loss, a full disk, and growth. A copy of a live directory stands for a dead machine's."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from rnnserve.settings import Settings
-from rnnserve.stores import open_store, stream_file
+from rnnserve.stores import embedded, open_store, stream_file, stream_tables
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
 from tests import factories, optional
 from tests.service.api import assert_same_bits, ok, refused
-from tests.service.test_stores import NOW, ONE, record
+from tests.service.test_stores import NOW, ONE, TWO, record
 from tests.service.test_streams import X, sweep
 
 
@@ -127,3 +129,52 @@ async def test_streams_that_come_and_go_leave_nothing_behind(data_dir):
             await store.sweep(now + 2)
             sizes.append(next(data_dir.glob("*/data.mdb")).stat().st_size)
     assert sizes[-1] <= 1.1 * sizes[4]
+
+
+@pytest.fixture
+async def pinned(data_dir):
+    """A store whose cell has three older versions, with a stream on each."""
+    async with open_store(Settings(data_dir=data_dir)) as store:
+        for digit in "456":
+            await store.replace_cell(CellRecord("a", "{}", digit * 32), b"older")
+            await store.open_stream("a", digit, record(version=digit * 32), NOW)
+        await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
+        yield store
+
+
+@pytest.fixture
+def turns(pinned, monkeypatch):
+    """From here on, each write transaction and each pause, with one stream to a page."""
+    events, writing, sleep = [], stream_tables.StreamTables.writing, asyncio.sleep
+
+    def write(tables):
+        events.append("write")
+        return writing(tables)
+
+    def pause(seconds):
+        events.extend(["pause"] * (seconds == embedded.PAUSE))
+
+    monkeypatch.setattr(stream_tables, "PAGE", 1)
+    monkeypatch.setattr(stream_tables.StreamTables, "writing", write)
+    monkeypatch.setattr(time, "sleep", pause)
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pause(seconds) or sleep(0))
+    return events
+
+
+@pytest.mark.anyio
+async def test_a_delete_lets_others_write_between_its_pages(pinned, turns):
+    await pinned.delete_cell("a")
+    assert turns == ["write", "pause"] * 3 + ["write"]
+
+
+@pytest.mark.anyio
+async def test_a_sweep_lets_others_write_between_its_pages_and_versions(pinned, turns):
+    await pinned.sweep(NOW + 11)
+    assert await pinned.list_versions("a") == [ONE]
+    assert turns == ["write", "pause"] * 5 + ["write"]
+
+
+@pytest.mark.anyio
+async def test_versions_in_use_cost_an_upload_no_turn(pinned, turns):
+    await pinned.replace_cell(CellRecord("a", "{}", TWO), b"two")
+    assert (len(await pinned.list_versions("a")), turns) == (4, ["write"])

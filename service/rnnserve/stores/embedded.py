@@ -8,7 +8,7 @@ import asyncio
 import errno
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any, TypeVar
@@ -21,9 +21,12 @@ from rnnserve.stores import records
 from rnnserve.stores.base import CellRecord, Fate, Opening, Store
 from rnnserve.stores.cell_files import CellFiles, locked
 from rnnserve.stores.stream_file import StreamFile
-from rnnserve.stores.stream_tables import StreamTables
+from rnnserve.stores.stream_tables import StreamTables, Txn
 
 Result = TypeVar("Result")
+
+# Between a long job's transactions. LMDB's lock is not fair: retaken at once, it starves the steps.
+PAUSE = 0.001  # seconds; uvloop's timers know no less
 
 
 @asynccontextmanager
@@ -97,10 +100,10 @@ class EmbeddedStore:
     async def delete_cell(self, name: str) -> bool:
         def delete() -> bool:
             with locked(self._cells.root):
-                existed = self._cells.exists(name)
+                existed, turns = self._cells.exists(name), self._turns()
                 # The streams go first, so that no crash leaves any for a later cell to inherit.
                 while self._cells.exists(name):
-                    with self._tables.writing() as txn:
+                    with next(turns) as txn:
                         if not self._tables.remove_some(txn, name):
                             self._cells.discard(name)
                 self._cells.clean()
@@ -169,21 +172,28 @@ class EmbeddedStore:
 
         while self._tables.is_due(now):
             await self._write(expire)
-            await asyncio.sleep(0)
+            await asyncio.sleep(PAUSE)
         await self._in_thread(tidy)
 
     def _drop_unused_versions(self, cells: list[CellRecord]) -> list[tuple[str, str]]:
         """Returns the older versions that stay."""
-        kept = []
+        kept, turns = [], self._turns()
         for cell in cells:
             for version in set(self._cells.versions(cell.name)) - {cell.version}:
-                with self._tables.writing() as txn:
-                    if self._tables.is_used(txn, cell.name, version):
-                        kept.append((cell.name, version))
-                    else:
-                        self._cells.discard_version(cell.name, version)
+                if not self._tables.are_all_used([(cell.name, version)]):  # which takes no lock
+                    with next(turns) as txn:
+                        if not self._tables.is_used(txn, cell.name, version):
+                            self._cells.discard_version(cell.name, version)
+                            continue
+                kept.append((cell.name, version))
         self._cells.clean()
         return kept
+
+    def _turns(self) -> Iterator[Txn]:
+        """The transactions of a long job in a thread."""
+        while True:
+            yield self._tables.writing()
+            time.sleep(PAUSE)
 
     async def _write(self, change: Callable[..., Result], *args: Any) -> Result:
         """A change to streams takes microseconds, unless it waits for the disk."""
