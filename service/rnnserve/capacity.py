@@ -19,17 +19,17 @@ def check_servable(descriptor: rnncell.Descriptor, settings: Settings) -> None:
 def check_room(
     record: CellRecord,
     stored: Sequence[CellRecord],
-    retired: Sequence[rnncell.Descriptor],
+    retired: Sequence[int],
     settings: Settings,
 ) -> None:
-    """`record` may replace a stored cell. `retired` are the older versions that streams keep."""
+    """`record` may replace a stored cell. `retired` are the sizes of the older versions kept."""
     cells = [record, *(cell for cell in stored if cell.name != record.name)]
     if len(cells) > max(settings.max_cells, len(stored)):
         raise exceeded(f"there are {len(stored)} cells already", "max_cells", settings)
     if record.version is None:
         return
     total = sum(_stored_bytes(cell.descriptor) for cell in cells if cell.version)
-    if (total := total + sum(map(weight_bytes, retired))) > settings.max_total_weight_bytes:
+    if (total := total + sum(retired)) > settings.max_total_weight_bytes:
         raise exceeded(f"all weights would take {total} bytes", "max_total_weight_bytes", settings)
 
 

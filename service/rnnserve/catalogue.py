@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import lru_cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import rnncell
 from rnnserve.capacity import check_room, check_servable
@@ -29,6 +29,22 @@ _UNBUILT = "?"  # in place of a version, to ask for room before the weights take
 @lru_cache(maxsize=1024)
 def _outline(descriptor: str) -> rnncell.Cell:
     return rnncell.Cell(rnncell.Descriptor.model_validate_json(descriptor))
+
+
+def _described(record: CellRecord, versions: list[str]) -> CellInfo:
+    cell = _outline(record.descriptor)
+    return {
+        "name": record.name,
+        "descriptor": cell.descriptor.model_dump(mode="json"),
+        "warnings": cell.warnings,
+        "version": record.version,
+        "versions": versions,
+    }
+
+
+class _Listing(NamedTuple):
+    revision: int  # read before the cells were
+    cells: list[CellRecord]
 
 
 def cell_not_found(name: str) -> Problem:
@@ -87,7 +103,7 @@ class Catalogue:
         descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
         check_servable(descriptor, self._settings)
         _outline(text := descriptor.model_dump_json())
-        await self._check_room(CellRecord(name, text, _UNBUILT if arrays else None))
+        listing = await self._check_room(CellRecord(name, text, _UNBUILT if arrays else None))
         model = await self._build(descriptor, arrays) if arrays else None
         try:
             earlier = await self._store.read_cell(name)
@@ -98,18 +114,18 @@ class Catalogue:
             is_new, file_version = False, None
         record = CellRecord(name, text, model.version if model else None, file_version or None)
         async with self._storing:
-            await self._check_room(record)
+            await self._check_room(record, listing)
             await self._store.replace_cell(record, data if model else None)
         return await self._installed(record, model), is_new
 
     async def set_weights(self, name: str, arrays: Mapping[str, object]) -> CellInfo:
         earlier = await self.record(name)
-        await self._check_room(earlier._replace(version=_UNBUILT))
+        listing = await self._check_room(earlier._replace(version=_UNBUILT))
         model = await self._build(_outline(earlier.descriptor).descriptor, arrays)
         data = await asyncio.to_thread(model.cell.to_bytes)
         record = earlier._replace(version=model.version)
         async with self._storing:
-            await self._check_room(record)
+            await self._check_room(record, listing)
             is_stored = await self._store.replace_cell(record, data, same_descriptor=True)
         if not is_stored:
             raise Problem("version_conflict", f"{name!r} was replaced or deleted during the upload")
@@ -134,7 +150,10 @@ class Catalogue:
         return await self._describe(await self.record(name))
 
     async def show_all(self) -> list[CellInfo]:
-        return [await self._describe(record) for record in await self._store.list_cells()]
+        cells, versions = await self._store.list_cells(), await self._store.list_all_versions()
+        return await asyncio.to_thread(
+            lambda: [_described(cell, versions.get(cell.name, [])) for cell in cells]
+        )
 
     @again_if_swept
     async def current(self, name: str, expected: str | None = None) -> Model:
@@ -206,10 +225,14 @@ class Catalogue:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _check_room(self, record: CellRecord) -> None:
-        cells = await self._store.list_cells()
-        retired = [self._models[key].descriptor for key in self._retired(cells)]
-        check_room(record, cells, retired, self._settings)
+    async def _check_room(self, record: CellRecord, listing: _Listing | None = None) -> _Listing:
+        """The listing of a request's first check serves its second, if nothing came between."""
+        revision = await self._store.revision()
+        if listing is None or listing.revision != revision:
+            listing = _Listing(revision, await self._store.list_cells())
+        retired = [self._models[key].weight_bytes for key in self._retired(listing.cells)]
+        check_room(record, listing.cells, retired, self._settings)
+        return listing
 
     def _retired(self, cells: list[CellRecord]) -> set[Key]:
         """The loaded versions that are no cell's current one."""
@@ -257,11 +280,4 @@ class Catalogue:
                     self._latest[name] = kept[-1]
 
     async def _describe(self, record: CellRecord) -> CellInfo:
-        cell = _outline(record.descriptor)
-        return {
-            "name": record.name,
-            "descriptor": cell.descriptor.model_dump(mode="json"),
-            "warnings": cell.warnings,
-            "version": record.version,
-            "versions": await self._store.list_versions(record.name),
-        }
+        return _described(record, await self._store.list_versions(record.name))

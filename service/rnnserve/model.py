@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import rnncell
-from rnnserve.capacity import exceeded
+from rnnserve.capacity import exceeded, weight_bytes
 from rnnserve.offload import LOOP_COST
 from rnnserve.settings import Settings
 from rnnserve.streams.states import RecordLayout
@@ -23,6 +23,7 @@ class Model:
         assert cell.version is not None
         descriptor = cell.descriptor
         self.cell, self.descriptor, self.version = cell, descriptor, cell.version
+        self.weight_bytes = weight_bytes(descriptor)
         self.output_name = "out" if descriptor.output_layers else "y"
         self.x_axes = cell.layout("x", 0, 0).axes
         # One row's step of x and of out. With ids there is no width.

@@ -58,7 +58,7 @@ async def test_idle_chores_read_no_cell(workers, monkeypatch):
     _, worker = workers
     await chores(worker)  # the one that follows a load
     reads = Mock()
-    for method in "names", "versions", "read", "clean":
+    for method in "names", "versions", "read", "clean", "clean_root":
         monkeypatch.setattr(CellFiles, method, reads)
     await chores(worker)
     reads.assert_not_called()

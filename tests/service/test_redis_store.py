@@ -79,6 +79,16 @@ async def test_a_batch_takes_two_round_trips_however_its_steps_came(store, wire)
     assert wire.round_trips == 4
 
 
+async def test_round_trips_do_not_grow_with_the_cells(store, wire):
+    service, names = Service(Settings(), store), list("abcde")
+    for name in names:
+        await service.catalogue.put(name, CELL.to_bytes())
+    shown = [await service.catalogue.show(name) for name in names]
+    wire.round_trips = 0
+    assert (await store.count_streams(), wire.round_trips) == (dict.fromkeys(names, 0), 1)
+    assert (await service.catalogue.show_all(), wire.round_trips) == (shown, 3)
+
+
 async def test_every_replica_serves_new_weights_once_the_put_returns(redis):
     settings = Settings(store=redis.url)
     async with open_store(settings) as one, open_store(settings) as other:

@@ -91,6 +91,8 @@ async def test_a_version_stays_while_a_stream_uses_it(store):
     await store.close_stream("a", "p", record())
     await store.sweep(NOW)
     assert await store.list_versions("a") == [ONE, TWO]
+    await store.create_cell(CellRecord("b", "{}"))
+    assert await store.list_all_versions() == {"a": [ONE, TWO], "b": []}
     await store.sweep(NOW + 10)
     assert await store.list_versions("a") == [TWO]
     assert await store.open_stream("a", "r", record(), NOW) == "no_version"

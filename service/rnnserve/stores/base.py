@@ -26,7 +26,10 @@ class Store(Protocol):
         """Seconds since 1970 on the one clock by which all its workers judge deadlines."""
 
     async def revision(self) -> int:
-        """Differs once a cell or a version has come or gone. A hint, for chores alone."""
+        """Differs once a call that adds or removes a cell or a version has returned.
+
+        A worker that dies in such a call may leave its change untold, so requests list afresh.
+        """
 
     async def create_cell(self, record: CellRecord) -> bool:
         """False if the name is taken."""
@@ -50,6 +53,9 @@ class Store(Protocol):
     async def read_version(self, name: str, version: str) -> bytes | None: ...
 
     async def list_versions(self, name: str) -> list[str]: ...
+
+    async def list_all_versions(self) -> dict[str, list[str]]:
+        """`list_versions` of every cell."""
 
     async def open_stream(self, cell: str, id: str, record: bytes, now: float) -> Opening:
         """Add a stream, in place of an expired one if need be. It keeps its version stored."""

@@ -4,10 +4,11 @@ import fcntl
 import json
 import logging
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _RECORD, _WEIGHTS = "cell.json", ".safetensors"
+_FOLDER = re.compile(r"(\w[\w.-]*)-[0-9a-f]{8}", re.ASCII)
 _UNREADABLE = PermissionError, IsADirectoryError  # faults of one file, and not of the disk
 
 
@@ -39,6 +41,23 @@ def sync_folder(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+# These two run for each of a thousand cells, where `Path` would take most of the time.
+def _entries(folder: str) -> list[str]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return os.listdir(folder)  # noqa: PTH208
+    return []
+
+
+def _contents(path: str) -> bytes:
+    descriptor, data = os.open(path, os.O_RDONLY), b""
+    try:
+        while more := os.read(descriptor, 2**14):
+            data += more
+    finally:
+        os.close(descriptor)
+    return data
 
 
 def _checksum(record: CellRecord) -> int:
@@ -62,15 +81,17 @@ class CellFiles:
         root.mkdir(mode=0o700, exist_ok=True)
         self.root, self._revision = root, root.with_name("revision")
         self._revision.touch(0o600)
-        self._record_path = lru_cache(1024)(lambda name: self._folder(name) / _RECORD)
         self._reported: set[str] = set()
 
-    def _folder(self, name: str) -> Path:
+    def _folder(self, name: str) -> str:
         # The checksum keeps "a" and "A" apart where the file system does not.
-        return self.root / f"{name}-{zlib.crc32(name.encode()):08x}"
+        return f"{self.root}/{name}-{zlib.crc32(name.encode()):08x}"
+
+    def _record_path(self, name: str) -> str:
+        return f"{self._folder(name)}/{_RECORD}"
 
     def weights_path(self, name: str, version: str) -> Path:
-        return self._folder(name) / (version + _WEIGHTS)
+        return Path(self._folder(name), version + _WEIGHTS)
 
     def revision(self) -> int:
         """The length of a sparse file, which grows on a full disk too."""
@@ -80,19 +101,24 @@ class CellFiles:
         os.truncate(self._revision, self.revision() + 1)
 
     def exists(self, name: str) -> bool:
-        return self._record_path(name).exists()
+        return Path(self._record_path(name)).exists()
 
     def names(self) -> list[str]:
-        return sorted(path.parent.name[:-9] for path in self.root.glob(f"[!.]*/{_RECORD}"))
+        """Of the folders. One may lack its record, while it is made or after a crash."""
+        found = map(_FOLDER.fullmatch, os.listdir(self.root))  # noqa: PTH208
+        return sorted({match[1] for match in found if match})
+
+    def recorded_names(self) -> list[str]:
+        return [name for name in self.names() if os.access(self._record_path(name), os.F_OK)]
 
     def versions(self, name: str) -> list[str]:
-        return sorted(path.stem for path in self._folder(name).glob("*" + _WEIGHTS))
+        files = _entries(self._folder(name))
+        return sorted(file.removesuffix(_WEIGHTS) for file in files if file.endswith(_WEIGHTS))
 
     def read(self, name: str) -> CellRecord | None:
         try:
-            with self._record_path(name).open("rb", buffering=0) as file:
-                return _parse(file.read())
-        except FileNotFoundError:
+            return _parse(_contents(self._record_path(name)))
+        except (FileNotFoundError, NotADirectoryError):
             return None
         except (*_UNREADABLE, ValueError, TypeError, KeyError, AttributeError) as error:
             raise Problem("cell_damaged", f"the record of {name!r} is damaged: {error}") from None
@@ -120,28 +146,32 @@ class CellFiles:
     def write(self, record: CellRecord, saved: bytes | None) -> None:
         """The record goes last, so a crash leaves the earlier version current."""
         self._revise()  # so that a sweep removes what a failure leaves
-        self._folder(record.name).mkdir(exist_ok=True)
+        Path(self._folder(record.name)).mkdir(exist_ok=True)
         sync_folder(self.root)
         if saved is not None and record.version is not None:
             write_atomically(self.weights_path(record.name, record.version), saved)
         fields = {"format": FORMAT, **record._asdict(), "checksum": _checksum(record)}
-        write_atomically(self._record_path(record.name), json.dumps(fields).encode())
+        write_atomically(Path(self._record_path(record.name)), json.dumps(fields).encode())
         self._revise()
 
     def discard_version(self, name: str, version: str) -> None:
-        """Quick, like `discard`: `clean` frees the space."""
-        self.weights_path(name, version).replace(self._folder(name) / f".{version}")
+        """Quick, like `discard`: cleaning frees the space."""
+        self.weights_path(name, version).replace(f"{self._folder(name)}/.{version}")
         self._revise()
 
     def discard(self, name: str) -> None:
-        self._folder(name).replace(self.root / f".{os.urandom(8).hex()}")
+        Path(self._folder(name)).replace(self.root / f".{os.urandom(8).hex()}")
         self._revise()
 
-    def clean(self) -> None:
-        """Remove what was discarded, and what a crash left half written."""
-        for folder in list(self.root.iterdir()):
-            if folder.name.startswith(".") and folder.is_dir():
+    def clean_root(self) -> None:
+        """Remove the cells that were discarded."""
+        for folder in list(self.root.glob(".*")):
+            if folder.is_dir():
                 sync_folder(self.root)
                 shutil.rmtree(folder)
-        for path in list(self.root.glob("*/.*")):
-            path.unlink()
+
+    def clean(self, name: str) -> None:
+        """Remove the versions that were discarded, and what a crash left half written."""
+        for file in _entries(folder := self._folder(name)):
+            if file.startswith("."):
+                Path(folder, file).unlink()

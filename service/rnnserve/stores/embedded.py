@@ -87,6 +87,7 @@ class EmbeddedStore:
                         return False
                 self._cells.write(record, saved)
                 self._drop_unused_versions([record])
+                self._cells.clean(record.name)
                 return True
 
         return await self._in_thread(replace)
@@ -106,7 +107,7 @@ class EmbeddedStore:
                     with next(turns) as txn:
                         if not self._tables.remove_some(txn, name):
                             self._cells.discard(name)
-                self._cells.clean()
+                self._cells.clean_root()
                 return existed
 
         return await self._in_thread(delete)
@@ -116,6 +117,10 @@ class EmbeddedStore:
 
     async def list_versions(self, name: str) -> list[str]:
         return self._cells.versions(name)
+
+    async def list_all_versions(self) -> dict[str, list[str]]:
+        cells = self._cells
+        return await self._in_thread(lambda: {name: cells.versions(name) for name in cells.names()})
 
     async def open_stream(self, cell: str, id: str, record: bytes, now: float) -> Opening:
         def add() -> Opening:
@@ -149,7 +154,7 @@ class EmbeddedStore:
         return self._tables.headers(cell, after, limit)
 
     async def count_streams(self) -> dict[str, int]:
-        return self._tables.counts(await self._in_thread(self._cells.names))
+        return self._tables.counts(await self._in_thread(self._cells.recorded_names))
 
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
         # Which streams a lost file held is lost with it.
@@ -168,6 +173,9 @@ class EmbeddedStore:
             if revision != self._tidied or not self._tables.are_all_used(self._retired):
                 with locked(self._cells.root):
                     self._retired = self._drop_unused_versions(self._cells.read_all())
+                    self._cells.clean_root()
+                    for name in self._cells.names():
+                        self._cells.clean(name)
                 self._tidied = revision
 
         while self._tables.is_due(now):
@@ -186,7 +194,6 @@ class EmbeddedStore:
                             self._cells.discard_version(cell.name, version)
                             continue
                 kept.append((cell.name, version))
-        self._cells.clean()
         return kept
 
     def _turns(self) -> Iterator[Txn]:

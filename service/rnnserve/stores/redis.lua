@@ -86,6 +86,15 @@ local function expire_some(cell, now)
   end
 end
 
+-- Pairs of a cell's name and what the command says of its key of this kind.
+local function of_every_cell(command, kind)
+  local found = call('HKEYS', CELLS)
+  for i, cell in ipairs(found) do
+    found[i] = { cell, call(command, key(kind, cell)) }
+  end
+  return found
+end
+
 local operations = {}
 
 function operations.create_cell(cell, record)
@@ -196,6 +205,14 @@ function operations.list_streams(cell, after, limit)
     found[i] = { id, call('HGET', key('headers', cell), id) }
   end
   return found
+end
+
+function operations.list_all_versions()
+  return of_every_cell('HKEYS', 'versions')
+end
+
+function operations.count_streams()
+  return of_every_cell('HLEN', 'records')
 end
 
 -- Does a page of one cell's chores. Returns 0 if none were due.

@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from importlib.resources import files
 from typing import Any, cast
 
@@ -54,6 +55,7 @@ def _dumped(record: CellRecord) -> str:
     return json.dumps(record._asdict())
 
 
+@lru_cache(maxsize=1024)
 def _parsed(data: bytes) -> CellRecord:
     return CellRecord(**json.loads(data))
 
@@ -119,6 +121,10 @@ class RedisStore:
     async def list_versions(self, name: str) -> list[str]:
         return sorted(map(bytes.decode, await self._link.call("HKEYS", _key("versions", name))))
 
+    async def list_all_versions(self) -> dict[str, list[str]]:
+        found = await self._link.run(_NOT_GROWING, "list_all_versions")
+        return {name.decode(): sorted(map(bytes.decode, versions)) for name, versions in found}
+
     async def open_stream(self, cell: str, id: str, record: bytes, now: float) -> Opening:
         arguments = "open_stream", cell, id, record, now, self._settings.max_streams
         while True:
@@ -145,8 +151,8 @@ class RedisStore:
         return [(id.decode(), header) for id, header in found]
 
     async def count_streams(self) -> dict[str, int]:
-        names = sorted(map(bytes.decode, await self._link.call("HKEYS", _CELLS)))
-        return {name: await self._link.call("HLEN", _key("records", name)) for name in names}
+        found = await self._link.run(_NOT_GROWING, "count_streams")
+        return {name.decode(): count for name, count in sorted(found)}
 
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
         times = await self._link.call("ZMSCORE", _key("expired", cell), *ids)
