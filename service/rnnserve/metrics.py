@@ -22,6 +22,9 @@ from rnnserve.wire.tensors import Array
 _SECONDS = 1e-4, 25e-5, 5e-4, 1e-3, 25e-4, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60
 _STREAMS = 1, 2, 4, 8, 16, 32, 64, 128
 
+# Only these routes have a latency for each cell: a histogram is 19 lines of the text.
+_RUN_A_MODEL = {"forward", "backward", "step", "step_many", "socket_step", "infer"}
+
 _RESERVED = 1024  # rows kept for those without a cell, which are routes times statuses at most
 
 
@@ -56,7 +59,8 @@ class Metrics:
         for labels, numbers in self._tallies.of_all_workers():
             totals[labels] += numbers
             if labels[0] == "request":
-                totals["latency", *labels[1:-1]] += numbers
+                _, cell, route, _ = labels
+                totals["latency", cell if route in _RUN_A_MODEL else "", route] += numbers
         registry = CollectorRegistry()
         registry.register(_Snapshot(totals, streams))
         return generate_latest(registry)

@@ -76,6 +76,25 @@ def test_metrics_count_what_happened(api):
     assert found["request_duration_seconds_sum", "a", "step"] > 0
 
 
+def test_only_routes_that_run_a_model_are_timed_by_cell(api):
+    version = api.serve("a").version
+    api.serve("b")
+    ok(api.open("a", "s"))
+    ok(api.step("a", "s", X[:, 0], 1))
+    ok(api.step_many("a", ["s"], X[:, :1], "any"))
+    ok(api.forward("a", x=X))
+    api.http.post("/v1/cells/a/backward", json={"x": X.tolist(), "version": version})
+    api.http.post("/v2/models/a/infer", json={})
+    with api.http.websocket_connect("ws://127.0.0.1/v1/cells/a/ws") as socket:
+        socket.send_bytes(pack({"stream": "s", "x": X[:, 0], "seq": 3}))
+        socket.receive_bytes()
+    found, name = scrape(api), "request_duration_seconds_count"
+    by_cell = {key[1:] for key in found if key[0] == name and key[1]}
+    routes = "forward", "backward", "step", "step_many", "socket_step", "infer"
+    assert by_cell == {("a", route) for route in routes}
+    assert (found[name, "", "put_cell"], found[name, "", "open_stream"]) == (2, 1)
+
+
 def test_callers_cannot_make_up_series(api):
     def stray(name):
         api.forward(name, x=X), api.get(name), api.get(f"{name}/{name}"), api.get(f"{name} é")
