@@ -3,6 +3,7 @@
 import re
 import ssl
 import subprocess
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -10,7 +11,9 @@ from pydantic import ValidationError
 from starlette.testclient import WebSocketDenialResponse
 from websockets.sync.client import connect
 
+from rnnserve.http import access
 from rnnserve.keys import Caller
+from rnnserve.problems import Problem
 from rnnserve.settings import Settings
 from tests import factories, optional
 from tests.service.api import ok, refused
@@ -64,6 +67,17 @@ def test_beyond_loopback_needs_a_key_or_leave(host, monkeypatch):
         Settings(host=host)
     assert not Settings(host=host, allow_keyless=True).all_keys()
     assert "hush" not in repr(Settings(host=host, admin_key="hush", keys="a:admin:hush-2"))
+
+
+def test_one_comparison_in_constant_time_decides_among_many_keys(monkeypatch):
+    gate = access.Access(Settings(keys=",".join(f"k{i}:admin:secret-{i}" for i in range(100))))
+    monkeypatch.setattr(access, "compare_digest", compare := Mock(wraps=access.compare_digest))
+    assert gate.identify("GET", "/metrics", {b"authorization": b"Bearer secret-7"}).name == "k7"
+    compare.assert_called_once_with(b"secret-7", b"secret-7")
+    for given, is_equal in (b"secret-7", False), (b"secret-", True), (b"", True):
+        compare.return_value = is_equal
+        with pytest.raises(Problem, match="valid key"):
+            gate.identify("GET", "/metrics", {b"authorization": b"Bearer " + given})
 
 
 def test_a_file_of_keys_as_people_save_it(tmp_path):

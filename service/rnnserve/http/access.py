@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from hashlib import sha256
 from ipaddress import ip_address
 from secrets import compare_digest
 from urllib.parse import urlsplit
@@ -26,7 +27,8 @@ _INFERENCE = re.compile(
 
 class Access:
     def __init__(self, settings: Settings) -> None:
-        self._keys = settings.all_keys()
+        # By digest, so that the time of a look-up tells nothing of a secret.
+        self._keys = {sha256(key[0]).digest(): key for key in settings.all_keys()}
         self.needs_key = bool(self._keys)
         self._names = {settings.host.lower(), *settings.allowed_hosts}
         self._is_our_host = lru_cache(64)(self._judge_host)
@@ -43,11 +45,9 @@ class Access:
 
     def _holder(self, authorization: bytes) -> Caller:
         scheme, _, given = authorization.partition(b" ")
-        given, holder = given.strip(), None
-        for secret, caller in self._keys:  # all of them, so that the time tells nothing
-            if compare_digest(given, secret):
-                holder = caller
-        if holder is None or scheme.lower() != b"bearer":
+        given = given.strip()
+        secret, holder = self._keys.get(sha256(given).digest(), (b"", None))
+        if not compare_digest(given, secret) or holder is None or scheme.lower() != b"bearer":
             raise Problem("unauthorized", "send a valid key as 'Authorization: Bearer KEY'")
         return holder
 
