@@ -14,7 +14,6 @@ from rnncell.errors import (
 )
 from rnncell.exchange import Quantization, Quantized, as_float32, as_indices, narrow
 from rnncell.files import write_atomically
-from rnncell.joining import joined
 from rnncell.layout import Layout
 from rnncell.loading import Report, inspect, load, read
 from rnncell.planning.memory import Region
@@ -22,7 +21,6 @@ from rnncell.results import Gradients, Result
 from rnncell.saved import dump as dump_saved
 from rnncell.saved import is_saved_cell
 from rnncell.saved import parse as parse_saved
-from rnncell.tensor_bytes import dump_tensors, parse_tensors
 from rnncell.tensors import step_tensors, weight_shapes
 from rnncell.threads import available_cpus, get_num_threads, set_num_threads
 from rnncell.weights import Weights
@@ -50,17 +48,14 @@ __all__ = [
     "as_indices",
     "available_cpus",
     "dump_saved",
-    "dump_tensors",
     "get_num_threads",
     "inspect",
     "is_compiled",
     "is_saved_cell",
-    "joined",
     "load",
     "load_cached",
     "narrow",
     "parse_saved",
-    "parse_tensors",
     "precompile",
     "read",
     "set_num_threads",

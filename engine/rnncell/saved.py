@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import safetensors.numpy
 from pydantic import ValidationError
 
 from rnncell.descriptor import Descriptor
-from rnncell.errors import DescriptorError, Error, ModelFileError
+from rnncell.errors import DescriptorError, ModelFileError
 from rnncell.exchange import Floats
 from rnncell.fingerprint import canonical_json, fingerprint
-from rnncell.tensor_bytes import dump_tensors, parse_tensors
 from rnncell.weights import Weights
 
 FORMAT_VERSION = 1
@@ -26,11 +26,11 @@ def dump(descriptor: Descriptor, weights: Weights | None) -> bytes:
         "descriptor": canonical_json(descriptor),
         "checksum": weights.version if weights else fingerprint(descriptor, {}),
     }
-    return dump_tensors(weights.given if weights else {}, metadata)
+    return safetensors.numpy.save(dict(weights.given) if weights else {}, metadata)
 
 
 def parse(data: bytes | bytearray | memoryview) -> tuple[Descriptor, dict[str, Floats] | None]:
-    """The descriptor, and read-only views of the weights as they were given, if there are any."""
+    """The descriptor, and the weights as they were given if the cell had any."""
     metadata = _metadata(io.BytesIO(data))
     if _FORMAT_KEY not in metadata:
         raise ModelFileError(
@@ -43,12 +43,12 @@ def parse(data: bytes | bytearray | memoryview) -> tuple[Descriptor, dict[str, F
             f"{FORMAT_VERSION}: a newer rnnserve wrote it, or it is damaged"
         )
     try:
-        arrays = parse_tensors(bytes(data))
+        arrays = safetensors.numpy.load(bytes(data))
         descriptor = Descriptor.model_validate_json(metadata["descriptor"])
     except ValidationError as error:
         cause = DescriptorError.summarizing(error)
         raise ModelFileError(f"the saved cell is damaged or too new: {cause}") from None
-    except (Error, KeyError, ValueError) as error:
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise ModelFileError(f"the saved cell is damaged: {error}") from None
     if fingerprint(descriptor, arrays) != metadata.get("checksum"):
         raise ModelFileError("the saved cell is damaged: its checksum does not match its contents")

@@ -81,7 +81,7 @@ class Offload:
         if values <= (LOOP_JSON_VALUES if encoding is MSGPACK else _TURN_JSON_VALUES):
             return encoding.encode(message)
         if encoding is MSGPACK:
-            return await self.run(values * COST_OF_VALUE, _large_msgpack, message)
+            return await self.run(values * COST_OF_VALUE, encoding.encode, message)
         pieces, parts = encodings.json_pieces(message, _TURN_JSON_VALUES), list[bytes]()
         while await self._in_turn(_take_a_turns_worth, pieces, parts):
             pass
@@ -101,12 +101,6 @@ class Offload:
         """The loop goes on meanwhile, so that the last replies and closes leave."""
         for threads in self._short, self._long:
             await asyncio.to_thread(threads.shutdown)
-
-
-def _large_msgpack(message: Mapping[str, Any]) -> bytes:
-    from rnncell import joined  # the parsers' processes do without the engine
-
-    return joined(encodings.msgpack_pieces(message))
 
 
 def _take_a_turns_worth(pieces: Iterator[bytes], parts: list[bytes]) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from rnnserve.wire import tensors
-from rnnserve.wire.encodings import JSON, MSGPACK, json_pieces, msgpack_pieces
+from rnnserve.wire.encodings import JSON, MSGPACK, json_pieces
 from tests.service.api import packed
 
 SHAPES = arrays.array_shapes(min_side=1, max_side=3, max_dims=4)
@@ -28,15 +28,6 @@ def test_float32_keeps_its_bits_in_both_encodings(array):
     for encoding in JSON, MSGPACK:
         back = tensors.decode(encoding.decode(encoding.encode({"a": array.T}))["a"])
         assert (back.shape, back.tobytes()) == (array.T.shape, array.T.tobytes())
-
-
-def test_messagepack_in_pieces_is_the_same_and_copies_no_large_tensor():
-    large = np.arange(2**16, dtype=np.float32).reshape(256, 256)
-    codes = [tensors.Quantized(np.ones(size, np.uint8), 2.0) for size in (2**16 - 1, 2**16)]
-    message = {"dx": large.T, "weights": {"w": large, "b": large[0]}, "codes": codes, "seq": 1}
-    pieces = msgpack_pieces(message)
-    assert b"".join(pieces) == MSGPACK.encode(message)
-    assert any(np.shares_memory(np.frombuffer(piece, np.uint8), large) for piece in pieces)
 
 
 @given(st.sampled_from(sorted(tensors.DTYPES)), arrays.array_shapes(min_side=0, max_side=3))

@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
+import safetensors
 import safetensors.numpy
 
 from rnnserve.problems import Problem
-from rnnserve.wire.tensors import Array
+from rnnserve.wire.tensors import DTYPES, Array
 
 Format = Literal["safetensors", "npz"]
+
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def is_binary(data: bytes) -> bool:
@@ -23,15 +26,17 @@ def read(data: bytes, max_bytes: int) -> dict[str, Array]:
     """`max_bytes` bounds what a compressed file may grow to."""
     if data.startswith(b"PK\x03\x04"):
         return _read_npz(data, max_bytes)
-    import rnncell  # not at the top: the client only writes, without the engine
-
     try:
-        return rnncell.parse_tensors(data)
-    except rnncell.TensorError as error:
-        raise Problem("invalid_tensor", str(error)) from None
-    except rnncell.ModelFileError as error:
+        entries = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
         hint = "" if is_binary(data) else "; JSON goes with Content-Type: application/json"
         raise Problem("invalid_file", f"expected safetensors or npz: {error}{hint}") from None
+    arrays = {}
+    for name, entry in entries:  # safetensors' numpy reader knows no bfloat16
+        if entry["dtype"] not in _FLOATS:
+            raise Problem("invalid_tensor", f"{name:.200} must hold floats, got {entry['dtype']}")
+        arrays[name] = np.ndarray(entry["shape"], DTYPES[_FLOATS[entry["dtype"]]], entry["data"])
+    return arrays
 
 
 def write(arrays: Mapping[str, Any], format: Format) -> bytes:

@@ -2,10 +2,8 @@
 
 import codecs
 import gc
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -75,21 +73,6 @@ _MSGPACK_ENCODER = msgspec.msgpack.Encoder(enc_hook=tensors.to_map)
 
 def _encode_msgpack(message: Mapping[str, Any]) -> bytes:
     return _MSGPACK_ENCODER.encode(message)
-
-
-def msgpack_pieces(message: Mapping[str, Any]) -> list[bytes | memoryview]:
-    """A message's bytes, with its large tensors as views: the encoder copies under the GIL."""
-    mark, views = os.urandom(16), []
-
-    def marked(tensor: tensors.Array | tensors.Quantized) -> dict[str, Any]:
-        fields = tensors.to_map(tensor)
-        if (size := len(fields["data"])) >= 2**16:  # from where the type is bin 32
-            views.append(fields["data"])
-            fields["data"] = msgspec.Raw(b"\xc6" + size.to_bytes(4) + mark)
-        return fields
-
-    first, *rest = msgspec.msgpack.encode(message, enc_hook=marked).split(mark)
-    return [first, *chain.from_iterable(zip(views, rest, strict=True))]
 
 
 JSON = Encoding("application/json", _decode_json, _encode_json)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, SkipValidation
 
-from rnncell import Descriptor, ModelFileError, dump_tensors
+from rnncell import Descriptor, ModelFileError
 from rnnserve import arrays, layouts
 from rnnserve.capacity import weight_bytes
 from rnnserve.http import examples
@@ -105,10 +105,9 @@ async def download_weights(
     weights = await asyncio.to_thread(model.cell.weights, naming)
     if format is None and exchange.accepted:
         reply = await exchange.reply(weights)
-    elif format == "npz":
-        reply = Reply(await asyncio.to_thread(archives.write, weights, format), OCTET_STREAM)
     else:
-        reply = Reply(await asyncio.to_thread(dump_tensors, weights), OCTET_STREAM)
+        file = await asyncio.to_thread(archives.write, weights, format or "safetensors")
+        reply = Reply(file, OCTET_STREAM)
     reply.headers["etag"] = f'W/"{model.version}"'
     return reply
 
