@@ -104,7 +104,7 @@ class Catalogue:
         check_servable(descriptor, self._settings)
         _outline(text := descriptor.model_dump_json())
         listing = await self._check_room(CellRecord(name, text, _UNBUILT if arrays else None))
-        model = await self._build(descriptor, arrays) if arrays else None
+        model = await self._build(name, descriptor, arrays) if arrays else None
         try:
             earlier = await self._store.read_cell(name)
             is_new, file_version = earlier is None, earlier and earlier.file_version
@@ -121,7 +121,7 @@ class Catalogue:
     async def set_weights(self, name: str, arrays: Mapping[str, object]) -> CellInfo:
         earlier = await self.record(name)
         listing = await self._check_room(earlier._replace(version=_UNBUILT))
-        model = await self._build(_outline(earlier.descriptor).descriptor, arrays)
+        model = await self._build(name, _outline(earlier.descriptor).descriptor, arrays)
         data = await asyncio.to_thread(model.cell.to_bytes)
         record = earlier._replace(version=model.version)
         async with self._storing:
@@ -238,11 +238,15 @@ class Catalogue:
         """The loaded versions that are no cell's current one."""
         return self._models.keys() - {(cell.name, cell.version) for cell in cells}
 
-    async def _build(self, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]) -> Model:
+    async def _build(
+        self, name: str, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]
+    ) -> Model:
         def build() -> Model:
-            cell = rnncell.Cell(descriptor, device=self._settings.device)
-            cell.set_weights(arrays)
-            return Model(cell, self._settings)
+            if (earlier := self._latest.get(name)) and earlier.descriptor == descriptor:
+                cell = earlier.cell  # whose plans serve every version
+            else:
+                cell = rnncell.Cell(descriptor, device=self._settings.device)
+            return Model(cell.with_weights(arrays), self._settings)
 
         if not self._compiler.is_prepared(descriptor):
             await asyncio.to_thread(rnncell.Weights, descriptor, arrays)  # refuse before the wait
@@ -255,7 +259,7 @@ class Catalogue:
             raise _VersionMissing("cell_damaged", detail, {"version": version})
         try:
             descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
-            model = await self._build(descriptor, arrays or {})
+            model = await self._build(name, descriptor, arrays or {})
         except rnncell.Error as error:
             code = "unsupported" if isinstance(error, rnncell.UnsupportedError) else "cell_damaged"
             raise Problem(code, f"{name!r} cannot be loaded: {error}") from None

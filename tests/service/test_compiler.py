@@ -1,5 +1,3 @@
-from unittest.mock import Mock
-
 import pytest
 
 import rnncell
@@ -25,12 +23,11 @@ def test_a_worker_starts_no_compiler_for_what_another_has_compiled():
     assert python("-c", PREPARE, descriptor.model_dump_json()) == "True"
 
 
-def test_a_training_loop_asks_once_whether_its_cell_is_compiled(api, monkeypatch):
+def test_a_training_loop_plans_only_in_its_first_round(api, monkeypatch):
     rnncell.precompile(descriptor := factories.descriptor(), backward=True)
-    monkeypatch.setattr(rnncell, "is_compiled", asked := Mock(wraps=rnncell.is_compiled))
     ok(api.create("a", descriptor))
     x = factories.inputs(descriptor)["x"]
     for seed in range(3):
         version = ok(api.upload("a", factories.weights(descriptor, seed)))["version"]
         ok(api.send("POST", "a/backward", {"x": x, "version": version}))
-    assert sorted(call.args[1] for call in asked.call_args_list) == [False, True]
+        monkeypatch.setattr("rnncell.planning.planner.Program", None)
