@@ -9,42 +9,30 @@ from rnncell.errors import ModelFileError, listed
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.fusions import fused
 from rnncell.importers.onnx.graph import Graph, Node, needed
-from rnncell.importers.onnx.probes import PROBES, SMALL, probes_for
-from rnncell.importers.onnx.tags import TooLargeError
-from rnncell.importers.onnx.trace import Inputs, NoLayerError, Trace
+from rnncell.importers.onnx.trace import Inputs, Probe, Trace
 from rnncell.importers.source import Draft
+
+# The sizes tried where the graph leaves them open. There are two, so that what holds by chance
+# shows: a fixed index that is the last step, say, or a length that is taken for a constant.
+_PROBES = (Probe(steps=5, batch=3, padding=1), Probe(steps=7, batch=2, padding=2))
 
 
 def draft_model(graph: Graph) -> Draft:
-    """Tags are as many as activations, so large fixed sizes are tried only if small ones fail."""
     nodes = fused(graph)
     inputs = _sort_inputs(graph, nodes)
-    if all((size or 0) <= SMALL for size in inputs.x.dims[:2]):
-        return _traced(graph, nodes, inputs, shrink=False)
-    try:
-        return _traced(graph, nodes, inputs, shrink=True)
-    except NoLayerError:
-        raise
-    except ModelFileError as refusal:
-        try:
-            return _traced(graph, nodes, inputs, shrink=False)
-        except TooLargeError as error:
-            raise ModelFileError(f"{error}. At small sizes, {refusal}") from None
-
-
-def _traced(graph: Graph, nodes: list[Node], inputs: Inputs, shrink: bool) -> Draft:
     refusals = []
     for axes in _readings(graph, nodes, inputs):
-        drafts, trace = [], None
+        sizes = dict(zip(axes, inputs.x.dims, strict=False))
+        probes = [
+            Probe(sizes.get("t", 1) or t, sizes.get("n", 1) or n, padding if inputs.lengths else 0)
+            for t, n, padding in _PROBES
+        ]
+        traces, drafts = [Trace(graph, inputs, axes, each) for each in dict.fromkeys(probes)], []
         try:
-            for probe in probes_for(inputs.x, axes, bool(inputs.lengths), shrink):
-                trace = Trace(graph, inputs, axes, probe)
+            for trace in traces:
                 drafts.append(trace.run(nodes))
         except ModelFileError as refusal:
-            if shrink and isinstance(refusal, NoLayerError):
-                raise
-            reach = (trace.axes_fit, trace.progress) if trace else (False, 0)
-            refusals.append(((len(drafts), reach), refusal))
+            refusals.append(((len(drafts), trace.axes_fit, trace.progress), refusal))
             continue
         if drafts[1:] and not _alike(*drafts):
             raise ModelFileError("what the graph computes depends on the size of its input")
@@ -95,7 +83,7 @@ def _readings(graph: Graph, nodes: list[Node], inputs: Inputs) -> list[str]:
             f"its shape is {x.dims or 'not stated'}"
         )
     if x.dims[:2] == (1, 1):  # one step of one row fits either way round, so try more
-        trace = Trace(graph, inputs, "nt", PROBES[0])
+        trace = Trace(graph, inputs, "nt", _PROBES[0])
         with suppress(ModelFileError):
             trace.run(nodes)
         if trace.axes_fit:

@@ -16,10 +16,6 @@ from rnncell.importers.source import Array
 _MAX_TAGS = 2**25  # in one stage: 256 MiB
 
 
-class TooLargeError(ModelFileError):
-    """A graph cannot be tried at its fixed sizes."""
-
-
 class Stage(NamedTuple):
     first: int
     rows: int
@@ -28,15 +24,6 @@ class Stage(NamedTuple):
     @property
     def tags(self) -> Array:
         return self.first + np.arange(self.rows * self.width).reshape(self.rows, self.width)
-
-    def is_all_of(self, tags: Array) -> bool:
-        """`same_elements` as this stage's tags, without the sorting."""
-        size = self.rows * self.width
-        if tags.size != size or not self.first <= tags.min() <= tags.max() < self.first + size:
-            return False
-        seen = np.zeros(size, bool)
-        seen[tags.ravel("K") - self.first] = True
-        return bool(seen.all())
 
 
 def same_elements(tags: Array, others: Array) -> bool:
@@ -74,7 +61,7 @@ class Signal:
 
         A tensor that holds a selection which a layer can make, gets that layer.
         """
-        if not self.stage.is_all_of(tags):
+        if not same_elements(tags, self.stage.tags):
             tags = self._select(tags)
         return np.divmod(tags - self.stage.first, self.stage.width)
 
@@ -96,7 +83,7 @@ class Signal:
 
     def _new_stage(self, rows: int, width: int) -> Stage:
         if rows * width > _MAX_TAGS:
-            raise TooLargeError(
+            raise ModelFileError(
                 f"at the graph's fixed sizes a tensor has {rows * width} elements; the limit is "
                 f"{_MAX_TAGS}: export it with smaller or open sizes, as a cell takes any"
             )

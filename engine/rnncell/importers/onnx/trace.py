@@ -1,6 +1,5 @@
 """One run of a graph on tags, at fixed sizes, which ends in the draft of a cell or a refusal."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ from rnncell.errors import ModelFileError
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.graph import Graph, Input, Node, is_integer
 from rnncell.importers.onnx.layers import LAYERS, Call, embedding
-from rnncell.importers.onnx.probes import Probe
 from rnncell.importers.onnx.tags import Signal, in_order, same_elements
 from rnncell.importers.source import Array, Arrays, Draft
 
@@ -26,14 +24,8 @@ _ON_SIZES = _MOVES | {
     *("Cast", "CastLike", "Add", "Sub", "Mul", "Div", "ReduceProd", "Equal", "Not", "Where"),
     *("ConstantOfShape", "Range", "TopK", "ScatterElements", "ScatterND", "Shape", "Size"),
 }
-# Where small sizes stand for the graph's own, nothing may single those out, as Equal or Div could.
-_ON_SHRUNK_SIZES = _MOVES | {"Cast", "CastLike", "Mul", "ReduceProd", "ConstantOfShape"}
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TO_THE_END = 10**6  # a slice's bound from here up means "all"
-
-
-class NoLayerError(ModelFileError):
-    """A refusal that holds at any sizes."""
 
 
 class Inputs(NamedTuple):
@@ -42,12 +34,17 @@ class Inputs(NamedTuple):
     states: list[Input]
 
 
+class Probe(NamedTuple):
+    steps: int
+    batch: int
+    padding: int  # the steps that even the longest row lacks, where there are lengths
+
+
 class Trace:
     """`axes` says what x's first axes are: "tn", "nt", "t" or "n". The rest are its features."""
 
     def __init__(self, graph: Graph, inputs: Inputs, axes: str, probe: Probe) -> None:
-        steps, batch, padding, stated = probe
-        self._probe, self._on_sizes = probe, _ON_SHRUNK_SIZES if stated else _ON_SIZES
+        steps, batch, padding = probe
         self._graph, self._axes, self._inputs = graph, axes, inputs
         features = [size or 0 for size in inputs.x.dims[len(axes) :]]
         self._signal = Signal(steps, batch, int(np.prod(features)))
@@ -58,7 +55,7 @@ class Trace:
         self._known = dict(graph.constants)
         self._free_states = np.empty(0, int)
         for state in inputs.states:
-            tags = self._signal.new_tags(probe.state_shape(state.dims))
+            tags = self._signal.new_tags(tuple(size or batch for size in state.dims))
             self._tagged[state.name] = tags
             self._free_states = np.append(self._free_states, tags)
         self._lengths = np.roll(steps - padding - np.arange(batch), 1).clip(1)  # unsorted
@@ -89,7 +86,7 @@ class Trace:
             try:
                 self._step(Call(node, self._graph.opset, self._signal, self._tagged, self._known))
             except ModelFileError as error:
-                raise type(error)(f"{node}: {error}") from None
+                raise ModelFileError(f"{node}: {error}") from None
             except (ValueError, IndexError, TypeError, RuntimeError) as error:
                 raise ModelFileError(f"{node} does not fit its inputs: {error!s:.300}") from error
 
@@ -101,8 +98,8 @@ class Trace:
         elif node.op in ("Shape", "Size") or (node.op == "CastLike" and not tagged[0]):
             stand_ins = {n: self._tagged[n].astype("f4") for n in node.inputs if n in self._tagged}
             self._known |= self._graph.evaluate(node, self._known | stand_ins)
-        elif not any(tagged) and node.op in self._on_sizes:
-            self._known |= self._graph.evaluate(node, self._known | self._zero_state(call))
+        elif not any(tagged) and node.op in _ON_SIZES:
+            self._known |= self._graph.evaluate(node, self._known)
         elif node.op == "Gather" and tagged[1]:
             self._tagged[node.outputs[0]] = embedding(call)
         elif node.op in _MOVES:
@@ -114,19 +111,7 @@ class Trace:
         elif node.op in LAYERS:
             self._tagged[node.outputs[0]] = LAYERS[node.op](call)
         else:
-            error = NoLayerError if any(tagged) else ModelFileError
-            raise error("a cell has no layer that does this")
-
-    def _zero_state(self, call: Call) -> Arrays:
-        """PyTorch expands zeros that have the stated batch already."""
-        if (
-            self._probe.stated
-            and call.node.op == "Expand"
-            and not (zeros := call.constant(0)).any()
-        ):
-            shape = self._probe.state_shape(zeros.shape)
-            return {call.node.inputs[0]: np.zeros(shape, zeros.dtype)}
-        return {}
+            raise ModelFileError("a cell has no layer that does this")
 
     def _if(self, call: Call) -> None:
         """Exporters ask whether an axis has size 1 before they squeeze it."""
@@ -146,10 +131,8 @@ class Trace:
             for index, name in enumerate(node.inputs)
             if name
         }
-        if node.op == "Reshape" and node.inputs[1:]:
-            values[node.inputs[1]] = self._probe.reshape_target(call.constant(1), call.tags().size)
-        if self._probe.stated or None in self._inputs.x.dims:
-            _check_cuts(call, growth=math.prod(self._probe.stated or ()))
+        if node.op == "Slice" and None in self._inputs.x.dims:
+            _check_slice(call)
         self._tagged |= self._graph.evaluate(node, values)
 
     def _unchanged(self, call: Call) -> Array:
@@ -247,18 +230,11 @@ class Trace:
         return tags.size == sum(s.size for s in self._final_states if np.isin(s, tags).all())
 
 
-def _check_cuts(call: Call, growth: int) -> None:
-    """Refuse what cuts differently on a longer input, up to `growth` times where that is known."""
-    if call.node.op == "Split" and not call.attribute("split") and call.optional(1) is None:
-        if call.tags().shape[call.attribute("axis", 0)] % len(call.node.outputs):
-            raise ModelFileError("it splits its input into unequal parts")
-    elif call.node.op == "Slice":
-        starts, ends = (
-            call.attribute(n) or call.constant(i) for i, n in ((1, "starts"), (2, "ends"))
-        )
-        axes, strides = call.attribute("axes") or call.optional(3), call.optional(4)
-        for index, bounds in enumerate(zip(starts, ends, strict=True)):
-            size = call.tags().shape[index if axes is None else axes[index]]
-            numbers = map(int, (*bounds, 1 if strides is None else strides[index]))
-            if cuts := [n for n in numbers if size < abs(n) < max(_TO_THE_END, size * growth)]:
-                raise ModelFileError(f"it cuts its input at {cuts[0]}, and a cell takes all of it")
+def _check_slice(call: Call) -> None:
+    """A bound past the end of an axis does nothing here, but would cut a longer input."""
+    starts, ends = (call.attribute(n) or call.constant(i) for i, n in ((1, "starts"), (2, "ends")))
+    axes = call.attribute("axes") or call.optional(3)
+    for index, bounds in enumerate(zip(starts, ends, strict=True)):
+        size = call.tags().shape[index if axes is None else axes[index]]
+        if cuts := [bound for bound in map(int, bounds) if size < abs(bound) < _TO_THE_END]:
+            raise ModelFileError(f"it cuts its input at {cuts[0]}, and a cell takes all of it")
