@@ -27,6 +27,8 @@ CONSTANTS = (
         "v5": random(5),
     }
     | {"K": random(2, 1, 3), "K3": random(3, 3, 3), "K1": random(5, 3, 1), "state": random(1, 2, 3)}
+    | {"i5": [5], "im2": [-2], "im100": [-100], "end": [2**62], "halves": [25, 25]}
+    | {"late": np.float32([1] * 10 + [0.5] * 90).reshape(-1, 1, 1), "swapped": [2, 6, 3]}
     | {"two": np.float32(2), "tiny": np.float32(1e-3), "per_step": random(6, 1, 1)}
 )
 LSTM = "y, h, c = LSTM<hidden_size = 3>({}, W, R, B)  s = Squeeze(y, i1)"
@@ -116,6 +118,21 @@ REFUSED = [
     (f"{PLAIN}  out = Mul(s, s)", "two computed tensors"),
     (f"{PLAIN}  out = Concat<axis = 2>(s, x)", "branches"),
     (f"{PLAIN}  out = Slice(s, im1, far, i0, im1)", "shuffled"),
+    (f"{PLAIN}  a = Slice(s, i0, end, i0, i2)  out = Gather(a, last)", "some of the steps"),
+    (f"{PLAIN}  a = Slice(s, i1, end, i0, i2)  out = Gather(a, last)", "some of the steps"),
+    (f"{PLAIN}  out = Slice(s, im1, far, i0, im100)", "cuts its input at -100"),
+    (f"{PLAIN}  out = Slice(s, i5, im2, i0)", "of a short input none"),
+    (f"{PLAIN}  a, b = Split(s, halves)  out = ReduceMean(a, i0)", "of a short input none"),
+    (
+        f"{PLAIN}  n = Shape<end = 1>(x)  m = Slice(late, i0, n, i0)  out = Mul(s, m)",
+        "of a constant depends on the size",
+    ),
+    (
+        f"""{PLAIN}  a = Slice(s, i0, i1, i1)  b = Slice(s, im2, i0, i1, im1)
+        d = Slice(s, im1, end, i1)  out = Concat<axis = 1>(a, b, d)""",
+        "rows or features are shuffled",
+    ),
+    (f"{PLAIN}  out = Slice(h, im1, far, i1, im1)", "output 'out'.*shuffled"),
     (f"{PLAIN}  out = Cast<to = 7>(s)", "floating point"),
     (f"{PLAIN}  out = ReduceMean(s, i1)", "over all steps"),
     (f"{PLAIN}  a = Transpose<perm = [1, 2, 0]>(s)  out = Conv(a, K3)", "across steps"),
@@ -175,6 +192,31 @@ def test_one_row_of_fixed_size_is_still_tried_with_padding(tmp_path, tail, cause
     path = graph(tmp_path, f"{RAGGED}  {tail}", "float[6, 1, 4] x, int32[1] lengths")
     with pytest.raises(rnncell.ModelFileError, match=cause):
         rnncell.load(path)
+
+
+@pytest.mark.parametrize(
+    ("dims", "tail"),
+    [
+        ("6, 2", "out = Reshape(s, swapped)"),
+        ("6, 2", "a = Reshape(s, swapped)  out = Transpose<perm = [1, 0, 2]>(a)"),
+        ("6, 2", "a = Relu(s)  out = Reshape(a, swapped)"),
+        ("1, 2", "out = Slice(s, im1, far, i1, im1)"),
+        ("1, 2", "out = Slice(s, im1, far, i2, im1)"),
+    ],
+)
+def test_an_output_that_is_shuffled_at_fixed_sizes_is_refused(tmp_path, dims, tail):
+    with pytest.raises(rnncell.ModelFileError, match="shuffled"):
+        rnncell.load(graph(tmp_path, f"{PLAIN}  {tail}", f"float[{dims}, 4] x"))
+
+
+@pytest.mark.parametrize("steps", [2, 3, 4])
+def test_final_states_of_few_ragged_steps_are_not_taken_for_the_last_step(tmp_path, steps):
+    body = SERVED["final states"].replace("B_bi)", "B_bi, lengths)")
+    report = rnncell.inspect(graph(tmp_path, body, f"float[{steps}, 2, 4] x, int32[2] lengths"))
+    if steps == 2:
+        assert "depends on the size" in report.refusal
+    else:
+        assert report.descriptor.output_layers[0].type == "final_states"
 
 
 def test_huge_fixed_sizes_are_refused_before_they_are_tried(tmp_path):

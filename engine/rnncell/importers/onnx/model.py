@@ -14,7 +14,8 @@ from rnncell.importers.source import Draft
 
 # The sizes tried where the graph leaves them open. There are two, so that what holds by chance
 # shows: a fixed index that is the last step, say, or a length that is taken for a constant.
-_PROBES = (Probe(steps=5, batch=3, padding=1), Probe(steps=7, batch=2, padding=2))
+# They are one apart, so that no stride ends on the last step or row of both.
+_PROBES = (Probe(steps=6, batch=3, padding=2), Probe(steps=7, batch=4, padding=1))
 
 
 def draft_model(graph: Graph) -> Draft:
@@ -23,10 +24,7 @@ def draft_model(graph: Graph) -> Draft:
     refusals = []
     for axes in _readings(graph, nodes, inputs):
         sizes = dict(zip(axes, inputs.x.dims, strict=False))
-        probes = [
-            Probe(sizes.get("t", 1) or t, sizes.get("n", 1) or n, padding if inputs.lengths else 0)
-            for t, n, padding in _PROBES
-        ]
+        probes = [_fitted(probe, sizes, bool(inputs.lengths)) for probe in _PROBES]
         traces, drafts = [Trace(graph, inputs, axes, each) for each in dict.fromkeys(probes)], []
         try:
             for trace in traces:
@@ -38,6 +36,12 @@ def draft_model(graph: Graph) -> Draft:
             raise ModelFileError("what the graph computes depends on the size of its input")
         return drafts[0]
     raise max(refusals, key=lambda each: each[0])[1]  # of the reading that came furthest
+
+
+def _fitted(probe: Probe, sizes: dict[str, int | None], is_ragged: bool) -> Probe:
+    """With the sizes that the graph fixes. Few steps get less padding: one hides too much."""
+    steps, batch = sizes.get("t", 1) or probe.steps, sizes.get("n", 1) or probe.batch
+    return Probe(steps, batch, probe.padding - (steps < 4) if is_ragged else 0)
 
 
 def _sort_inputs(graph: Graph, nodes: list[Node]) -> Inputs:

@@ -25,6 +25,15 @@ class Stage(NamedTuple):
     def tags(self) -> Array:
         return self.first + np.arange(self.rows * self.width).reshape(self.rows, self.width)
 
+    def is_all_of(self, tags: Array) -> bool:
+        """`same_elements` as this stage's tags, without the sorting."""
+        size = self.rows * self.width
+        if tags.size != size or not self.first <= tags.min() <= tags.max() < self.first + size:
+            return False
+        seen = np.zeros(size, bool)
+        seen[tags.ravel("K") - self.first] = True
+        return bool(seen.all())
+
 
 def same_elements(tags: Array, others: Array) -> bool:
     return tags.size == others.size and np.array_equal(np.sort(tags, None), np.sort(others, None))
@@ -33,6 +42,14 @@ def same_elements(tags: Array, others: Array) -> bool:
 def in_order(tags: Array) -> bool:
     """Whether axes may have been swapped, split or joined, but none was shuffled or repeated."""
     return all((np.diff(tags, axis=axis) > 0).all() for axis in range(tags.ndim))
+
+
+def keeps_axes(rows: Array, batch: int) -> bool:
+    """Whether steps and rows each lie along one axis. A Reshape for a Transpose cuts both."""
+    return all(
+        sum(np.ptp(index, axis).any() for axis in range(rows.ndim)) <= 1
+        for index in np.divmod(rows, batch)
+    )
 
 
 class Signal:
@@ -61,7 +78,7 @@ class Signal:
 
         A tensor that holds a selection which a layer can make, gets that layer.
         """
-        if not same_elements(tags, self.stage.tags):
+        if not self.stage.is_all_of(tags):
             tags = self._select(tags)
         return np.divmod(tags - self.stage.first, self.stage.width)
 

@@ -10,7 +10,7 @@ from rnncell.errors import ModelFileError
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.graph import Graph, Input, Node, is_integer
 from rnncell.importers.onnx.layers import LAYERS, Call, embedding
-from rnncell.importers.onnx.tags import Signal, in_order, same_elements
+from rnncell.importers.onnx.tags import Signal, Stage, in_order, keeps_axes
 from rnncell.importers.source import Array, Arrays, Draft
 
 # Operators that move the elements of their first input (Concat: of all) and change none.
@@ -24,6 +24,7 @@ _ON_SIZES = _MOVES | {
     *("Cast", "CastLike", "Add", "Sub", "Mul", "Div", "ReduceProd", "Equal", "Not", "Where"),
     *("ConstantOfShape", "Range", "TopK", "ScatterElements", "ScatterND", "Shape", "Size"),
 }
+_CUTS = {"Slice", "Split", "Gather", "GatherElements", "GatherND"}
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TO_THE_END = 10**6  # a slice's bound from here up means "all"
 
@@ -62,7 +63,7 @@ class Trace:
         if inputs.lengths:
             self._known[inputs.lengths.name] = self._lengths
         self._final_states: list[Array] = []  # h and c of each layer and direction
-        self._y = np.empty(0, int)
+        self._y = Stage(0, 0, 0)
         self._cast_to_ids = False
         self.progress = 0  # nodes run
         self.axes_fit = False  # whether the first recurrent node took steps for steps
@@ -99,6 +100,8 @@ class Trace:
             stand_ins = {n: self._tagged[n].astype("f4") for n in node.inputs if n in self._tagged}
             self._known |= self._graph.evaluate(node, self._known | stand_ins)
         elif not any(tagged) and node.op in _ON_SIZES:
+            if node.op in _CUTS and (None in self._inputs.x.dims or self._inputs.lengths):
+                self._check_table(call)
             self._known |= self._graph.evaluate(node, self._known)
         elif node.op == "Gather" and tagged[1]:
             self._tagged[node.outputs[0]] = embedding(call)
@@ -112,6 +115,13 @@ class Trace:
             self._tagged[node.outputs[0]] = LAYERS[node.op](call)
         else:
             raise ModelFileError("a cell has no layer that does this")
+
+    def _check_table(self, call: Call) -> None:
+        """Other sizes than those tried would reach other entries."""
+        table = call.constant(0)
+        is_table = call.node.inputs[0] in self._graph.constants or table.dtype.kind not in "iu"
+        if is_table and (table != table.ravel()[:1]).any():
+            raise ModelFileError("what it takes of a constant depends on the size of the input")
 
     def _if(self, call: Call) -> None:
         """Exporters ask whether an axis has size 1 before they squeeze it."""
@@ -133,7 +143,10 @@ class Trace:
         }
         if node.op == "Slice" and None in self._inputs.x.dims:
             _check_slice(call)
-        self._tagged |= self._graph.evaluate(node, values)
+        results = self._graph.evaluate(node, values)
+        if not all(tags.size for tags in results.values()):  # which a longer input might fill
+            raise ModelFileError("it takes some of the steps or rows, and of a short input none")
+        self._tagged |= results
 
     def _unchanged(self, call: Call) -> Array:
         chain = self._signal.chain
@@ -165,8 +178,8 @@ class Trace:
         part = recurrent.draft(node, self._graph)
         signal.chain.add_recurrent(node.name, part)
         size = part.fields["hidden_size"]
-        self._y = signal.advance().tags
-        y = self._y.reshape(signal.steps, signal.batch, -1, size)
+        self._y = signal.advance()
+        y = self._y.tags.reshape(signal.steps, signal.batch, -1, size)
         h = y[self._lengths - 1 if signal.lengths is not None else -1, np.arange(signal.batch)]
         if part.fields["direction"] != "forward":
             h[:, -1] = y[0, :, -1]
@@ -213,28 +226,34 @@ class Trace:
                 # A lone (batch, width) of final states is what the model answers with.
                 if self._holds_final_states(tags) and (outputs[1:] or tags.ndim > 2):
                     continue
-                if is_summed or not same_elements(tags, self._y):
-                    if has_out:
-                        raise ModelFileError("a cell has one output besides y and its states")
+                if not is_summed and self._y.is_all_of(tags):
+                    rows = (tags - self._y.first) // self._y.width
+                elif has_out:
+                    raise ModelFileError("a cell has one output besides y and its states")
+                else:
                     rows, features = signal.place(tags)
                     tags, has_out = rows * signal.stage.width + features, True
-                if not in_order(tags):
+                if not (in_order(tags) and keeps_axes(rows, signal.batch)):
                     raise ModelFileError("its steps, rows or features are shuffled")
             except ModelFileError as error:
                 raise ModelFileError(f"the output {name!r}: {error}") from None
 
     def _holds_final_states(self, tags: Array) -> bool:
-        """Whether the tensor is made of whole states, and of nothing else."""
+        """Whether the tensor is made of whole states, each in its order, and of nothing else."""
         if tags.size > sum(state.size for state in self._final_states):
             return False
-        return tags.size == sum(s.size for s in self._final_states if np.isin(s, tags).all())
+        held = [state for state in self._final_states if np.isin(state, tags).all()]
+        order = np.argsort(tags, axis=None)
+        places = (order[np.searchsorted(tags.ravel(), state, sorter=order)] for state in held)
+        return tags.size == sum(state.size for state in held) and all(map(in_order, places))
 
 
 def _check_slice(call: Call) -> None:
-    """A bound past the end of an axis does nothing here, but would cut a longer input."""
+    """A bound or a stride past the end of an axis would cut a longer input in another way."""
     starts, ends = (call.attribute(n) or call.constant(i) for i, n in ((1, "starts"), (2, "ends")))
-    axes = call.attribute("axes") or call.optional(3)
+    axes, strides = call.attribute("axes") or call.optional(3), call.optional(4)
     for index, bounds in enumerate(zip(starts, ends, strict=True)):
         size = call.tags().shape[index if axes is None else axes[index]]
-        if cuts := [bound for bound in map(int, bounds) if size < abs(bound) < _TO_THE_END]:
+        numbers = map(int, (*bounds, 1 if strides is None else strides[index]))
+        if cuts := [number for number in numbers if size < abs(number) < _TO_THE_END]:
             raise ModelFileError(f"it cuts its input at {cuts[0]}, and a cell takes all of it")
