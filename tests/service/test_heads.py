@@ -13,6 +13,7 @@ from uvicorn.server import ServerState
 
 from rnnserve.http.connections import HttpConnection
 from rnnserve.settings import Settings
+from tests.service.test_supervision import HANDSHAKE
 
 pytestmark = pytest.mark.anyio
 
@@ -87,6 +88,7 @@ class TestTheLimit:
         pytest.param(TO_TRAILER + field(LIMIT), id="long trailer"),
         pytest.param(TO_TRAILER.replace(b"\r\n0\r\n", b"\r\nzz\r\n"), id="bad chunk"),
         pytest.param(b"\x16\x03\x01", id="not HTTP"),
+        pytest.param(HANDSHAKE, id="WebSocket"),
     ],
 )
 async def test_requests_pipelined_before_a_refused_one_get_their_replies(link, refused, count):
@@ -98,3 +100,8 @@ async def test_requests_pipelined_before_a_refused_one_get_their_replies(link, r
 async def test_a_trailer_is_no_header(link):
     assert await link.send(TO_TRAILER + b"Host: elsewhere\r\n\r\n") == [200]
     assert link.served == [("/later", {b"transfer-encoding": b"chunked"})]
+
+
+async def test_a_trailer_that_stops_the_parser_closes_the_connection(link):
+    assert await link.send(TO_TRAILER + b"Connection: close\r\n\r\n" + EARLIER) == [200]
+    assert link.is_closed()

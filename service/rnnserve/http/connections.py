@@ -57,11 +57,13 @@ class HttpConnection(CorkedProtocol):
         return any(name == b"upgrade" for name, _ in self.headers)
 
     def handle_websocket_upgrade(self) -> None:
-        if super()._should_upgrade():
+        if not super()._should_upgrade():
+            self._declined_at = cast(HttpParserUpgrade, sys.exception()).args[0]
+        elif self.cycle and not self.cycle.response_complete:  # whose reply would come as frames
+            self._end_after_replies()
+        else:
             self._watch.cancel()
             super().handle_websocket_upgrade()
-        else:
-            self._declined_at = cast(HttpParserUpgrade, sys.exception()).args[0]
 
     def _start_again_without_upgrade(self, rest: bytes) -> bytes:
         """Java's client and `curl --http2` offer h2c, at which the parser skips their bodies."""
@@ -92,6 +94,7 @@ class HttpConnection(CorkedProtocol):
     def on_chunk_complete(self) -> None:
         if len(self.headers) > self._header_count:
             self._measure_fields()
+            self.cycle.keep_alive &= self.parser.should_keep_alive()  # which heeds trailers too
 
     def _measure_fields(self) -> None:
         texts = sum(map(len, chain.from_iterable(self.headers)))
@@ -144,6 +147,10 @@ class HttpConnection(CorkedProtocol):
             return True
         return cycle.more_body and not (self.flow.read_paused or cycle.waiting_for_100_continue)
 
+    def _end_after_replies(self) -> None:
+        self._is_ending = True
+        self.cycle.keep_alive = False  # which tells the client to send the rest again
+
     def _end(self, problem: Problem) -> None:
         """Refuse the request that is being read. Those pipelined before it get their replies."""
         self._is_ending, transport = True, self.transport
@@ -151,7 +158,7 @@ class HttpConnection(CorkedProtocol):
             self.pipeline.popleft()
             self.cycle = self._cycle_before
         if self.cycle and not (self.cycle.more_body or self.cycle.response_complete):
-            self.cycle.keep_alive = False  # which tells the client to send the rest again
+            self._end_after_replies()
             return
         if self.scope and not (self._is_answered() or transport.is_closing()):
             body, status = JSON.encode(problem.details()), HTTPStatus(problem.status)
