@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 from typing import Literal, Self
 
@@ -123,7 +123,7 @@ class Cell:
         *,
         attention: object = None,
         train: bool = False,
-        gates: bool | Collection[str] = False,
+        gates: bool | Iterable[str] = False,
         output_dtype: OutputDType = None,
     ) -> Result:
         """Run x through the network. Missing states are zero, and missing lengths are T.
@@ -131,6 +131,9 @@ class Cell:
         `train` keeps what `backward` needs, and `gates` returns every step's activations, or those
         that it names.
         """
+        if type(gates) is not bool:
+            gates = [gates] if isinstance(gates, str) else gates
+            gates = list(gates) if isinstance(gates, Iterable) else bool(gates)
         packed, threads = self._packed or self._current(), self._threads or cpus.default
         result = self._passes.forward(
             packed, threads, x, h0, c0, lengths, attention, bool(train), gates

@@ -1,6 +1,6 @@
 """Where a cell runs. Everything that differs by device is behind `Backend`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from rnncell.descriptor import Descriptor
@@ -42,7 +42,7 @@ class Backend(Protocol):
         lengths: Any,
         attention: Any,
         train: bool,
-        gates: bool | Collection[str],
+        gates: bool | list[str],
     ) -> Result: ...
 
 

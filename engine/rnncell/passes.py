@@ -1,6 +1,5 @@
 """Forward and backward on the CPU, for callers who leave the memory to the engine."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -121,7 +120,7 @@ class Passes:
         lengths: Any,
         attention: Any,
         train: bool,
-        gates: bool | Collection[str],
+        gates: bool | list[str],
     ) -> Result:
         # A single step takes a few microseconds, so this is written out flat.
         x = self._as_x("x", x)
@@ -160,9 +159,9 @@ class Passes:
         return_scratch(scratch)
         return result
 
-    def _empty_gates(self, call: _Call, wanted: bool | Collection[str]) -> dict[str, Floats]:
-        names = wanted if isinstance(wanted, Collection) else self._gate_names
-        if isinstance(names, str) or not all(name in self._gate_names for name in names):
+    def _empty_gates(self, call: _Call, wanted: bool | list[str]) -> dict[str, Floats]:
+        names = wanted if isinstance(wanted, list) else self._gate_names
+        if not all(name in self._gate_names for name in names):
             known = ", ".join(self._gate_names)
             raise TensorError(
                 f"gates must be a bool, or a list of {known:.600}; got {wanted!r:.80}"

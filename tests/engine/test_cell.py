@@ -187,7 +187,9 @@ def test_gates_may_be_asked_for_by_name():
     descriptor = factories.descriptor(num_layers=2, direction="bidirectional")
     cell, inputs = factories.cell(descriptor), factories.inputs(descriptor)
     every, names = cell.forward(**inputs, gates=True).gates, ["c_l1_reverse", "gate_f"]
-    assert_same(cell.forward(**inputs, gates=names).gates, {name: every[name] for name in names})
-    for wrong in ["gate_r"], "h", [1]:
+    for given in names, iter(names), np.array(names):
+        assert_same(cell.forward(**inputs, gates=given).gates, {n: every[n] for n in names})
+    assert list(cell.forward(**inputs, gates="gate_f").gates) == ["gate_f"]
+    for wrong in ["gate_r"], "hc", [1]:
         with pytest.raises(TensorError, match=r"gates must be a bool, or a list of .*gate_i"):
             cell.forward(**inputs, gates=wrong)

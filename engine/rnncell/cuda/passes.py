@@ -1,7 +1,7 @@
 """Forward on a GPU: checks, transfers, and the layers one after another."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -97,7 +97,7 @@ class Passes:
         lengths: Any,
         attention: Any,
         train: bool,
-        gates: bool | Collection[str],
+        gates: bool | list[str],
     ) -> Result:
         """The results are where x is: on the GPU, or in numpy arrays."""
         if train or gates:
