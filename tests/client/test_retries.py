@@ -1,8 +1,6 @@
 """The client against lost replies, refusals, a key, and a server that is killed."""
 
-import asyncio
 import contextlib
-import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +10,6 @@ import numpy as np
 import pytest
 
 from rnnserve.client import AsyncClient, Client, Error, NotFound, Unauthorized, Unavailable
-from rnnserve.client.cells import AT_ONCE
-from rnnserve.client.connection import Connection
 from tests import factories
 from tests.service.api import assert_same_bits, ok
 from tests.service.cluster import Wire, serving
@@ -142,39 +138,6 @@ def test_streams_open_all_or_none(proxy, name, cell):
         with pytest.raises(Unavailable), client.streams(name, 3):
             pass
         assert client.list_streams(name) == []
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize("fails", [False, True])
-@pytest.mark.parametrize("kind", [Client, AsyncClient])
-async def test_streams_open_and_close_a_few_at_a_time(server, name, cell, monkeypatch, kind, fails):
-    """No request goes until AT_ONCE of them wait, so a failure comes while others are under way."""
-    barrier = (threading if kind is Client else asyncio).Barrier(AT_ONCE)
-    count, call, numbers, under_way, peaks = 2 * AT_ONCE, Connection.call, itertools.count(), [], []
-
-    async def held(connection, method, *arguments):
-        number = next(numbers)
-        under_way.append(number)
-        peaks.append(len(under_way))
-        try:
-            if number < AT_ONCE or not fails:
-                barrier.wait(60) if kind is Client else await asyncio.wait_for(barrier.wait(), 60)
-            if fails and number == 0:
-                raise Unavailable("refused")
-            return await call(connection, method, *arguments)
-        finally:
-            under_way.remove(number)
-
-    monkeypatch.setattr(Connection, "call", held)
-    with pytest.raises(Unavailable, match="refused") if fails else contextlib.nullcontext():
-        if kind is Client:
-            with Client(server.url) as client, client.streams(name, count) as streams:
-                assert len({stream.id for stream in streams}) == count
-        else:
-            async with AsyncClient(server.url) as client, client.streams(name, count) as streams:
-                assert len({stream.id for stream in streams}) == count
-    assert (max(peaks), under_way) == (AT_ONCE, [])
-    assert ok(server.api.get(f"{name}/streams"))["streams"] == []
 
 
 def test_no_server():

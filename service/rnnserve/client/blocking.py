@@ -4,13 +4,12 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from operator import attrgetter
-from threading import Thread
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
 from rnnserve.client.blocking_connection import BlockingConnection
-from rnnserve.client.cells import AsyncClient, Call, Tensor
+from rnnserve.client.cells import AsyncClient, Tensor
 from rnnserve.client.messages import OutputDType
 from rnnserve.client.streams import AsyncStream
 
@@ -77,16 +76,6 @@ class _Operations(AsyncClient):
     @staticmethod
     def _connection_type() -> type[BlockingConnection]:
         return BlockingConnection
-
-    @staticmethod
-    async def _side_by_side(work: Call, times: int) -> None:
-        # Not an executor, which refuses work once the main thread has ended.
-        threads = [Thread(target=lambda: _finish(work())) for _ in range(times - 1)]
-        for thread in threads:
-            thread.start()
-        await work()
-        for thread in threads:
-            thread.join()
 
 
 class Client:

@@ -1,7 +1,7 @@
 """Every operation of the client, written once, as a coroutine."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import urlencode
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
     from rnnserve.wire.replies import CellInfo, Layouts, StreamInfo
 
 Tensor = ArrayLike | None
-Call = Callable[[], Awaitable[None]]
-
-AT_ONCE = 16  # requests, where one operation makes many
 
 
 class AsyncClient:
@@ -51,31 +48,6 @@ class AsyncClient:
         from rnnserve.client.async_connection import AsyncConnection  # slow to import
 
         return AsyncConnection
-
-    @staticmethod
-    async def _side_by_side(work: Call, times: int) -> None:
-        import asyncio  # slow to import
-
-        await asyncio.gather(*(work() for _ in range(times)))
-
-    async def _run_all(self, calls: list[Call]) -> None:
-        """A failure drops those that have not begun, and is raised once the rest have ended."""
-        waiting, failures = iter(calls), []
-
-        async def work() -> None:
-            for call in waiting:
-                try:
-                    await call()
-                except Exception as error:
-                    failures.append(error)
-                    calls.clear()
-
-        try:
-            await self._side_by_side(work, min(len(calls), AT_ONCE))
-        finally:
-            calls.clear()  # so that an interrupt stops the threads
-        if failures:
-            raise failures[0]
 
     async def close(self) -> None:
         """Close the connections. Streams stay open on the server."""
@@ -200,21 +172,20 @@ class AsyncClient:
         self, name: str, count: int, *, ttl: float | None = None
     ) -> Opening[list[AsyncStream]]:
         """Open this many streams, or none."""
-        streams: list[AsyncStream] = []
-
-        async def open_one() -> None:
-            streams.append(await self.stream(name, ttl=ttl))
 
         async def open_all() -> list[AsyncStream]:
+            streams: list[AsyncStream] = []
             try:
-                await self._run_all([open_one] * count)
+                while len(streams) < count:
+                    streams.append(await self.stream(name, ttl=ttl))
             except Exception as error:
                 await close_after(type(error), close_all(streams))
                 raise
             return streams
 
         async def close_all(streams: list[AsyncStream]) -> None:
-            await self._run_all([stream.close for stream in streams])
+            for stream in streams:
+                await stream.close()
 
         return Opening(open_all(), close_all)
 
