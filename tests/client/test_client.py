@@ -172,6 +172,23 @@ def test_many_streams_at_once_fail_one_by_one(client, name, cell):
     assert client.list_streams(name) == []
 
 
+@pytest.mark.anyio
+async def test_a_cancelled_opening_closes_the_streams_that_it_had(server, name, cell, monkeypatch):
+    async with AsyncClient(server.url) as client:
+        await client.push(name, cell)
+        opened = [client.stream(name), client.stream(name)]
+
+        def stream(*_, **__):
+            if opened:
+                return opened.pop()
+            raise asyncio.CancelledError
+
+        monkeypatch.setattr(client, "stream", stream)
+        with pytest.raises(asyncio.CancelledError):
+            await client.streams(name, 3)
+        assert await client.list_streams(name) == []
+
+
 def test_threads_share_a_client(client, name, cell):
     def run(row):
         with client.stream(name) as stream:

@@ -178,7 +178,7 @@ class AsyncClient:
             try:
                 while len(streams) < count:
                     streams.append(await self.stream(name, ttl=ttl))
-            except Exception as error:
+            except BaseException as error:  # a cancellation or an interrupt too
                 await close_after(type(error), close_all(streams))
                 raise
             return streams
