@@ -113,3 +113,11 @@ async def test_a_cell_stored_during_a_refresh_keeps_its_label_in_the_metrics(wor
     monkeypatch.setattr(worker.store, "list_cells", list_and_store)
     await worker.refresh()
     assert worker.catalogue.names == {"a", "b"}
+
+
+async def test_the_revision_file_may_be_removed(workers, data_dir):
+    first, second = workers
+    (data_dir / "revision").unlink()
+    await first.catalogue.delete("a")
+    await chores(second)
+    assert second.catalogue.likely_model("a") is None

@@ -102,6 +102,15 @@ async def test_every_replica_serves_new_weights_once_the_put_returns(redis):
                 assert stream["version"] == cell.version
 
 
+async def test_a_store_that_was_emptied_repeats_no_revision(store, redis):
+    revisions = set()
+    for _ in range(2):
+        redis.client.flushall()
+        await store.create_cell(CellRecord("a", "{}"))
+        revisions.add(await store.revision())
+    assert len(revisions) == 2
+
+
 async def test_a_replica_is_not_ready_until_it_has_fetched_the_cells(store, wire):
     await Service(Settings(), store).catalogue.put("a", CELL.to_bytes())
     replica = Service(Settings(), store)

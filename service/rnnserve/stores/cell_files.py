@@ -80,7 +80,6 @@ class CellFiles:
     def __init__(self, root: Path) -> None:
         root.mkdir(mode=0o700, exist_ok=True)
         self.root, self._revision = root, root.with_name("revision")
-        self._revision.touch(0o600)
         self._reported: set[str] = set()
 
     def _folder(self, name: str) -> str:
@@ -95,9 +94,12 @@ class CellFiles:
 
     def revision(self) -> int:
         """The length of a sparse file, which grows on a full disk too."""
-        return self._revision.stat().st_size
+        with suppress(FileNotFoundError):
+            return self._revision.stat().st_size
+        return 0
 
     def _revise(self) -> None:
+        self._revision.touch(0o600)
         os.truncate(self._revision, self.revision() + 1)
 
     def exists(self, name: str) -> bool:

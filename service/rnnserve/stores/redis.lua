@@ -35,6 +35,8 @@ local function visit_by(cell, time)
 end
 
 local function revise()
+  local time = call('TIME') -- as a start, so that a store that was emptied repeats no revision
+  call('SET', PREFIX .. 'revision', string.format('%s%06d', time[1], time[2]), 'NX')
   call('INCR', PREFIX .. 'revision')
 end
 
