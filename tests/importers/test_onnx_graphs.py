@@ -100,6 +100,14 @@ def test_batch_first_stays_so_even_where_sizes_do_not_show_it(tmp_path, dims):
     assert rnncell.inspect(path).descriptor.activation_format == "ntc"
 
 
+def test_a_batch_first_head_on_flattened_steps(tmp_path):
+    body = f"""a = Transpose<perm = [1, 0, 2]>(x)  {LSTM.format("a")}
+        b = Transpose<perm = [1, 0, 2]>(s)  f = Flatten<axis = 2>(b)  out = Gemm(f, M, v5)"""
+    path, x = graph(tmp_path, body, "float[N, T, 4] x"), random(2, 6, 4)
+    (expected,) = ReferenceEvaluator(str(path)).run(None, {"x": x})
+    assert_allclose(rnncell.load(path).forward(x).out, expected.reshape(2, 6, 5), atol=1e-5)
+
+
 def test_one_step_of_one_row_time_major(tmp_path):
     path = graph(tmp_path, f"{PLAIN}  out = Identity(s)", "float[1, 1, 4] x")
     assert rnncell.inspect(path).descriptor.activation_format == "tnc"

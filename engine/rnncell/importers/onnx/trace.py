@@ -227,16 +227,21 @@ class Trace:
                 if self._holds_final_states(tags) and (outputs[1:] or tags.ndim > 2):
                     continue
                 if not is_summed and self._y.is_all_of(tags):
-                    rows = (tags - self._y.first) // self._y.width
+                    rows, features = np.divmod(tags - self._y.first, self._y.width)
                 elif has_out:
                     raise ModelFileError("a cell has one output besides y and its states")
                 else:
-                    rows, features = signal.place(tags)
-                    tags, has_out = rows * signal.stage.width + features, True
-                if not (in_order(tags) and keeps_axes(rows, signal.batch)):
+                    (rows, features), has_out = signal.place(tags), True
+                if not self._is_unshuffled(rows, features):
                     raise ModelFileError("its steps, rows or features are shuffled")
             except ModelFileError as error:
                 raise ModelFileError(f"the output {name!r}: {error}") from None
+
+    def _is_unshuffled(self, rows: Array, features: Array) -> bool:
+        """Where steps and rows are joined, a batch-first graph may have the rows outermost."""
+        steps, batch, width = self._signal.steps, self._signal.batch, features.max() + 1
+        orders = [rows, rows % batch * steps + rows // batch] if self._axes == "nt" else [rows]
+        return keeps_axes(rows, batch) and any(in_order(o * width + features) for o in orders)
 
     def _holds_final_states(self, tags: Array) -> bool:
         """Whether the tensor is made of whole states, each in its order, and of nothing else."""
