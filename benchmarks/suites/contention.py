@@ -21,7 +21,7 @@ from benchmarks.timing import check_agreement, race, times_of
 NEIGHBOURS = 2
 # A neighbour also ends by itself, should this process be killed.
 NEIGHBOUR = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: ..."
-TURNS = 20  # of each setting, so that both meet every way of sharing the cores
+TURNS = 150  # of each setting. The scheduler keeps a way of sharing the cores for seconds.
 IDLE_SECONDS = 0.25
 
 
