@@ -88,11 +88,11 @@ class HttpConnection(CorkedProtocol):
     def on_headers_complete(self) -> None:
         self._measure_fields()
         self.scope["headers"] = self.headers.copy()  # uvicorn would add the trailers to them
-        self._header_count, self._cycle_before = len(self.headers), self.cycle
+        self._cycle_before = self.cycle
         CorkedProtocol.on_headers_complete(self)
 
     def on_chunk_complete(self) -> None:
-        if len(self.headers) > self._header_count:
+        if len(self.headers) > len(cast(list[Any], self.scope["headers"])):
             self._measure_fields()
             self.cycle.keep_alive &= self.parser.should_keep_alive()  # which heeds trailers too
 

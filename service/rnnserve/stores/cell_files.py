@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from io import FileIO
 from pathlib import Path
 
 from rnncell import write_atomically
@@ -43,21 +44,11 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-# These two run for each of a thousand cells, where `Path` would take most of the time.
+# Paths are text wherever a thousand cells are gone through: `Path` would take most of the time.
 def _entries(folder: str) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return os.listdir(folder)  # noqa: PTH208
     return []
-
-
-def _contents(path: str) -> bytes:
-    descriptor, data = os.open(path, os.O_RDONLY), b""
-    try:
-        while more := os.read(descriptor, 2**14):
-            data += more
-    finally:
-        os.close(descriptor)
-    return data
 
 
 def _checksum(record: CellRecord) -> int:
@@ -119,7 +110,8 @@ class CellFiles:
 
     def read(self, name: str) -> CellRecord | None:
         try:
-            return _parse(_contents(self._record_path(name)))
+            with FileIO(self._record_path(name)) as file:
+                return _parse(file.readall())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (*_UNREADABLE, ValueError, TypeError, KeyError, AttributeError) as error:

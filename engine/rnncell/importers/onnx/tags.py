@@ -39,6 +39,12 @@ def same_elements(tags: Array, others: Array) -> bool:
     return tags.size == others.size and np.array_equal(np.sort(tags, None), np.sort(others, None))
 
 
+def places_in(whole: Array, tags: Array) -> Array:
+    """Where each tag stands in a flattened tensor that holds them all."""
+    order = np.argsort(whole, axis=None)
+    return order[np.searchsorted(whole.ravel(), tags, sorter=order)]
+
+
 def in_order(tags: Array) -> bool:
     """Whether axes may have been swapped, split or joined, but none was shuffled or repeated."""
     return all((np.diff(tags, axis=axis) > 0).all() for axis in range(tags.ndim))
@@ -113,9 +119,7 @@ class Signal:
         chosen = self._pool(tags)
         if chosen is None and (chosen := self._crop(tags)) is None:
             raise ModelFileError(self._why_not_whole(tags))
-        order = np.argsort(chosen, axis=None)
-        places = order[np.searchsorted(chosen.ravel(), tags, sorter=order)]
-        return self.advance(len(chosen)).first + places
+        return self.advance(len(chosen)).first + places_in(chosen, tags)
 
     def _pool(self, tags: Array) -> Array | None:
         if self.chain.parts and self.stage.rows > self.batch:

@@ -10,7 +10,7 @@ from rnncell.errors import ModelFileError
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.graph import Graph, Input, Node, is_integer
 from rnncell.importers.onnx.layers import LAYERS, Call, embedding
-from rnncell.importers.onnx.tags import Signal, Stage, in_order, keeps_axes
+from rnncell.importers.onnx.tags import Signal, Stage, in_order, keeps_axes, places_in
 from rnncell.importers.source import Array, Arrays, Draft
 
 # Operators that move the elements of their first input (Concat: of all) and change none.
@@ -248,8 +248,7 @@ class Trace:
         if tags.size > sum(state.size for state in self._final_states):
             return False
         held = [state for state in self._final_states if np.isin(state, tags).all()]
-        order = np.argsort(tags, axis=None)
-        places = (order[np.searchsorted(tags.ravel(), state, sorter=order)] for state in held)
+        places = (places_in(tags, state) for state in held)
         return tags.size == sum(state.size for state in held) and all(map(in_order, places))
 
 
