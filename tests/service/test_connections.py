@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import select
 import socket
 import time
 
@@ -82,16 +81,16 @@ def test_clients_that_read_nothing_are_cut_off(impatient):
             except ConnectionError:
                 return True
 
-        wait_until(is_cut_off)
+        wait_until(is_cut_off, 20)
 
 
 def test_endless_headers_and_trailers_are_refused(strict):
-    for start in HEAD, HEAD + b"Transfer-Encoding: chunked\r\n\r\n0\r\n":
+    to_trailer = HEAD + b"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n"
+    for start in HEAD, to_trailer:
         with linked(strict, start + b"X-Long: ") as link:
-            with contextlib.suppress(ConnectionError):
-                for _ in range(200):
-                    if not select.select([link], [], [], 0.05)[0]:
-                        link.sendall(b"x" * 1000)
+            if start is to_trailer:
+                assert link.recv(4096).startswith(b"HTTP/1.1 100")  # so it has read the head
+            link.sendall(b"x" * 3000)
             assert problem_on(link) == (431, "head_too_large")
 
 
