@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 
 import rnncell
-from rnncell.layout import layout
-from rnncell.tensors import weight_shapes
+from rnncell.model.layouts import layout
+from rnncell.model.tensors import weight_shapes
 
 
 def descriptor(kind="lstm", input_size=5, hidden_size=7, **fields):

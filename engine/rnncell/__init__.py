@@ -1,8 +1,9 @@
 """Recurrent cells (RNN, LSTM, GRU) on compiled, blocked kernels."""
 
-from rnncell.binding import Binding
 from rnncell.cell import Cell, is_compiled, load_cached, precompile
-from rnncell.descriptor import Descriptor
+from rnncell.cpu.binding import Binding
+from rnncell.cpu.planning.memory import Region
+from rnncell.cpu.runtime.threads import available_cpus, get_num_threads, set_num_threads
 from rnncell.errors import (
     BlockingWarning,
     DescriptorError,
@@ -12,18 +13,17 @@ from rnncell.errors import (
     TensorError,
     UnsupportedError,
 )
-from rnncell.exchange import Quantization, Quantized, as_float32, as_indices, narrow
-from rnncell.files import write_atomically
-from rnncell.layout import Layout
 from rnncell.loading import Report, inspect, load, read
-from rnncell.planning.memory import Region
+from rnncell.model.descriptor import Descriptor
+from rnncell.model.layouts import Layout
+from rnncell.model.number_types import Quantization, Quantized, as_float32, as_indices, narrow
+from rnncell.model.tensors import step_tensors, weight_shapes
+from rnncell.model.weights.files import write_atomically
+from rnncell.model.weights.native import Weights
+from rnncell.model.weights.saved import dump as dump_saved
+from rnncell.model.weights.saved import is_saved_cell
+from rnncell.model.weights.saved import parse as parse_saved
 from rnncell.results import Gradients, Result
-from rnncell.saved import dump as dump_saved
-from rnncell.saved import is_saved_cell
-from rnncell.saved import parse as parse_saved
-from rnncell.tensors import step_tensors, weight_shapes
-from rnncell.threads import available_cpus, get_num_threads, set_num_threads
-from rnncell.weights import Weights
 
 __all__ = [
     "Binding",

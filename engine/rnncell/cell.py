@@ -6,23 +6,23 @@ from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 from typing import Literal, Self
 
-from rnncell import saved
-from rnncell import threads as cpus
-from rnncell.binding import Binding
-from rnncell.descriptor import Descriptor
+from rnncell.cpu.binding import Binding
+from rnncell.cpu.execution import Packed
+from rnncell.cpu.planning.memory import Region
+from rnncell.cpu.planning.needs import Needs
+from rnncell.cpu.planning.planner import Kind, check_kind
+from rnncell.cpu.runtime import threads as cpus
 from rnncell.devices import Backend, Feature, backend_type
 from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
-from rnncell.exchange import Floats, OutputDType, narrow
-from rnncell.execution import Packed
-from rnncell.files import write_atomically
-from rnncell.layout import Layout, blocking_warnings, layout, layouts
-from rnncell.planning.memory import Region
-from rnncell.planning.needs import Needs
-from rnncell.planning.planner import Kind, check_kind
+from rnncell.model.descriptor import Descriptor
+from rnncell.model.layouts import Layout, blocking_warnings, layout, layouts
+from rnncell.model.number_types import Floats, OutputDType, narrow
+from rnncell.model.shapes import call_sizes
+from rnncell.model.tensors import tensor_table
+from rnncell.model.weights import saved
+from rnncell.model.weights.files import write_atomically
+from rnncell.model.weights.native import Naming, Weights
 from rnncell.results import Gradients, Result
-from rnncell.shapes import call_sizes
-from rnncell.tensors import tensor_table
-from rnncell.weights import Naming, Weights
 
 _BACKWARD_KINDS = {"data": "backward_data", "weights": "backward_weights", "all": "backward"}
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
-from rnncell.descriptor import Descriptor
+from rnncell.cpu.passes import Passes
+from rnncell.cpu.planning.needs import Needs
 from rnncell.errors import TensorError, UnsupportedError
-from rnncell.passes import Passes
-from rnncell.planning.needs import Needs
+from rnncell.model.descriptor import Descriptor
+from rnncell.model.weights.native import Weights
 from rnncell.results import Result
-from rnncell.weights import Weights
 
 Feature = Literal["backward", "streams"]
 

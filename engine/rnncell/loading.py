@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rnncell.cell import Cell
-from rnncell.descriptor import Descriptor
 from rnncell.errors import Error, ModelFileError, TensorError
 from rnncell.importers.choice import choose
 from rnncell.importers.formats import open_source
 from rnncell.importers.request import DescriptorLike, read_request
 from rnncell.importers.source import Arrays, Draft
-from rnncell.weights import Weights, relaid
+from rnncell.model.descriptor import Descriptor
+from rnncell.model.weights.native import Weights, relaid
 
 
 def load(

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from rnncell.errors import StateError
-from rnncell.exchange import Floats
-from rnncell.weights import Naming, Weights, relaid
+from rnncell.model.number_types import Floats
+from rnncell.model.weights.native import Naming, Weights, relaid
 
 if TYPE_CHECKING:
-    from rnncell.passes import Tape
+    from rnncell.cpu.passes import Tape
 
 
 @dataclass(slots=True, eq=False)

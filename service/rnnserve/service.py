@@ -8,18 +8,18 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import rnncell
-from rnnserve.buffers import Buffers
-from rnnserve.catalogue import Catalogue
-from rnnserve.compiler import Compiler
-from rnnserve.inference import Inference
-from rnnserve.metrics import Metrics
-from rnnserve.offload import Offload
-from rnnserve.problems import Problem
-from rnnserve.settings import Settings
+from rnnserve.models.catalogue import Catalogue
+from rnnserve.models.compiler import Compiler
+from rnnserve.models.inference import Inference
 from rnnserve.stores import open_store
 from rnnserve.stores.base import Store
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.steps import Steps
+from rnnserve.support.buffers import Buffers
+from rnnserve.support.metrics import Metrics
+from rnnserve.support.offload import Offload
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 import ssl
 
 import rnncell
-from rnnserve.capacity import check_room, check_servable
-from rnnserve.problems import Problem
-from rnnserve.settings import Settings
+from rnnserve.models.capacity import check_room, check_servable
 from rnnserve.stores import open_store
 from rnnserve.stores.base import CellRecord, Store
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 
 
 async def prepare(

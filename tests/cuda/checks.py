@@ -5,7 +5,7 @@ import random
 import pytest
 
 import rnncell
-from rnncell.layout import layout
+from rnncell.model.layouts import layout
 from tests import factories, reference
 from tests.engine import checks
 

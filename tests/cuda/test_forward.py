@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from rnncell.exchange import FLOAT_TYPES
+from rnncell.model.number_types import FLOAT_TYPES
 from tests import factories, reference
 from tests.cuda.checks import WAYS, assert_matches, cell, force
 from tests.engine.cases import FORMS, STACKS, VARIANTS, each

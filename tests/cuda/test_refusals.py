@@ -87,5 +87,5 @@ def test_without_a_gpu_the_error_says_so():
 
 def test_the_cpu_imports_nothing_of_cuda():
     modules = python("rnncell.Cell(lstm).work(1, 1); print(*sys.modules)").stdout.split()
-    assert "rnncell.passes" in modules
+    assert "rnncell.cpu.passes" in modules
     assert not {"cupy", "cuda", "numba.cuda", "rnncell.cuda"} & set(modules)

@@ -176,7 +176,7 @@ def test_a_cell_with_other_weights_shares_the_plans_alone(monkeypatch):
     before, expected = (
         outputs(c.forward(**inputs)) for c in (first, factories.cell(LSTM, weights))
     )
-    monkeypatch.setattr("rnncell.planning.planner.Program", None)
+    monkeypatch.setattr("rnncell.cpu.planning.planner.Program", None)
     second = first.with_weights(weights)
     assert_same(outputs(second.forward(**inputs)), expected)
     assert_same(outputs(first.forward(**inputs)), before)

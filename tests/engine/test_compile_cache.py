@@ -53,7 +53,7 @@ def test_the_cache_is_used_until_a_kernel_is_edited_or_it_is_damaged(engine, tmp
     files = len(list(cache.rglob("*.nbc")))
 
     # numba itself would miss this: the kernels that use the equation are in other files.
-    with (engine / "kernels/equations.py").open("a") as file:
+    with (engine / "model/equations.py").open("a") as file:
         file.write("\ndef rnn(candidate, h):\n    return candidate(h + h)\n")
     assert run(engine, cache) == "14.0 compiled"
     assert len(list(cache.rglob("*.nbc"))) == files
@@ -65,7 +65,8 @@ def test_the_cache_is_used_until_a_kernel_is_edited_or_it_is_damaged(engine, tmp
 
 def test_an_unwritable_cache_only_costs_time(engine, tmp_path):
     # A file in each folder's place stops root as well, which permissions would not.
-    for blocked in (tmp_path / "cache", engine / "kernels/__pycache__"):
+    beside_sources = [init.with_name("__pycache__") for init in engine.rglob("__init__.py")]
+    for blocked in (tmp_path / "cache", *beside_sources):
         blocked.touch()
     assert run(engine, tmp_path / "cache") == "7.0 compiled"
     assert not list(tmp_path.rglob("*.nbc"))

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from rnncell.kernels.cpu import TARGET
+from rnncell.cpu.targets import TARGET
 from tests.engine.processes import python
 
 ROWS = {
@@ -12,7 +12,7 @@ ROWS = {
     "portable": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
 }
 QUICK = """
-from rnncell.kernels.cpu import CPU
+from rnncell.cpu.targets import CPU
 from tests import factories
 from tests.engine.checks import assert_forward_matches
 

@@ -2,7 +2,7 @@ import pydantic
 import pytest
 
 from rnncell import Descriptor, DescriptorError
-from rnncell.tensors import weight_shapes
+from rnncell.model.tensors import weight_shapes
 from tests import factories
 from tests.engine.cases import conv, dense, layer
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import rnncell
 from rnncell import Quantization, Quantized, TensorError
-from rnncell.exchange import as_float32, as_indices, narrow
+from rnncell.model.number_types import as_float32, as_indices, narrow
 from tests import factories, optional
 from tests.engine.cases import each
 

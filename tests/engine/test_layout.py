@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from rnncell import TensorError
-from rnncell.layout import blocking_warnings, layout, layouts
+from rnncell.model.layouts import blocking_warnings, layout, layouts
 from tests import factories
 from tests.engine import strategies
 from tests.engine.cases import dense, layer

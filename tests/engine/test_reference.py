@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from rnncell.weights import Weights
+from rnncell.model.weights.native import Weights
 from tests import factories, optional, reference
 from tests.engine import peers
 from tests.engine.cases import IN_ONNX, IN_TORCH, TORCH_STACKS, conv, dense, each, layer

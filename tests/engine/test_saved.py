@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from rnncell import ModelFileError, saved, write_atomically
-from rnncell.weights import Weights
+from rnncell import ModelFileError, write_atomically
+from rnncell.model.weights import saved
+from rnncell.model.weights.native import Weights
 from tests import factories
 from tests.engine.cases import dense, layer
 from tests.engine.checks import assert_same

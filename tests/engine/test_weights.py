@@ -4,10 +4,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from rnncell import Descriptor, TensorError
-from rnncell.fingerprint import canonical_json
-from rnncell.layout import layout
-from rnncell.tensors import weight_shapes
-from rnncell.weights import Weights
+from rnncell.model.layouts import layout
+from rnncell.model.tensors import weight_shapes
+from rnncell.model.weights.fingerprint import canonical_json
+from rnncell.model.weights.native import Weights
 from tests import factories, reference
 from tests.engine import peers
 from tests.engine.cases import IN_TORCH, TORCH_STACKS, dense, each, layer

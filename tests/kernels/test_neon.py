@@ -5,11 +5,12 @@ import re
 import pytest
 from llvmlite import binding, ir
 
-from rnncell.kernels import activations, equations, halves
-from rnncell.kernels.arithmetic import arithmetic_for
-from rnncell.kernels.cpu import Target
-from rnncell.kernels.product import tile_function
-from rnncell.kernels.vector import I64, Emitter, Word
+from rnncell.cpu.emit.vector import I64, Emitter, Word
+from rnncell.cpu.kernels import activations, halves
+from rnncell.cpu.kernels.arithmetic import arithmetic_for
+from rnncell.cpu.kernels.product import tile_function
+from rnncell.cpu.targets import Target
+from rnncell.model import equations
 
 ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
 ARM_WITH_DOTS = Target(ARM.triple, ARM.model, "+neon,+dotprod,+bf16")

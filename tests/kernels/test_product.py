@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from rnncell.kernels.arithmetic import arithmetic_for
-from rnncell.kernels.cpu import CPU, LANES, PANEL
-from rnncell.kernels.product import DEPTH_BLOCK, WIDE, convert_kernel, product_kernel
-from rnncell.planning.memory import allocate
-from rnncell.planning.packing import Matrix, pad
+from rnncell.cpu.kernels.arithmetic import arithmetic_for
+from rnncell.cpu.kernels.product import DEPTH_BLOCK, WIDE, convert_kernel, product_kernel
+from rnncell.cpu.planning.memory import allocate
+from rnncell.cpu.planning.packing import Matrix, pad
+from rnncell.cpu.targets import CPU, LANES, PANEL
 
 POISON = -12345
 

@@ -6,7 +6,7 @@ from starlette.testclient import TestClient
 
 import rnncell
 from rnnserve.http.app import create_app
-from rnnserve.settings import Settings
+from rnnserve.support.settings import Settings
 from tests.service.api import Api
 from tests.service.cluster import Redis
 from tests.service.servers import Server

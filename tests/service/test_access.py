@@ -12,9 +12,9 @@ from starlette.testclient import WebSocketDenialResponse
 from websockets.sync.client import connect
 
 from rnnserve.http import access
-from rnnserve.keys import Caller
-from rnnserve.problems import Problem
-from rnnserve.settings import Settings
+from rnnserve.support.keys import Caller
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from tests import factories, optional
 from tests.service.api import ok, refused
 

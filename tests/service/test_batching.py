@@ -9,11 +9,11 @@ import pytest
 
 import rnncell
 from rnnserve.http import websocket
-from rnnserve.keys import ANYONE, Caller
-from rnnserve.problems import Problem
 from rnnserve.service import running
-from rnnserve.settings import Settings
 from rnnserve.streams import compute, stepper
+from rnnserve.support.keys import ANYONE, Caller
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import Forward, OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, pack, unpack

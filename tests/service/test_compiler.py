@@ -8,7 +8,7 @@ from tests.service.api import ok
 PREPARE = """
 import asyncio, sys
 import anyio, rnncell
-from rnnserve.compiler import Compiler
+from rnnserve.models.compiler import Compiler
 
 anyio.run_process = None
 descriptor = rnncell.Descriptor.model_validate_json(sys.argv[1])
@@ -30,4 +30,4 @@ def test_a_training_loop_plans_only_in_its_first_round(api, monkeypatch):
     for seed in range(3):
         version = ok(api.upload("a", factories.weights(descriptor, seed)))["version"]
         ok(api.send("POST", "a/backward", {"x": x, "version": version}))
-        monkeypatch.setattr("rnncell.planning.planner.Program", None)
+        monkeypatch.setattr("rnncell.cpu.planning.planner.Program", None)

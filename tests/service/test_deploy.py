@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from rnnserve.settings import Settings
+from rnnserve.support.settings import Settings
 from tests import optional
 from tests.service.api import refused
 from tests.service.cluster import DEPLOY, Haproxy, serving

@@ -3,7 +3,7 @@ from contextvars import ContextVar
 
 import pytest
 
-from rnnserve.eager import EagerTasks
+from rnnserve.http.eager import EagerTasks
 
 NAME = ContextVar("name")
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from rnnserve.settings import Settings
 from rnnserve.stores import embedded, open_store, stream_file, stream_tables
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
+from rnnserve.support.settings import Settings
 from tests import factories, optional
 from tests.service.api import assert_same_bits, ok, refused
 from tests.service.test_stores import NOW, ONE, TWO, record

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from uvicorn.server import ServerState
 
 from rnnserve.http.connections import HttpConnection
-from rnnserve.settings import Settings
+from rnnserve.support.settings import Settings
 from tests.service.test_supervision import HANDSHAKE
 
 pytestmark = pytest.mark.anyio

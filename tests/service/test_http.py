@@ -93,7 +93,7 @@ def test_the_examples_run_from_the_top_and_replies_match_their_models(api):
 
 def test_a_failure_is_answered_without_reaching_the_server(api, monkeypatch):
     """uvicorn would drop the connection, and the test client would raise."""
-    monkeypatch.setattr("rnnserve.catalogue.Catalogue.show_all", lambda _: 1 / 0)
+    monkeypatch.setattr("rnnserve.models.catalogue.Catalogue.show_all", lambda _: 1 / 0)
     refused(api.http.get("/v1/cells"), 500, "internal_error")
 
 

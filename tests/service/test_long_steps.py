@@ -7,11 +7,11 @@ import pytest
 
 from rnnserve.http.v2 import calls
 from rnnserve.http.v2.messages import Call, Parameters
-from rnnserve.keys import ANYONE
-from rnnserve.problems import Problem
 from rnnserve.service import Service, running
-from rnnserve.settings import Settings
 from rnnserve.streams import compute
+from rnnserve.support.keys import ANYONE
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import OpenStream, Step
 from tests import factories
 from tests.service.api import assert_same_bits

@@ -5,13 +5,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from rnnserve import capacity, catalogue
-from rnnserve.keys import ANYONE
-from rnnserve.problems import Problem
+from rnnserve.models import capacity, catalogue
 from rnnserve.service import Service
-from rnnserve.settings import Settings
 from rnnserve.stores import open_store
 from rnnserve.stores.cell_files import CellFiles
+from rnnserve.support.keys import ANYONE
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import OpenStream
 from tests.service.test_chores import LSTM, NEW, OLD
 

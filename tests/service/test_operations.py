@@ -16,12 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from rnnserve import metrics
-from rnnserve.compiler import Compiler
-from rnnserve.problems import STATUS_OF_CODE
+from rnnserve.models.compiler import Compiler
 from rnnserve.service import Service
-from rnnserve.settings import Settings
 from rnnserve.stores import open_store
+from rnnserve.support import metrics
+from rnnserve.support.problems import STATUS_OF_CODE
+from rnnserve.support.settings import Settings
 from tests import factories
 from tests.service.api import assert_same_bits, ok, pack, refused, unpack
 from tests.service.servers import wait_until

@@ -10,14 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from rnnserve.keys import ANYONE
-from rnnserve.problems import Problem
 from rnnserve.service import Service
-from rnnserve.settings import Settings
 from rnnserve.stores import open_store, redis_link
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
 from rnnserve.stores.redis import PART, PREFIX
 from rnnserve.streams.batcher import MAX_ROWS
+from rnnserve.support.keys import ANYONE
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, ok, refused

@@ -13,9 +13,9 @@ from websockets.frames import Frame, Opcode
 
 from rnnserve.http import websocket
 from rnnserve.http.connections import MAX_UNREAD_PONGS, SocketConnection
-from rnnserve.keys import ANYONE
 from rnnserve.service import running
-from rnnserve.settings import Settings
+from rnnserve.support.keys import ANYONE
+from rnnserve.support.settings import Settings
 from tests import factories
 from tests.service.api import ok, pack, unpack
 from tests.service.test_supervision import HANDSHAKE, open_socket

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rnnserve.settings import Settings
 from rnnserve.stores import open_store, records
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
+from rnnserve.support.settings import Settings
 
 pytestmark = pytest.mark.anyio
 

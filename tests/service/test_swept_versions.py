@@ -2,11 +2,11 @@
 
 import pytest
 
-from rnnserve.keys import ANYONE
-from rnnserve.problems import Problem
 from rnnserve.service import Service
-from rnnserve.settings import Settings
 from rnnserve.stores import open_store
+from rnnserve.support.keys import ANYONE
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import OpenStream, Step
 from tests import factories
 

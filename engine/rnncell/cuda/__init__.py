@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rnncell.descriptor import Descriptor
 from rnncell.errors import UnsupportedError
+from rnncell.model.descriptor import Descriptor
 
 if TYPE_CHECKING:
     from rnncell.cuda.machine import Machine

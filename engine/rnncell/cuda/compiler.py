@@ -14,8 +14,8 @@ from numba import cuda
 from numba.core.caching import FunctionCache
 
 from rnncell.cuda.language import parameter_types
-from rnncell.files import write_atomically
-from rnncell.kernels import equations
+from rnncell.model import equations
+from rnncell.model.weights.files import write_atomically
 
 # numba-cuda 0.30 cannot compile anything without this alias, which numpy 2.5 removed.
 vars(np).setdefault("row_stack", np.vstack)

@@ -13,7 +13,7 @@ from rnncell.cuda.compiler import ENTRY, Kernel, machine_code
 from rnncell.cuda.machine import Array, Launch, Rows
 from rnncell.cuda.tiling import Limits
 from rnncell.errors import TensorError, UnsupportedError
-from rnncell.exchange import as_float32
+from rnncell.model.number_types import as_float32
 
 _ON_A_GPU = (2, 13)  # DLPack's codes for device memory and for managed memory
 _OLDEST = (8, 0)

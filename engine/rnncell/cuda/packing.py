@@ -7,9 +7,9 @@ import numpy as np
 
 from rnncell.cuda.machine import Array, Machine
 from rnncell.cuda.phases import Product
-from rnncell.descriptor import Descriptor, Sweep
-from rnncell.exchange import FLOAT_TYPES, Floats
-from rnncell.weights import Weights
+from rnncell.model.descriptor import Descriptor, Sweep
+from rnncell.model.number_types import FLOAT_TYPES, Floats
+from rnncell.model.weights.native import Weights
 
 
 class Layer(NamedTuple):

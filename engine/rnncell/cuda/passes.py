@@ -14,14 +14,14 @@ from rnncell.cuda.packing import Layer, Packed, pack
 from rnncell.cuda.phases import Form
 from rnncell.cuda.planning import Planner
 from rnncell.cuda.regimes import Call
-from rnncell.descriptor import Descriptor
 from rnncell.errors import TensorError
-from rnncell.exchange import as_float32
-from rnncell.layout import layout
+from rnncell.model.descriptor import Descriptor
+from rnncell.model.layouts import layout
+from rnncell.model.number_types import as_float32
+from rnncell.model.shapes import Shape, Shapes, check_lengths, floats, row_lengths
+from rnncell.model.tensors import weight_shapes
+from rnncell.model.weights.native import Weights
 from rnncell.results import Result
-from rnncell.shapes import Shape, Shapes, check_lengths, floats, row_lengths
-from rnncell.tensors import weight_shapes
-from rnncell.weights import Weights
 
 _MAX_FRAMES = 2**31 - 1  # cuBLAS counts rows in 32 bits
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from rnncell.cuda.instructions import exp2, reciprocal
 from rnncell.cuda.language import Float, Pointer, inlined
-from rnncell.descriptor import GATES, Descriptor
-from rnncell.kernels import equations
+from rnncell.model import equations
+from rnncell.model.descriptor import GATES, Descriptor
 
 for _equation in (equations.rnn, equations.lstm, equations.gru_gates, equations.gru_update):
     inlined(_equation)

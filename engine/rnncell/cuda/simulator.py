@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from rnncell.cuda.compiler import Kernel
 from rnncell.cuda.machine import Array, Launch, Rows
 from rnncell.cuda.tiling import Limits
-from rnncell.exchange import as_array, as_float32
+from rnncell.model.number_types import as_array, as_float32
 
 # A small GPU, on which small cells meet every way of running.
 LIMITS = Limits(processors=4, cluster=2, shared_bytes=1 << 16, warp=4, threads=8, registers=64)

@@ -10,7 +10,7 @@ from rnncell.errors import DescriptorError, ModelFileError
 from rnncell.importers.recurrent import stacked
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.importers.widening import widened
-from rnncell.layers import RESHAPING, BaseLayer, Frame, Layer
+from rnncell.model.layers import RESHAPING, BaseLayer, Frame, Layer
 
 _LAYER: TypeAdapter[BaseLayer] = TypeAdapter(Layer)
 

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnncell.descriptor import Descriptor
 from rnncell.errors import DescriptorError, ModelFileError, listed
 from rnncell.importers import recurrent
 from rnncell.importers.request import LAYER_LISTS, SERVING_FIELDS, Request
 from rnncell.importers.source import Arrays, Draft, Fields, Source
-from rnncell.tensors import layer_shapes, weight_shapes
-from rnncell.weights import relaid
+from rnncell.model.descriptor import Descriptor
+from rnncell.model.tensors import layer_shapes, weight_shapes
+from rnncell.model.weights.native import relaid
 
 _LAYOUT_FIELDS = ("weight_format", "block_c", "block_k", "dtype")
 

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from rnncell.descriptor import GATES
 from rnncell.errors import ModelFileError, listed
 from rnncell.importers.source import Array, Arrays, Draft, Fields
-from rnncell.tensors import TORCH_NAME, TORCH_STEMS
+from rnncell.model.descriptor import GATES
+from rnncell.model.tensors import TORCH_NAME, TORCH_STEMS
 
 _NATIVE = ("w", "r", "b", "b_x", "p", "wp")
 KERAS = ("kernel", "recurrent_kernel", "bias")

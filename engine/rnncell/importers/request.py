@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rnncell.descriptor import Descriptor
 from rnncell.errors import DescriptorError
 from rnncell.importers.source import Fields
+from rnncell.model.descriptor import Descriptor
 
 DescriptorLike = Descriptor | Mapping[str, Any] | str | os.PathLike[str]
 

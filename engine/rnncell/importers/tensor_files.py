@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from rnncell import saved
 from rnncell.importers.recurrent import find_parts
 from rnncell.importers.source import Draft, Source
-from rnncell.tensors import layer_shapes
+from rnncell.model.tensors import layer_shapes
+from rnncell.model.weights import saved
 
 
 def read_safetensors(path: Path) -> Source:

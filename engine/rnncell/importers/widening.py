@@ -6,7 +6,7 @@ import numpy as np
 
 from rnncell.errors import ModelFileError
 from rnncell.importers.source import Array, Draft, Fields
-from rnncell.layers import POOLS
+from rnncell.model.layers import POOLS
 
 # Layers that keep each feature to itself, so that idle ones pass through them harmlessly.
 _FEATUREWISE = (*POOLS, "relu", "leaky_relu", "elu", "sigmoid", "tanh")

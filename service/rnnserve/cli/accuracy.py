@@ -12,7 +12,7 @@ from rnnserve.cli.common import fail
 from rnnserve.cli.products import in_float32, products
 from rnnserve.cli.text import duration, print_table, printable
 from rnnserve.cli.timing import median_seconds
-from rnnserve.signature import steps_and_batch
+from rnnserve.models.signature import steps_and_batch
 from rnnserve.wire.tensors import Array
 
 SECONDS = 0.2  # of timing, for each variant

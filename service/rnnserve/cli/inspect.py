@@ -37,7 +37,7 @@ def inspect(file: ModelFile, prefix: Prefix = None, descriptor: DescriptorFile =
 
 def _print_served(descriptor: "rnncell.Descriptor") -> None:
     import rnncell
-    from rnnserve.signature import ANY, signature
+    from rnnserve.models.signature import ANY, signature
     from rnnserve.streams.lifecycle import why_cannot_stream
 
     typer.echo(f"\nWould serve: {summary(dict(descriptor))}")

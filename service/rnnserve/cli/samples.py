@@ -10,10 +10,10 @@ import numpy as np
 import safetensors.numpy
 import typer
 
-from rnnserve.arrays import for_engine
 from rnnserve.cli.common import fail
 from rnnserve.cli.text import printable
-from rnnserve.problems import Problem
+from rnnserve.models.arrays import for_engine
+from rnnserve.support.problems import Problem
 from rnnserve.wire import encodings
 from rnnserve.wire.requests import Inputs
 

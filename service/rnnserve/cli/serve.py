@@ -11,7 +11,7 @@ import typer
 from rnnserve.cli.common import DescriptorFile, DType, Prefix, cell_name, fail, failing_on
 
 if TYPE_CHECKING:
-    from rnnserve.settings import Settings
+    from rnnserve.support.settings import Settings
 
 
 def _option(name: str, help: str) -> Any:
@@ -63,9 +63,10 @@ def serve(
     named = _named(files or [], name)
 
     import rnncell
-    from rnnserve import logs, startup
+    from rnnserve import startup
     from rnnserve.http import server
-    from rnnserve.problems import Problem
+    from rnnserve.support import logs
+    from rnnserve.support.problems import Problem
 
     logging.config.dictConfig(logs.configuration(settings.log_level))
     with failing_on(rnncell.Error):
@@ -86,7 +87,7 @@ def serve(
 def _settings(**flags: object) -> "Settings":
     from pydantic import ValidationError
 
-    from rnnserve.settings import ENV_PREFIX, Settings
+    from rnnserve.support.settings import ENV_PREFIX, Settings
     from rnnserve.wire.encodings import invalid
 
     for flag, value in flags.items():  # through the environment, they reach the workers too

@@ -7,9 +7,9 @@ from ipaddress import ip_address
 from secrets import compare_digest
 from urllib.parse import urlsplit
 
-from rnnserve.keys import ANYONE, Caller
-from rnnserve.problems import Problem
-from rnnserve.settings import ENV_PREFIX, Settings, is_loopback
+from rnnserve.support.keys import ANYONE, Caller
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import ENV_PREFIX, Settings, is_loopback
 
 ASSETS = "/docs/assets"
 PUBLIC = re.compile(

@@ -14,16 +14,16 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import rnncell
-from rnnserve.failures import as_problem, cut_off
 from rnnserve.http import openapi
 from rnnserve.http.access import ASSETS, Access
 from rnnserve.http.exchange import Exchange
 from rnnserve.http.gate import Gate
 from rnnserve.http.routes import cells, health, inference, streams
 from rnnserve.http.v2 import routes as v2
-from rnnserve.problems import Problem
 from rnnserve.service import running
-from rnnserve.settings import Settings
+from rnnserve.support.failures import as_problem, cut_off
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire import encodings
 from rnnserve.wire.replies import ProblemDetails
 

@@ -12,9 +12,9 @@ from websockets.frames import Frame
 from rnnserve.http.exchange import PROBLEM_JSON
 from rnnserve.http.protocol import CorkedProtocol, SocketProtocol
 from rnnserve.http.websocket import RESTART
-from rnnserve.offload import LOOP_BODY_BYTES
-from rnnserve.problems import Problem
-from rnnserve.settings import Settings
+from rnnserve.support.offload import LOOP_BODY_BYTES
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.encodings import JSON
 
 SURPLUS = "surplus"  # in the state of a request on a connection past the limit

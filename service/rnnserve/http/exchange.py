@@ -9,10 +9,10 @@ from fastapi import Depends, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope
 
-from rnnserve.keys import Caller
-from rnnserve.offload import COST_OF_VALUE, LOOP_BODY_BYTES
-from rnnserve.problems import Problem
 from rnnserve.service import Service
+from rnnserve.support.keys import Caller
+from rnnserve.support.offload import COST_OF_VALUE, LOOP_BODY_BYTES
+from rnnserve.support.problems import Problem
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding, Message
 

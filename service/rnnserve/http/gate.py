@@ -9,7 +9,6 @@ from http import HTTPStatus
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rnnserve.failures import as_problem, cut_off
 from rnnserve.http import journal
 from rnnserve.http.access import PUBLIC, Access
 from rnnserve.http.connections import SURPLUS
@@ -18,7 +17,8 @@ from rnnserve.http.protocol import PROTOCOL
 from rnnserve.http.routes import inference, streams
 from rnnserve.http.v2 import routes as v2
 from rnnserve.http.websocket import RESTART, StepSocket
-from rnnserve.problems import Problem
+from rnnserve.support.failures import as_problem, cut_off
+from rnnserve.support.problems import Problem
 from rnnserve.wire.requests import NAME_PATTERN
 
 _CELL = f"/v1/cells/({NAME_PATTERN})"

@@ -6,8 +6,8 @@ import secrets
 from itertools import count
 from time import perf_counter
 
-from rnnserve import logs
 from rnnserve.http.exchange import Exchange
+from rnnserve.support import logs
 
 log = logging.getLogger(__name__)
 

@@ -22,10 +22,10 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
-from rnnserve import logs
 from rnnserve.http.app import create_app
 from rnnserve.http.connections import HttpConnection, SocketConnection
-from rnnserve.settings import ENV_PREFIX, MIB, Settings
+from rnnserve.support import logs
+from rnnserve.support.settings import ENV_PREFIX, MIB, Settings
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ from typing import Any, cast
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from rnnserve import logs
-from rnnserve.eager import EagerTasks
-from rnnserve.failures import as_problem
+from rnnserve.http.eager import EagerTasks
 from rnnserve.http.journal import REQUEST_ID
 from rnnserve.http.protocol import LISTENERS
-from rnnserve.keys import Caller
-from rnnserve.problems import Problem
 from rnnserve.service import Service
 from rnnserve.streams.tickets import Ticket
+from rnnserve.support import logs
+from rnnserve.support.failures import as_problem
+from rnnserve.support.keys import Caller
+from rnnserve.support.problems import Problem
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
 from rnnserve.wire.requests import SocketStep, StepMany

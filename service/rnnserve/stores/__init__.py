@@ -2,9 +2,9 @@
 
 from contextlib import AbstractAsyncContextManager
 
-from rnnserve.settings import Settings
 from rnnserve.stores import embedded, redis
 from rnnserve.stores.base import Store
+from rnnserve.support.settings import Settings
 
 
 def open_store(settings: Settings) -> AbstractAsyncContextManager[Store]:

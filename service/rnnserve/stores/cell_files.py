@@ -14,8 +14,8 @@ from io import FileIO
 from pathlib import Path
 
 from rnncell import write_atomically
-from rnnserve.problems import Problem
 from rnnserve.stores.base import CellRecord
+from rnnserve.support.problems import Problem
 
 log = logging.getLogger(__name__)
 

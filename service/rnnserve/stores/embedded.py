@@ -15,13 +15,13 @@ from typing import Any, TypeVar
 
 import lmdb
 
-from rnnserve.problems import Problem
-from rnnserve.settings import MIB, Settings
 from rnnserve.stores import records
 from rnnserve.stores.base import CellRecord, Fate, Opening, Store
 from rnnserve.stores.cell_files import CellFiles, locked
 from rnnserve.stores.stream_file import StreamFile
 from rnnserve.stores.stream_tables import StreamTables, Txn
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import MIB, Settings
 
 Result = TypeVar("Result")
 

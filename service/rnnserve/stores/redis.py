@@ -13,13 +13,13 @@ from functools import lru_cache
 from importlib.resources import files
 from typing import Any, cast
 
-from rnnserve.problems import Problem
-from rnnserve.settings import MIB, Settings
 from rnnserve.stores import records
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord, Fate, Opening, Store
 from rnnserve.stores.records import HEADER_SIZE
 from rnnserve.stores.redis_checks import check
 from rnnserve.stores.redis_link import Argument, Link, Script, linked
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import MIB, Settings
 
 FORMAT = 1
 PREFIX = f"rnnserve:{FORMAT}.{records.FORMAT}:"

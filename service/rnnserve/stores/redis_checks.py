@@ -3,9 +3,9 @@
 import logging
 from contextlib import suppress
 
-from rnnserve.problems import Problem
-from rnnserve.settings import ENV_PREFIX
 from rnnserve.stores.redis_link import Denied, Link
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import ENV_PREFIX
 
 log = logging.getLogger(__name__)
 

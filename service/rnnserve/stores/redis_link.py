@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool
 
-from rnnserve.problems import Problem
+from rnnserve.support.problems import Problem
 
 Argument = bytes | memoryview | str | int | float
 

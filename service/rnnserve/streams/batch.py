@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rnnserve.problems import Problem
 from rnnserve.streams.tickets import Ticket
+from rnnserve.support.problems import Problem
 from rnnserve.wire.tensors import Array
 
 Span = tuple[Ticket, slice]  # neighbouring streams of one request

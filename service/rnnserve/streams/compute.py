@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rnnserve import arrays
-from rnnserve.model import Model
-from rnnserve.problems import Problem
+from rnnserve.models import arrays
+from rnnserve.models.served import Model
 from rnnserve.streams.batch import Batch
 from rnnserve.streams.tickets import Ticket
+from rnnserve.support.problems import Problem
 from rnnserve.wire.tensors import Array
 
 _ATTENTION_FRAME = np.dtype((np.float32, (1,)))

@@ -6,16 +6,16 @@ import secrets
 from xxhash import xxh32
 
 import rnncell
-from rnnserve import arrays
-from rnnserve.catalogue import Catalogue, again_if_swept
-from rnnserve.keys import Caller
-from rnnserve.model import Model
-from rnnserve.problems import Problem
-from rnnserve.settings import Settings
+from rnnserve.models import arrays
+from rnnserve.models.catalogue import Catalogue, again_if_swept
+from rnnserve.models.served import Model
 from rnnserve.stores import records
 from rnnserve.stores.base import Store
 from rnnserve.streams import refusals
 from rnnserve.streams.steps import Steps
+from rnnserve.support.keys import Caller
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.replies import StreamInfo, StreamPage
 from rnnserve.wire.requests import OpenStream
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from rnnserve.catalogue import cell_not_found
-from rnnserve.problems import Problem
+from rnnserve.models.catalogue import cell_not_found
 from rnnserve.stores.base import Fate, Store
 from rnnserve.stores.records import Header
 from rnnserve.streams.tickets import Ticket
+from rnnserve.support.problems import Problem
 
 
 async def missing(store: Store, cell: str, ids: Sequence[str]) -> list[Problem]:

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import repeat
 
-from rnnserve.catalogue import Catalogue, again_if_swept
-from rnnserve.failures import as_problem
-from rnnserve.metrics import Metrics
-from rnnserve.model import Model
-from rnnserve.offload import LOOP_COST, Offload
-from rnnserve.problems import Problem
+from rnnserve.models.catalogue import Catalogue, again_if_swept
+from rnnserve.models.served import Model
 from rnnserve.stores import records
 from rnnserve.stores.base import Store
 from rnnserve.stores.records import peek
 from rnnserve.streams import compute, refusals
 from rnnserve.streams.batch import Batch, Span
+from rnnserve.support.failures import as_problem
+from rnnserve.support.metrics import Metrics
+from rnnserve.support.offload import LOOP_COST, Offload
+from rnnserve.support.problems import Problem
 
 Work = tuple[bytes, bool]  # the version that a step runs on, and whether it repeats the latest
 

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from rnnserve.catalogue import Catalogue
-from rnnserve.keys import Caller
-from rnnserve.metrics import Metrics
-from rnnserve.offload import COST_OF_VALUE, Offload
-from rnnserve.problems import Problem
-from rnnserve.settings import Settings
+from rnnserve.models.catalogue import Catalogue
 from rnnserve.stores.base import Store
 from rnnserve.stores.records import owner_field
 from rnnserve.streams import refusals, tickets
 from rnnserve.streams.batcher import Batcher
 from rnnserve.streams.stepper import Stepper
 from rnnserve.streams.tickets import Ticket
+from rnnserve.support.keys import Caller
+from rnnserve.support.metrics import Metrics
+from rnnserve.support.offload import COST_OF_VALUE, Offload
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import Step, StepMany
 
 # A long chunk takes more places in the queue, which bounds both its memory and its delay.

@@ -10,9 +10,9 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as digest
 
 from rnncell import as_indices
-from rnnserve import arrays
-from rnnserve.model import Model
-from rnnserve.problems import Problem
+from rnnserve.models import arrays
+from rnnserve.models.served import Model
+from rnnserve.support.problems import Problem
 from rnnserve.wire.requests import OutputDType, Step, StepMany
 from rnnserve.wire.tensors import DTYPES, Array
 

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rnnserve.problems import Problem
+from rnnserve.support.problems import Problem
 from rnnserve.wire.tensors import DTYPES, Array
 
 Format = Literal["safetensors", "npz"]

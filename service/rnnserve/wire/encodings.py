@@ -10,7 +10,7 @@ import msgspec
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from rnnserve.problems import Problem
+from rnnserve.support.problems import Problem
 from rnnserve.wire import tensors
 
 Message = TypeVar("Message", bound=BaseModel)

@@ -11,7 +11,7 @@ from rnncell.importers.chain import Chain
 from rnncell.importers.keras import recurrent
 from rnncell.importers.recurrent import tensor
 from rnncell.importers.source import Array, Arrays, Draft, Fields
-from rnncell.layers import POOLS
+from rnncell.model.layers import POOLS
 
 _EPSILON = 1e-7  # keras.config.epsilon()
 _TRAINING_ONLY = (

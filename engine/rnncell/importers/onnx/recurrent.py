@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnncell.descriptor import GATES
 from rnncell.errors import ModelFileError, listed
 from rnncell.importers.onnx.graph import Graph, Node
 from rnncell.importers.recurrent import infer_fields, reordered
 from rnncell.importers.source import Array, Arrays, Draft, Fields
+from rnncell.model.descriptor import GATES
 
 OPERATORS = ("LSTM", "GRU", "RNN")
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")

@@ -9,13 +9,13 @@ from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, SkipValidation
 
 from rnncell import Descriptor, ModelFileError
-from rnnserve import arrays, layouts
-from rnnserve.capacity import weight_bytes
 from rnnserve.http import examples
 from rnnserve.http.exchange import OCTET_STREAM, Admitted, Exchange, Reply
 from rnnserve.http.openapi import FILE, CellName, takes
-from rnnserve.problems import Problem
-from rnnserve.settings import MIB
+from rnnserve.models import arrays, layouts
+from rnnserve.models.capacity import weight_bytes
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import MIB
 from rnnserve.wire import archives, encodings, replies
 from rnnserve.wire.requests import Name, Naming, Weights
 

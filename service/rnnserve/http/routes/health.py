@@ -5,7 +5,7 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rnnserve.http.exchange import Admitted
-from rnnserve.problems import Problem
+from rnnserve.support.problems import Problem
 
 router = APIRouter(tags=["health"])
 

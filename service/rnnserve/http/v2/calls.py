@@ -10,10 +10,10 @@ from typing import Any
 
 import rnncell
 from rnnserve.http.v2.messages import Call
-from rnnserve.keys import Caller
-from rnnserve.problems import Problem
+from rnnserve.models.signature import BATCH_AXES, Port, signature
 from rnnserve.service import Service
-from rnnserve.signature import BATCH_AXES, Port, signature
+from rnnserve.support.keys import Caller
+from rnnserve.support.problems import Problem
 from rnnserve.wire.encodings import validate
 from rnnserve.wire.requests import NAME_PATTERN, Forward, OpenStream, Step
 from rnnserve.wire.tensors import Array

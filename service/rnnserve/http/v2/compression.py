@@ -3,7 +3,7 @@
 import zlib
 
 from rnnserve.http.exchange import Exchange
-from rnnserve.problems import Problem
+from rnnserve.support.problems import Problem
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _LARGEST_RATIO = 1032  # deflate's

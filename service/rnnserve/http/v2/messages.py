@@ -8,8 +8,8 @@ import numpy as np
 import orjson
 from msgspec import DecodeError, Meta, Struct, ValidationError, json
 
-from rnnserve.offload import COST_OF_VALUE, Offload
-from rnnserve.problems import Problem
+from rnnserve.support.offload import COST_OF_VALUE, Offload
+from rnnserve.support.problems import Problem
 from rnnserve.wire import tensors
 from rnnserve.wire.encodings import JSON, Encoding
 from rnnserve.wire.tensors import Array

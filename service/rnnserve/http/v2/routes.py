@@ -10,9 +10,9 @@ from rnnserve.http.openapi import CellName
 from rnnserve.http.routes import health
 from rnnserve.http.v2 import calls, compression, messages
 from rnnserve.http.v2.messages import DATATYPE_OF, VERSION
-from rnnserve.problems import Problem
-from rnnserve.signature import Port, signature
+from rnnserve.models.signature import Port, signature
 from rnnserve.streams.lifecycle import why_cannot_stream
+from rnnserve.support.problems import Problem
 from rnnserve.wire.encodings import JSON
 
 router = APIRouter(prefix="/v2", include_in_schema=False)

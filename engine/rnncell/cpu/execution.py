@@ -1,0 +1,86 @@
+"""The path into compiled code that `forward`, `backward` and bindings share."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rnncell.cpu.planning.memory import Bytes, allocate
+from rnncell.cpu.planning.network import Network
+from rnncell.cpu.planning.program import Program
+from rnncell.cpu.runtime import runner, state
+from rnncell.cpu.runtime.team import TEAM
+from rnncell.cpu.runtime.threads import available_cpus
+from rnncell.errors import TensorError
+from rnncell.model.layouts import Layout
+from rnncell.model.number_types import Floats
+from rnncell.model.shapes import check_lengths
+from rnncell.model.weights.native import Weights
+
+Arrays = tuple[Any, ...]  # an array or None for each of a network's slots
+
+_LARGEST_SPARE = 128 << 20
+_MOST_SPARES = available_cpus()
+_spares: list[Bytes] = []  # scratch that no call owns, shared by all cells
+
+
+class Packed:
+    """One set of weights, with the forms that the kernels read."""
+
+    def __init__(self, network: Network, weights: Weights) -> None:
+        self._network = network
+        self.weights = weights
+        self.memory = network.store.fill(weights.plain)
+
+    @cached_property
+    def transposed(self) -> Bytes:
+        return self._network.transposed.fill(self.weights.plain)
+
+
+def borrow_scratch(nbytes: int) -> Bytes:
+    try:
+        scratch = _spares.pop()
+    except IndexError:
+        return allocate(nbytes)
+    return scratch if len(scratch) >= nbytes else allocate(nbytes)
+
+
+def return_scratch(scratch: Bytes) -> None:
+    if len(scratch) <= _LARGEST_SPARE and len(_spares) < _MOST_SPARES:
+        _spares.append(scratch)
+
+
+def in_slots(program: Program, named: Mapping[str, Any]) -> Arrays:
+    named = {**named, "program": program.image, "team": TEAM.memory}
+    return tuple(map(named.get, program.network.slots))
+
+
+def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -> None:
+    """`extent` is the number of steps that the sequences have room for."""
+    while status := runner.execute.run(arrays, steps, extent, batch):
+        if status == state.NEEDS_WORKERS:
+            TEAM.hire(program.schedule.threads)
+        elif status == state.BAD_LENGTH:
+            check_lengths(arrays[runner.LENGTHS_SLOT], steps)
+        else:
+            size = program.network.descriptor.vocabulary_size
+            ids = arrays[program.network.slots.index("x")]
+            wrong = ids[(ids < 0) | (ids >= size)][:8].tolist()
+            raise TensorError(f"the ids in x must be from 0 to {size - 1}, got {wrong}")
+
+
+def store_gradient(parts: list[Floats], target: Floats, layout: Layout, add: bool) -> None:
+    """Sum the lanes' parts into an array in this layout."""
+    if not (parts or add):
+        target.fill(0)
+    for part in parts:
+        if layout.format != "packed":
+            into = target.reshape(part.shape)
+        else:
+            into, part = target, layout.blocked_view(part)
+        if add:
+            np.add(into, part, out=into)
+        else:
+            np.copyto(into, part)
+        add = True

@@ -1,0 +1,106 @@
+"""Addresses before there is memory: a slot of the call, a region in it, and an offset."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnncell.cpu.emit.jit import Kernel
+from rnncell.cpu.targets import CACHE_LINE, LANES
+
+Bytes = NDArray[np.uint8]
+
+# The arrays of a call, in the order in which they are passed. Per-step activations follow.
+SLOTS = (
+    *("program", "team", "scratch", "lengths"),  # as the runner has them
+    *("workspace", "weights", "x", "attention", "h0", "c0", "y", "out", "h_n", "c_n"),
+    *("transposed", "dy", "dout", "dh_n", "dc_n", "dx", "dattention", "dh0", "dc0"),
+)
+
+
+class Region(NamedTuple):
+    """A named stretch of scratch or workspace. Offsets count from the first 64-byte boundary."""
+
+    name: str
+    offset: int
+    nbytes: int
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def vectors_of(width: int) -> int:
+    return -(-width // LANES)
+
+
+def padded(width: int) -> int:
+    return round_up(width, LANES)
+
+
+def aligned(buffer: Bytes, boundary: int = CACHE_LINE) -> Bytes:
+    return buffer[-buffer.ctypes.data % boundary :]
+
+
+def allocate(nbytes: int) -> Bytes:
+    return aligned(np.empty(nbytes + CACHE_LINE, np.uint8))[:nbytes]
+
+
+class Arena:
+    """The regions of one slot. Uses that share a name share a region, as large as the largest."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+        self._sizes: dict[str, int] = {}
+
+    def reserve(self, name: str, nbytes: int) -> "Address":
+        self._sizes[name] = max(self._sizes.get(name, 0), round_up(nbytes, CACHE_LINE))
+        return Address(0, self.slot, name)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._sizes.values())
+
+    def regions(self, offset: int = 0) -> list[Region]:
+        regions = []
+        for name, nbytes in self._sizes.items():
+            regions.append(Region(name, offset, nbytes))
+            offset += nbytes
+        return regions
+
+
+class Address(int):
+    """An offset from a region or, where there is none, from the start of a slot's array."""
+
+    slot: int
+    region: str | None
+
+    def __new__(cls, offset: int, slot: int, region: str | None = None) -> "Address":
+        address = super().__new__(cls, offset)
+        address.slot, address.region = slot, region
+        return address
+
+    def __add__(self, offset: int) -> "Address":
+        return Address(int(self) + offset, self.slot, self.region)
+
+
+class Code(int):
+    """The address that a kernel will have once it is compiled."""
+
+    kernel: Kernel
+
+    def __new__(cls, kernel: Kernel) -> "Code":
+        code = super().__new__(cls)
+        code.kernel = kernel
+        return code
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """Where a lane sums a weight's gradient: a strided view that splits the weight's plain axes."""
+
+    name: str
+    address: Address
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]

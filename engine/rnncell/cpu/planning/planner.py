@@ -1,0 +1,93 @@
+"""A network's programs, made as calls need them."""
+
+from collections.abc import Collection
+from functools import lru_cache, partial
+from typing import Literal
+
+from rnncell.cpu.emit.jit import Kernel
+from rnncell.cpu.kernels import halves
+from rnncell.cpu.planning.memory import SLOTS, Arena
+from rnncell.cpu.planning.network import Network
+from rnncell.cpu.planning.program import Program
+from rnncell.cpu.planning.schedule import schedule
+from rnncell.cpu.runtime import relay, team
+from rnncell.errors import TensorError, UnsupportedError
+from rnncell.model.descriptor import Descriptor
+
+Kind = Literal["forward", "backward_data", "backward_weights", "backward"]
+
+# Whether each kind of backward takes the gradients of the data, and of the weights.
+BACKWARD_KINDS = {
+    "backward_data": (True, False),
+    "backward_weights": (False, True),
+    "backward": (True, True),
+}
+
+
+def check_kind(kind: object, known: Collection[str]) -> None:
+    if not isinstance(kind, str) or kind not in known:
+        raise TensorError(f"kind must be one of {', '.join(known)}, got {kind!r}")
+
+
+def _coarse(size: int) -> int:
+    """The next size with two leading bits, so that similar calls share a program."""
+    spare = max((size - 1).bit_length() - 2, 0)
+    return (((size - 1) >> spare) + 1) << spare
+
+
+def check_backward(descriptor: Descriptor) -> None:
+    if refusal := descriptor.backward_refusal:
+        raise UnsupportedError(refusal)
+
+
+def _forward(
+    network: Network,
+    steps: int,
+    batch: int,
+    threads: int,
+    observe: bool,
+    *,
+    train: bool = False,
+    flexible: bool = False,
+) -> Program:
+    if train:
+        check_backward(network.descriptor)
+    plan = schedule(network.load, steps, batch, threads, train)
+    needs_team = plan.lanes > 1 or plan.handover is not None
+    alone = _forward(network, steps, batch, 1, observe) if flexible and needs_team else None
+    workspace = Arena(SLOTS.index("workspace")) if train else None
+    return Program(network, plan, workspace=workspace, observe=observe, alone=alone)
+
+
+def _backward(forward: Program, kind: str) -> Program:
+    data, weights = BACKWARD_KINDS[kind]
+    return Program(
+        forward.network, forward.schedule, workspace=forward.workspace, data=data, weights=weights
+    )
+
+
+class Planner:
+    """Its caches do not refer back to it, so it is freed with its cell, without the collector."""
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.network = Network(descriptor)
+        self.forward = lru_cache(256)(partial(_forward, self.network))  # training has exact sizes
+        self.backward = lru_cache(256)(_backward)
+
+    def inference(self, steps: int, batch: int, threads: int, observe: bool) -> Program:
+        """A program for at least this size that also runs well when other calls have the team."""
+        return self.forward(_coarse(steps), _coarse(batch), threads, observe, flexible=True)
+
+    def kernels(self, backward: bool) -> frozenset[Kernel]:
+        """Every kernel that a call of any size may need."""
+        long = 1 << 20  # enough for several runs
+        kernels = self.forward(long, 1, 1, False).kernels | halves.KERNELS
+        kernels |= {team.serve, team.dismiss, relay.run_relay, relay.run_copy}
+        if backward:
+            training = self.forward(long, 1, 1, False, train=True)
+            kernels |= self.backward(training, "backward").kernels
+        return kernels
+
+    def compile(self, backward: bool) -> None:
+        for kernel in self.kernels(backward):
+            kernel.compile()

@@ -1,0 +1,1 @@
+"""What runs a program: the runner and its threads."""

@@ -1,0 +1,147 @@
+"""The table of a cell's tensors: what each is called, and what its axes are."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from types import MappingProxyType
+from typing import Literal, NamedTuple
+
+from rnncell.errors import DescriptorError
+from rnncell.model.descriptor import Descriptor, Sweep
+from rnncell.model.layers import Shapes
+
+TORCH_STEMS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+TORCH_NAME = re.compile(rf"({'|'.join(TORCH_STEMS)})(_l\d+(_reverse)?)?")
+_OTHER_USES = ("scratch", "workspace", "__metadata__")  # in a binding, and in a saved cell
+
+
+class Axis(NamedTuple):
+    name: str
+    size: int | None = None  # steps and batch come with the call
+    block: str | None = None  # the descriptor's field that blocks it in a packed format
+    gates: int = 1  # how many runs of `size` lie side by side
+
+
+class Tensor(NamedTuple):
+    """A tensor in its plain form. `role` says which of the descriptor's formats governs it."""
+
+    role: Literal["sequence", "matrix", "transposed", "plain"]
+    axes: tuple[Axis, ...]
+    gates: tuple[str, ...] = ()
+    dtype: str = "float32"
+
+
+STEPS = Axis("T")
+BATCH = Axis("N")
+
+
+def _sequence(width: int, axis: str = "K", block: str = "block_k") -> Tensor:
+    return Tensor("sequence", (STEPS, Axis("N", block="block_n"), Axis(axis, width, block)))
+
+
+def _data(descriptor: Descriptor) -> Iterator[tuple[str, Tensor]]:
+    """What forward takes and gives."""
+    ids = Tensor("sequence", (STEPS, BATCH), dtype="int64")
+    per_row = Tensor("plain", (BATCH,), dtype="int64")
+    yield "x", ids if descriptor.takes_ids else _sequence(descriptor.x_size, "C", "block_c")
+    yield "y", _sequence(descriptor.y_size)
+    if descriptor.pools:
+        pooled = Tensor("plain", (BATCH, Axis("K", descriptor.out_size)))
+        yield "out", per_row if descriptor.gives_ids else pooled
+    else:
+        yield "out", ids if descriptor.gives_ids else _sequence(descriptor.out_size)
+    if descriptor.attention:
+        yield "attention", Tensor("sequence", (STEPS, BATCH, Axis("A", 1)))
+    yield "lengths", per_row
+    sweeps = Axis("LD", descriptor.num_layers * descriptor.directions)
+    widths = {"h": descriptor.state_size, "c": descriptor.hidden_size}
+    for state in "hc" if descriptor.kind == "lstm" else "h":
+        for name in (f"{state}0", f"{state}_n"):
+            yield name, Tensor("plain", (sweeps, BATCH, Axis("K", widths[state])))
+
+
+def _sweep_weights(descriptor: Descriptor, sweep: Sweep) -> Iterator[tuple[str, Tensor]]:
+    size, gates = descriptor.hidden_size, descriptor.gates
+    units = Axis("K", size, "block_k", len(gates))
+    state = Axis("P", descriptor.state_size, "block_k")
+    yield "w", Tensor("matrix", (Axis("C", sweep.input_size, "block_c"), units), gates)
+    yield "r", Tensor("matrix", (state, units), gates)
+    yield "b", Tensor("plain", (units,), gates)
+    if descriptor.kind == "gru" and descriptor.linear_before_reset:
+        yield "b_x", Tensor("plain", (Axis("K", size),), ("n",))
+    if descriptor.peephole:
+        yield "p", Tensor("plain", (Axis("K", size, gates=3),), ("i", "f", "o"))
+    if descriptor.projection_size:
+        yield "wp", Tensor("matrix", (Axis("K", size, "block_k"), state))
+
+
+def step_tensors(descriptor: Descriptor) -> tuple[str, ...]:
+    """The activations that a sweep has at every step, named without its suffix."""
+    if descriptor.kind == "rnn":
+        return ("h",)
+    gates = tuple(f"gate_{gate}" for gate in descriptor.gates)
+    if descriptor.kind == "lstm":
+        return ("h", *gates, "c", "tanh_c")
+    return ("h", *gates, "recurrent_n" if descriptor.linear_before_reset else "reset_h")
+
+
+def layer_shapes(descriptor: Descriptor) -> Shapes:
+    """The tensors that the layers around the cell name."""
+    shapes: Shapes = {}
+    for layers, frames in (
+        (descriptor.input_layers, descriptor.input_frames),
+        (descriptor.output_layers, descriptor.output_frames),
+    ):
+        for layer, frame in zip(layers, frames, strict=False):
+            for name, shape in layer.tensors(frame).items():
+                if shapes.setdefault(name, shape) != shape:
+                    raise DescriptorError(
+                        f"two layers name the tensor {name!r}, as {shapes[name]} and as {shape}"
+                    )
+    return shapes
+
+
+def _with_gradient(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    return dict.fromkeys((name, "d" + name) if tensor.dtype == "float32" else (name,), tensor)
+
+
+@lru_cache(maxsize=64)
+def tensor_table(descriptor: Descriptor) -> Mapping[str, Tensor]:
+    """Every tensor of the cell: values, gradients, transposed weights, per-step activations."""
+    table: dict[str, Tensor] = {}
+    for name, tensor in _data(descriptor):
+        table |= _with_gradient(name, tensor)
+    for sweep in descriptor.sweeps:
+        for name, tensor in _sweep_weights(descriptor, sweep):
+            table |= _with_gradient(name + sweep.suffix, tensor)
+            if name in ("w", "r"):
+                transposed = Tensor("transposed", tensor.axes[::-1], tensor.gates)
+                table[f"{name}_t{sweep.suffix}"] = transposed
+        for name in step_tensors(descriptor):
+            width = descriptor.state_size if name == "h" else descriptor.hidden_size
+            table[name + sweep.suffix] = _sequence(width)
+    for name, shape in layer_shapes(descriptor).items():
+        axes = tuple(Axis(f"axis{index}", size) for index, size in enumerate(shape))
+        entries = _with_gradient(name, Tensor("plain", axes))
+        for entry in entries:
+            if entry in table or entry in _OTHER_USES or TORCH_NAME.fullmatch(entry):
+                raise DescriptorError(
+                    f"a layer cannot call its tensor {name!r}: the cell has another use for "
+                    f"the name {entry!r}"
+                )
+        table |= entries
+    return MappingProxyType(table)
+
+
+def weight_shapes(descriptor: Descriptor) -> Shapes:
+    """The native name and plain shape of every weight, those of the layers included."""
+    table = tensor_table(descriptor)
+    names = [
+        name + sweep.suffix
+        for sweep in descriptor.sweeps
+        for name, _ in _sweep_weights(descriptor, sweep)
+    ]
+    return {
+        name: tuple(axis.gates * (axis.size or 0) for axis in table[name].axes)
+        for name in (*names, *layer_shapes(descriptor))
+    }

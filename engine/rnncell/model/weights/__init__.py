@@ -1,0 +1,1 @@
+"""A cell's weights: their names, their hash and the saved file."""

@@ -1,0 +1,1 @@
+"""Models by name: their versions, their compiling, and calls on whole sequences."""

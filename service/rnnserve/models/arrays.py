@@ -1,0 +1,60 @@
+"""Between a message's tensors and the engine's arrays. Only finite numbers pass, either way."""
+
+from typing import Any
+
+import numpy as np
+
+import rnncell
+from rnnserve.support.problems import Problem
+from rnnserve.wire.requests import OutputDType, Quantization
+from rnnserve.wire.tensors import Array, Quantized
+
+
+def for_engine(tensor: Array | Quantized) -> Array | rnncell.Quantized:
+    if isinstance(tensor, Quantized):
+        return rnncell.Quantized(tensor.values, tensor.scale, tensor.shift)
+    return tensor
+
+
+def is_finite(array: Array) -> bool:
+    return bool(np.count_nonzero(np.isfinite(array)) == array.size)  # `all` takes longer to start
+
+
+def is_modest(array: Array) -> bool:
+    """A quick test that all its numbers fit every type, float16 too. False proves nothing."""
+    return bool(np.vdot(array, array) < 60_000**2)
+
+
+def floats(name: str, tensor: Array | Quantized) -> Array:
+    return rnncell.as_float32(name, for_engine(tensor))
+
+
+def finite_floats(name: str, tensor: Array | Quantized) -> Array:
+    array = floats(name, tensor)
+    if not is_finite(array):
+        raise not_finite(name)
+    return array
+
+
+def not_finite(name: str) -> Problem:
+    return Problem("invalid_tensor", f"{name} holds NaN, infinity or a value beyond float32")
+
+
+def finite_result(name: str, array: Array) -> Array:
+    if not is_finite(array):
+        raise overflowed(name)
+    return array
+
+
+def overflowed(name: str) -> Problem:
+    return Problem("result_not_finite", f"{name} overflowed: it holds infinity or NaN")
+
+
+def narrowed(array: Array, dtype: OutputDType) -> Any:
+    """A result in the type that the caller asked for. Ids stay as they are."""
+    if dtype is None or array.dtype.kind == "i":
+        return array
+    if not isinstance(dtype, Quantization):
+        return rnncell.narrow(array, dtype)
+    codes = rnncell.Quantization(dtype.dtype, dtype.scale, dtype.shift).encode(array)
+    return Quantized(codes, dtype.scale, dtype.shift)

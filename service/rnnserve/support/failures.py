@@ -1,0 +1,37 @@
+"""The one place where any exception becomes a refusal that a caller can read."""
+
+import logging
+
+from anyio import BrokenWorkerProcess
+
+import rnncell
+from rnnserve.support.problems import Problem
+
+log = logging.getLogger(__name__)
+
+_CODE_OF_ERROR = {
+    rnncell.DescriptorError: "invalid_descriptor",
+    rnncell.TensorError: "invalid_tensor",
+    rnncell.ModelFileError: "invalid_file",
+    rnncell.UnsupportedError: "unsupported",
+}
+
+
+def as_problem(error: Exception) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    for kind, code in _CODE_OF_ERROR.items():
+        if isinstance(error, kind):
+            return Problem(code, str(error))
+    if isinstance(error, MemoryError | BrokenWorkerProcess):  # which the system ends for memory
+        return Problem("overloaded", "the server has too little memory for this request now")
+    log.error("a request failed unexpectedly", exc_info=error)
+    return Problem("internal_error", "the server failed unexpectedly; its log has the cause")
+
+
+def cut_off(method: str, path: str) -> Problem:
+    """For a request that is cancelled, which only the end of `shutdown_timeout` does."""
+    detail = "the server stopped before it had answered (shutdown_timeout)"
+    if method == "GET" or (method == "POST" and path.endswith(("/forward", "/backward"))):
+        return Problem("not_ready", detail)
+    return Problem("outcome_unknown", f"{detail}, and the request may have taken effect")

@@ -1,0 +1,108 @@
+"""What an operator can set. Each field is also the variable RNNSERVE_<FIELD>."""
+
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from platformdirs import user_data_path
+from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from rnnserve.support.keys import Caller, Key, check_distinct, parse_keys
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+ENV_PREFIX = "RNNSERVE_"
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    ssl_certfile: FilePath | None = None
+    ssl_keyfile: FilePath | None = None  # unless the certificate's file holds the key too
+
+    admin_key: SecretStr | None = None
+    keys: SecretStr | None = None  # see `parse_keys`
+    keys_file: Path | None = None
+    allow_keyless: bool = False  # listen beyond loopback without any key
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()  # names of a server without keys
+
+    workers: PositiveInt = 1
+    threads: PositiveInt | None = None  # of each worker; by default its share of the CPUs
+    device: str = "cpu"
+
+    store: str = Field("embedded", repr=False)  # or a Redis URL, which may hold a password
+    data_dir: Path = Field(default_factory=lambda: user_data_path("rnnserve"))
+    sync: bool = False  # put each step on the disk before answering it
+    store_timeout: Seconds = 5  # for Redis to answer
+    allow_lossy_store: bool = False  # accept a Redis that acknowledges what is not on its disk
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    stream_ttl: Seconds = 86_400  # idle
+    client_timeout: Seconds = 30  # for a caller to send or take some more
+    shutdown_timeout: Seconds = 30  # for accepted work to end
+
+    max_head_bytes: PositiveInt = 64 * KIB  # of a request's target, headers and trailers
+    max_body_bytes: PositiveInt = 128 * MIB  # of a message
+    max_nesting: int = Field(32, ge=16, le=512)  # over any valid message's, and under the parsers'
+    max_buffered_bytes: PositiveInt = 1 * GIB  # of all the large bodies in one worker
+    max_connections: PositiveInt = 16_384  # of one worker
+    max_cells: PositiveInt = 1024
+    max_weight_bytes: PositiveInt = 2 * GIB  # of one cell, in float32
+    max_total_weight_bytes: PositiveInt = 8 * GIB  # of all versions in use, in float32
+    max_steps: PositiveInt = 2**24  # of one request
+    max_batch: PositiveInt = 2**20  # rows or streams of one request
+    max_work: PositiveInt = 10**12  # multiply-adds of one request
+    max_request_bytes: PositiveInt = 2 * GIB  # of one request's results and scratch
+    max_streams: PositiveInt = 1_000_000
+    max_store_bytes: PositiveInt = 64 * GIB  # of the embedded store's streams
+    max_queued_steps: PositiveInt = 65_536  # in one worker
+    max_queued_jobs: PositiveInt = 64  # large requests in one worker
+
+    def all_keys(self) -> list[Key]:
+        found = []
+        if self.admin_key is not None:
+            if not (secret := self.admin_key.get_secret_value().strip()):
+                raise ValueError(f"{ENV_PREFIX}ADMIN_KEY is blank")
+            found.append((secret.encode(), Caller("admin", is_admin=True)))
+        if self.keys is not None:
+            found += parse_keys(self.keys.get_secret_value(), f"{ENV_PREFIX}KEYS")
+        if self.keys_file is not None:
+            try:
+                found += parse_keys(self.keys_file.read_text("utf-8-sig"), str(self.keys_file))
+            except (OSError, UnicodeError) as error:
+                raise ValueError(f"{ENV_PREFIX}KEYS_FILE cannot be read: {error}") from None
+        check_distinct(found)
+        return found
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split_names(cls, names: object) -> object:
+        return names.lower().replace(",", " ").split() if isinstance(names, str) else names
+
+    @model_validator(mode="after")
+    def _require_certificate_with_its_key(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile needs ssl_certfile")
+        return self
+
+    @model_validator(mode="after")
+    def _require_key_beyond_loopback(self) -> Self:
+        if not (self.all_keys() or self.allow_keyless or is_loopback(self.host)):
+            raise ValueError(
+                f"listening on {self.host!r} lets other machines in, so set {ENV_PREFIX}ADMIN_KEY "
+                "to a secret that callers send as 'Authorization: Bearer', or pass --allow-keyless"
+            )
+        return self
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
