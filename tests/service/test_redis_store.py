@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from rnnserve.service import Service
-from rnnserve.stores import open_store, redis_link
+from rnnserve.stores import open_store
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
-from rnnserve.stores.redis import PART, PREFIX
+from rnnserve.stores.redis import link as redis_link
+from rnnserve.stores.redis.store import PART, PREFIX
 from rnnserve.streams.batcher import MAX_ROWS
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.problems import Problem

@@ -1,5 +1,5 @@
 -- Every change to the store in Redis, and each read that spans keys. ARGV[1] names the operation.
--- `redis.py` puts PREFIX, HEADER_SIZE and REMEMBER_EXPIRED before this text.
+-- `store.py` puts PREFIX, HEADER_SIZE and REMEMBER_EXPIRED before this text.
 --
 --   cells          hash  name -> its record, as JSON
 --   count          the number of streams

@@ -1,4 +1,4 @@
-"""The store of several machines: one Redis or Valkey server. `redis.lua` describes its keys.
+"""The store's contract, on Redis or Valkey. `operations.lua` describes the keys.
 
 A worker remembers nothing of it but the time, so what one has changed, all see at once.
 """
@@ -16,8 +16,8 @@ from typing import Any, cast
 from rnnserve.stores import records
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord, Fate, Opening, Store
 from rnnserve.stores.records import HEADER_SIZE
-from rnnserve.stores.redis_checks import check
-from rnnserve.stores.redis_link import Argument, Link, Script, linked
+from rnnserve.stores.redis.checks import check
+from rnnserve.stores.redis.link import Argument, Link, Script, linked
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB, Settings
 
@@ -30,7 +30,7 @@ _CELLS = PREFIX + "cells"
 
 def _script(flags: str) -> Script:
     values = f"{PREFIX!r}, {HEADER_SIZE}, {REMEMBER_EXPIRED}"
-    body = files(__package__).joinpath("redis.lua").read_text("utf-8")
+    body = files(__package__).joinpath("operations.lua").read_text("utf-8")
     return Script(f"#!lua {flags}\nlocal PREFIX, HEADER_SIZE, REMEMBER_EXPIRED = {values}\n{body}")
 
 

@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from rnnserve.stores.redis_link import Denied, Link
+from rnnserve.stores.redis.link import Denied, Link
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import ENV_PREFIX
 
