@@ -29,16 +29,14 @@ class Problem:
             return (2 * rng.random(size, np.float32) - 1) * np.float32(bound)
 
         weights = {}
-        for sweep in descriptor.sweeps:
-            columns = {"weight_ih": [sweep.input_size], "weight_hh": [hidden]}
+        for scan in descriptor.scans:
+            columns = {"weight_ih": [scan.input_size], "weight_hh": [hidden]}
             for name in TORCH_TENSORS:
                 size = len(descriptor.gates) * hidden, *columns.get(name, [])
-                weights[torch_name(name, sweep.layer, sweep.direction)] = uniform(
-                    hidden**-0.5, *size
-                )
+                weights[torch_name(name, scan.layer, scan.direction)] = uniform(hidden**-0.5, *size)
         x = rng.standard_normal((shape.steps, shape.batch, shape.input_size), np.float32)
         states = tuple(
-            uniform(0.5, len(descriptor.sweeps), shape.batch, hidden)
+            uniform(0.5, len(descriptor.scans), shape.batch, hidden)
             for _ in range(2 if shape.kind == "lstm" else 1)
         )
         return cls(shape, weights, x, states)

@@ -37,7 +37,7 @@ class Shape(NamedTuple):
     def weight_count(self) -> int:
         """The elements of W and R."""
         descriptor = self.descriptor
-        depth = sum(sweep.input_size + self.hidden_size for sweep in descriptor.sweeps)
+        depth = sum(scan.input_size + self.hidden_size for scan in descriptor.scans)
         return depth * len(descriptor.gates) * self.hidden_size
 
     @property

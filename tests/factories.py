@@ -46,7 +46,7 @@ def inputs(descriptor, steps=6, batch=3, *, states=True, ragged=False, seed=1):
     else:
         arrays = {"x": rng.standard_normal((steps, batch, descriptor.x_size), np.float32)}
     if states:
-        rows = (len(descriptor.sweeps), batch)
+        rows = (len(descriptor.scans), batch)
         arrays["h0"] = rng.uniform(-1, 1, (*rows, descriptor.state_size)).astype(np.float32)
         if descriptor.kind == "lstm":
             arrays["c0"] = rng.standard_normal((*rows, descriptor.hidden_size), np.float32)

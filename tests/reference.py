@@ -111,7 +111,7 @@ def _gru(d, weights, a, h, c, attention):
     return {"h": keep * h + (1 - keep) * n, "gate_r": r, "gate_u": u, "gate_n": n, **kept}
 
 
-def _sweep(d, weights, x, h, c, valid, attention, reverse):
+def _scan(d, weights, x, h, c, valid, attention, reverse):
     """One layer in one direction. A padded step keeps the state and gives zeros."""
     step = {"rnn": _rnn, "lstm": _lstm, "gru": _gru}[d.kind]
     products = x @ weights["w"] + weights["b"]
@@ -147,7 +147,7 @@ def _stack(d, weights, x, h0, c0, valid, attention):
             own = {name: weights.get(name + suffix) for name in ("w", "r", "b", "b_x", "p", "wp")}
             at = layer * directions + side
             reverse = side == 1 or d.direction == "reverse"
-            kept, h_n[at], c_n[at] = _sweep(
+            kept, h_n[at], c_n[at] = _scan(
                 d, own, inputs[side], h_n[at], c_n[at], valid, attention, reverse
             )
             gates |= {name + suffix: value for name, value in kept.items()}

@@ -74,8 +74,8 @@ def _variant(shape: Shape, threads: int, changes: Changes) -> rnncell.Cell:
     rng, bound = np.random.default_rng(0), shape.hidden_size**-0.5
     layouts = cell.layouts(steps=shape.steps, batch=shape.batch)
     names = (
-        tensor + sweep.suffix
-        for sweep in cell.descriptor.sweeps
+        tensor + scan.suffix
+        for scan in cell.descriptor.scans
         for tensor in ("w", "r", "b", "b_x", "p", "wp")
     )
     cell.set_weights(

@@ -25,10 +25,10 @@ def torch_named(descriptor):
 
 def test_native_shapes():
     lstm = LSTM.replace(peephole=True, projection_size=3, num_layers=2, direction="bidirectional")
-    sweep = {"w": (5, 28), "r": (3, 28), "b": (28,), "p": (21,), "wp": (7, 3)}
+    scan = {"w": (5, 28), "r": (3, 28), "b": (28,), "p": (21,), "wp": (7, 3)}
     assert weight_shapes(lstm) == {
         name + layer + direction: (6, 28) if name + layer == "w_l1" else shape
-        for name, shape in sweep.items()
+        for name, shape in scan.items()
         for layer in ("", "_l1")
         for direction in ("", "_reverse")
     }

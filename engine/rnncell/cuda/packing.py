@@ -7,7 +7,7 @@ import numpy as np
 
 from rnncell.cuda.machine import Array, Machine
 from rnncell.cuda.phases import Product
-from rnncell.model.descriptor import Descriptor, Sweep
+from rnncell.model.descriptor import Descriptor, Scan
 from rnncell.model.number_types import FLOAT_TYPES, Floats
 from rnncell.model.weights.native import Weights
 
@@ -32,24 +32,22 @@ class Packed(NamedTuple):
 def pack(machine: Machine, weights: Weights) -> Packed:
     descriptor, layers = weights.descriptor, []
     for index in range(descriptor.num_layers):
-        sweeps = [sweep for sweep in descriptor.sweeps if sweep.layer == index]
+        scans = [scan for scan in descriptor.scans if scan.layer == index]
         dtype = (None if index else descriptor.input_product_dtype) or descriptor.dtype
-        tensors = zip(*(_tensors(descriptor, weights.plain, s, dtype) for s in sweeps), strict=True)
+        tensors = zip(*(_tensors(descriptor, weights.plain, s, dtype) for s in scans), strict=True)
         w, constants, *matrices = (machine.keep(np.stack(each)) for each in tensors)
-        layers.append(
-            Layer(w, tuple(matrices), constants, sweeps[0].input_size, dtype == "float32")
-        )
+        layers.append(Layer(w, tuple(matrices), constants, scans[0].input_size, dtype == "float32"))
     return Packed(weights, layers)
 
 
 def _tensors(
-    descriptor: Descriptor, plain: Mapping[str, Floats], sweep: Sweep, input_dtype: str
+    descriptor: Descriptor, plain: Mapping[str, Floats], scan: Scan, input_dtype: str
 ) -> list[Floats]:
     size = descriptor.hidden_size
     own = {
-        n: plain[n + sweep.suffix]
+        n: plain[n + scan.suffix]
         for n in ("w", "r", "b", "b_x", "p", "wp")
-        if n + sweep.suffix in plain
+        if n + scan.suffix in plain
     }
     constants = np.concatenate([own[n] for n in ("b", "b_x", "p") if n in own]).reshape(-1, size)
     if descriptor.kind == "lstm":

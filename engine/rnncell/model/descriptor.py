@@ -37,7 +37,7 @@ _KINDS_OF_FIELD = {
 }
 
 
-class Sweep(NamedTuple):
+class Scan(NamedTuple):
     """One layer in one direction."""
 
     layer: int
@@ -150,11 +150,11 @@ class Descriptor(Frozen):
         return any(isinstance(layer, Pool) for layer in self.output_layers)
 
     @property
-    def sweeps(self) -> list[Sweep]:
+    def scans(self) -> list[Scan]:
         """Each layer in each direction, in the order of the states."""
         upper_size = self.y_size if self.stacking == "joined" else self.state_size
         return [
-            Sweep(
+            Scan(
                 layer,
                 direction,
                 reverse=direction == 1 or self.direction == "reverse",

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from rnncell.errors import DescriptorError
-from rnncell.model.descriptor import Descriptor, Sweep
+from rnncell.model.descriptor import Descriptor, Scan
 from rnncell.model.layers import Shapes
 
 TORCH_STEMS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
@@ -53,18 +53,18 @@ def _data(descriptor: Descriptor) -> Iterator[tuple[str, Tensor]]:
     if descriptor.attention:
         yield "attention", Tensor("sequence", (STEPS, BATCH, Axis("A", 1)))
     yield "lengths", per_row
-    sweeps = Axis("LD", descriptor.num_layers * descriptor.directions)
+    scans = Axis("LD", descriptor.num_layers * descriptor.directions)
     widths = {"h": descriptor.state_size, "c": descriptor.hidden_size}
     for state in "hc" if descriptor.kind == "lstm" else "h":
         for name in (f"{state}0", f"{state}_n"):
-            yield name, Tensor("plain", (sweeps, BATCH, Axis("K", widths[state])))
+            yield name, Tensor("plain", (scans, BATCH, Axis("K", widths[state])))
 
 
-def _sweep_weights(descriptor: Descriptor, sweep: Sweep) -> Iterator[tuple[str, Tensor]]:
+def _scan_weights(descriptor: Descriptor, scan: Scan) -> Iterator[tuple[str, Tensor]]:
     size, gates = descriptor.hidden_size, descriptor.gates
     units = Axis("K", size, "block_k", len(gates))
     state = Axis("P", descriptor.state_size, "block_k")
-    yield "w", Tensor("matrix", (Axis("C", sweep.input_size, "block_c"), units), gates)
+    yield "w", Tensor("matrix", (Axis("C", scan.input_size, "block_c"), units), gates)
     yield "r", Tensor("matrix", (state, units), gates)
     yield "b", Tensor("plain", (units,), gates)
     if descriptor.kind == "gru" and descriptor.linear_before_reset:
@@ -76,7 +76,7 @@ def _sweep_weights(descriptor: Descriptor, sweep: Sweep) -> Iterator[tuple[str, 
 
 
 def step_tensors(descriptor: Descriptor) -> tuple[str, ...]:
-    """The activations that a sweep has at every step, named without its suffix."""
+    """The activations that a scan has at every step, named without its suffix."""
     if descriptor.kind == "rnn":
         return ("h",)
     gates = tuple(f"gate_{gate}" for gate in descriptor.gates)
@@ -111,15 +111,15 @@ def tensor_table(descriptor: Descriptor) -> Mapping[str, Tensor]:
     table: dict[str, Tensor] = {}
     for name, tensor in _data(descriptor):
         table |= _with_gradient(name, tensor)
-    for sweep in descriptor.sweeps:
-        for name, tensor in _sweep_weights(descriptor, sweep):
-            table |= _with_gradient(name + sweep.suffix, tensor)
+    for scan in descriptor.scans:
+        for name, tensor in _scan_weights(descriptor, scan):
+            table |= _with_gradient(name + scan.suffix, tensor)
             if name in ("w", "r"):
                 transposed = Tensor("transposed", tensor.axes[::-1], tensor.gates)
-                table[f"{name}_t{sweep.suffix}"] = transposed
+                table[f"{name}_t{scan.suffix}"] = transposed
         for name in step_tensors(descriptor):
             width = descriptor.state_size if name == "h" else descriptor.hidden_size
-            table[name + sweep.suffix] = _sequence(width)
+            table[name + scan.suffix] = _sequence(width)
     for name, shape in layer_shapes(descriptor).items():
         axes = tuple(Axis(f"axis{index}", size) for index, size in enumerate(shape))
         entries = _with_gradient(name, Tensor("plain", axes))
@@ -137,9 +137,9 @@ def weight_shapes(descriptor: Descriptor) -> Shapes:
     """The native name and plain shape of every weight, those of the layers included."""
     table = tensor_table(descriptor)
     names = [
-        name + sweep.suffix
-        for sweep in descriptor.sweeps
-        for name, _ in _sweep_weights(descriptor, sweep)
+        name + scan.suffix
+        for scan in descriptor.scans
+        for name, _ in _scan_weights(descriptor, scan)
     ]
     return {
         name: tuple(axis.gates * (axis.size or 0) for axis in table[name].axes)

@@ -90,11 +90,11 @@ class Network:
     def __init__(self, descriptor: Descriptor) -> None:
         self.descriptor = descriptor
         self.store, self.transposed = Store("weights"), Store("transposed")
-        steps = (name + s.suffix for s in descriptor.sweeps for name in step_tensors(descriptor))
+        steps = (name + s.suffix for s in descriptor.scans for name in step_tensors(descriptor))
         self.slots = (*SLOTS, *steps)
         self.stages: list[list[Segment]] = []
-        self._sweeps = [
-            Recurrent(descriptor, sweep, self.store, self.transposed) for sweep in descriptor.sweeps
+        self._scans = [
+            Recurrent(descriptor, scan, self.store, self.transposed) for scan in descriptor.scans
         ]
         self._build()
         nodes = [node for stage in self.stages for segment in stage for node in segment.nodes]
@@ -105,7 +105,7 @@ class Network:
             "zeros", 4 * padded(widest), lambda _: np.zeros(padded(widest), np.float32)
         )
         self.one = self.store.numbers("one", 1)
-        recurrent = self._sweeps[0].matrices[1:]
+        recurrent = self._scans[0].matrices[1:]
         self.load = Load(
             work=sum(node.work for node in nodes),
             step_work=max(matrix.cost for matrix in recurrent),
@@ -133,7 +133,7 @@ class Network:
 
         source, nodes = x, self._lower(descriptor.input_frames[0], before)
         if descriptor.directions == 1:
-            nodes += self._sweeps
+            nodes += self._scans
             top = [Segment(source, nodes, y, reverse=descriptor.direction == "reverse")]
         else:
             if nodes:
@@ -175,11 +175,11 @@ class Network:
 
     def _both_directions(self, source: Port, y: Port) -> list[Segment]:
         """Append the stages below the top one, and return that."""
-        count = len(self._sweeps)
+        count = len(self._scans)
         step = 2 if self.descriptor.stacking == "joined" else count
         for first in range(0, count, step):
-            sweeps = self._sweeps[first : first + step]
-            stage = [Segment(source, [*sweeps[d::2]], self._half(y, d), d, d == 1) for d in (0, 1)]
+            scans = self._scans[first : first + step]
+            stage = [Segment(source, [*scans[d::2]], self._half(y, d), d, d == 1) for d in (0, 1)]
             if first + step < count:
                 source = self._private(y.width)
                 self._close(stage, source)

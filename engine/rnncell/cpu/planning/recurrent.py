@@ -14,7 +14,7 @@ from rnncell.cpu.planning.packing import Matrix, Plain, Store, pad
 from rnncell.cpu.planning.ports import caller_port, state_port
 from rnncell.cpu.planning.relay import Piece
 from rnncell.cpu.runtime.state import Rows
-from rnncell.model.descriptor import Descriptor, Sweep
+from rnncell.model.descriptor import Descriptor, Scan
 from rnncell.model.number_types import Floats
 from rnncell.model.tensors import step_tensors
 
@@ -57,11 +57,9 @@ def _products(descriptor: Descriptor) -> list[_Product]:
 class Recurrent(Node):
     has_weights = True
 
-    def __init__(
-        self, descriptor: Descriptor, sweep: Sweep, store: Store, transposed: Store
-    ) -> None:
-        super().__init__("h" + sweep.suffix, descriptor.state_size)
-        self._descriptor, self._sweep = descriptor, sweep
+    def __init__(self, descriptor: Descriptor, scan: Scan, store: Store, transposed: Store) -> None:
+        super().__init__("h" + scan.suffix, descriptor.state_size)
+        self._descriptor, self._scan = descriptor, scan
         self._units, self._gates = descriptor.hidden_size, len(descriptor.gates)
         self._plane = padded(self._units)
         self._products = _products(descriptor)
@@ -76,22 +74,22 @@ class Recurrent(Node):
         )
         self._attention = caller_port(descriptor, "attention") if descriptor.attention else None
         self._step_ports = {
-            name: caller_port(descriptor, name + sweep.suffix) for name in step_tensors(descriptor)
+            name: caller_port(descriptor, name + scan.suffix) for name in step_tensors(descriptor)
         }
 
-        first_dtype = descriptor.input_product_dtype if sweep.layer == 0 else None
+        first_dtype = descriptor.input_product_dtype if scan.layer == 0 else None
         wanted = [("w", range(self._gates), first_dtype or descriptor.dtype)]
         wanted += [(product.weight, product.gates, descriptor.dtype) for product in self._products]
         pairs = [self._matrices(store, transposed, *each) for each in wanted]
         self.matrices, self._transposed = zip(*pairs, strict=True)
 
-        self._bias = store.row("b" + sweep.suffix, self._full_bias, self._units, self._gates)
+        self._bias = store.row("b" + scan.suffix, self._full_bias, self._units, self._gates)
         self._constants = {"constants": repeated(store.numbers("constants", *_numbers(descriptor)))}
         if descriptor.kind == "gru" and descriptor.linear_before_reset:
-            b_x = "b_x" + sweep.suffix
+            b_x = "b_x" + scan.suffix
             self._constants["b_x"] = repeated(store.row(b_x, lambda w: w[b_x], self._units))
         if descriptor.peephole:
-            name = "p" + sweep.suffix
+            name = "p" + scan.suffix
             address = store.array(name, 12 * self._plane, lambda w: pad(w[name].reshape(3, -1)))
             self._constants["peephole"] = repeated(address)
         if descriptor.attention:
@@ -104,12 +102,12 @@ class Recurrent(Node):
         """Rows, gates and units."""
         if weight == "wp":
             return self._units, 1, self.width
-        return self._sweep.input_size if weight == "w" else self.width, self._gates, self._units
+        return self._scan.input_size if weight == "w" else self.width, self._gates, self._units
 
     def _matrices(
         self, store: Store, transposed: Store, weight: str, chosen: range, dtype: str
     ) -> tuple[Matrix, Matrix]:
-        name, (rows, count, units) = weight + self._sweep.suffix, self._shape(weight)
+        name, (rows, count, units) = weight + self._scan.suffix, self._shape(weight)
 
         def values(plain: Plain) -> Floats:
             return plain[name].reshape(rows, count, units)[:, chosen.start : chosen.stop]
@@ -125,7 +123,7 @@ class Recurrent(Node):
         )
 
     def _full_bias(self, plain: Plain) -> Floats:
-        bias = plain["b" + self._sweep.suffix].reshape(self._gates, -1).copy()
+        bias = plain["b" + self._scan.suffix].reshape(self._gates, -1).copy()
         if self._descriptor.forget_bias:
             bias[self._descriptor.gates.index("f")] += np.float32(self._descriptor.forget_bias)
         return bias
@@ -148,7 +146,7 @@ class Recurrent(Node):
 
     def _operands(self, chain: ChainBuilder, h: Rows) -> dict[str, Rows]:
         """What the kernels of both passes see."""
-        context, suffix = chain.context, self._sweep.suffix
+        context, suffix = chain.context, self._scan.suffix
         rows = {**self._constants, "h": h, "unprojected": h}
         if self._descriptor.kind == "lstm":
             rows["c"] = chain.kept("c" + suffix, self._units, initial=True)
@@ -168,7 +166,7 @@ class Recurrent(Node):
         inputs, *recurrent = self.matrices
         z = chain.multiply(inputs, source, chain.rows("z*", inputs.columns), self._bias)
 
-        rows, index = {"z": chain.next_piece(z)}, self._sweep.state
+        rows, index = {"z": chain.next_piece(z)}, self._scan.state
         rows |= self._operands(chain, output)
         states = {"h": self.width} | ({"c": self._units} if "c" in rows else {})
         for name, width in states.items():
@@ -203,7 +201,7 @@ class Recurrent(Node):
     def backward(
         self, chain: ChainBuilder, source: Rows, output: Rows, gradient: Rows, pass_on: bool
     ) -> Rows:
-        context, suffix, index = chain.context, self._sweep.suffix, self._sweep.state
+        context, suffix, index = chain.context, self._scan.suffix, self._scan.state
         rows = self._operands(chain, output) | {"dy": gradient}
         for product in self._products:
             _, count, units = self._shape(product.weight)
@@ -243,16 +241,14 @@ class Recurrent(Node):
             dc0 = state_port("dc0", self._units, index, transfer.CLOSING)
             chain.write(dc0 if "c" in rows else replace(dh0, adds=True), rows["carry"])
         if self._attention and context.wants_data:
-            first = (
-                self._sweep.layer + 1 == self._descriptor.num_layers and not self._sweep.direction
-            )
+            first = self._scan.layer + 1 == self._descriptor.num_layers and not self._scan.direction
             total = chain.multiply(self._summing, rows["dattention"], chain.rows("dtotal*", 1))
             chain.write(replace(self._attention.gradient, adds=not first), total)
         if context.wants_weights:
             self._weight_gradients(chain, source, rows)
         if not pass_on:
             return ABSENT
-        dsource = chain.rows(f"dinput{self._sweep.layer % 2}*", self._sweep.input_size)
+        dsource = chain.rows(f"dinput{self._scan.layer % 2}*", self._scan.input_size)
         return chain.multiply(self._transposed[0], rows["dz"], dsource)
 
     def _gradient(self, product: _Product, rows: dict[str, Rows]) -> Rows:
@@ -260,7 +256,7 @@ class Recurrent(Node):
 
     def _weight_gradients(self, chain: ChainBuilder, source: Rows, rows: dict[str, Rows]) -> None:
         def sums(weight: str, rows: int, count: int, units: int) -> Rows:
-            name = weight + self._sweep.suffix
+            name = weight + self._scan.suffix
             return gradient_rows(chain, name, name, rows, count, units)
 
         inputs, *recurrent = self.matrices

@@ -21,7 +21,7 @@ class Load:
 
     work: int  # of one row at one step
     step_work: int  # of one row in the largest recurrent product
-    step_bytes: int  # the weights that one sweep reads at every step
+    step_bytes: int  # the weights that one scan reads at every step
     run_bytes: int  # the weights that a run reads
     row_bytes: int  # the widest row
     directions: int

@@ -50,8 +50,8 @@ class Weights:
             given[name] = array
         self.given: Mapping[str, Floats] = MappingProxyType(given)
         if self._torch:
-            for sweep in descriptor.sweeps:
-                name = "b" + sweep.suffix
+            for scan in descriptor.scans:
+                name = "b" + scan.suffix
                 _check_range(f"{name}, the sum of two biases,", self.plain[name], ())
 
     @property
@@ -79,7 +79,7 @@ class Weights:
         return self._renamed(plain, naming, TorchNames.from_gradients)
 
     def transposed(self, name: str) -> Floats:
-        """`w_t` or `r_t`, with any sweep's suffix, in its layout."""
+        """`w_t` or `r_t`, with any scan's suffix, in its layout."""
         table = tensor_table(self.descriptor)
         names = [each for each, tensor in table.items() if tensor.role == "transposed"]
         if name not in names:
@@ -159,10 +159,10 @@ def _check_names(expected: Collection[str], given: Collection[str]) -> None:
 def _narrow_types(descriptor: Descriptor) -> dict[str, set[str]]:
     """The types that each native matrix is multiplied in."""
     types: dict[str, set[str]] = {}
-    for sweep in descriptor.sweeps:
+    for scan in descriptor.scans:
         for name in ("w", "r", "wp") if descriptor.projection_size else ("w", "r"):
-            override = descriptor.input_product_dtype if name == "w" and not sweep.layer else None
-            types[name + sweep.suffix] = {override or descriptor.dtype}
+            override = descriptor.input_product_dtype if name == "w" and not scan.layer else None
+            types[name + scan.suffix] = {override or descriptor.dtype}
     for layer in descriptor.input_layers + descriptor.output_layers:
         if isinstance(layer, Dense | Conv1d):
             types.setdefault(layer.weight, set()).add(descriptor.dtype_of(layer))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from rnncell.errors import TensorError
-from rnncell.model.descriptor import Descriptor, Sweep
+from rnncell.model.descriptor import Descriptor, Scan
 from rnncell.model.layers import Shapes
 from rnncell.model.number_types import Floats
 from rnncell.model.tensors import TORCH_NAME, weight_shapes
@@ -51,26 +51,26 @@ class TorchNames:
         given = [name for name in like if TORCH_NAME.fullmatch(name)]
         self._biased = not given or any(name.startswith("bias") for name in given)
         is_cell = bool(given) and all(name in _NATIVE for name in given)
-        self._numbered = not is_cell or len(descriptor.sweeps) > 1
+        self._numbered = not is_cell or len(descriptor.scans) > 1
         self._tensors = {
-            self._name(stem, sweep): (stem, sweep)
-            for sweep in descriptor.sweeps
+            self._name(stem, scan): (stem, scan)
+            for scan in descriptor.scans
             for stem, native in _NATIVE.items()
             if (native != "b" or self._biased) and (native != "wp" or descriptor.projection_size)
         }
         self._sources = {
-            _NATIVE[stem] + sweep.suffix: name for name, (stem, sweep) in self._tensors.items()
+            _NATIVE[stem] + scan.suffix: name for name, (stem, scan) in self._tensors.items()
         }
         self._biases = {
-            native + sweep.suffix: (native, sweep)
-            for sweep in descriptor.sweeps
+            native + scan.suffix: (native, scan)
+            for scan in descriptor.scans
             for native in (("b", "b_x") if descriptor.kind == "gru" else ("b",))
         }
 
     @property
     def native_names(self) -> dict[str, str]:
         """The native tensor that each of PyTorch's goes into."""
-        return {name: _NATIVE[stem] + sweep.suffix for name, (stem, sweep) in self._tensors.items()}
+        return {name: _NATIVE[stem] + scan.suffix for name, (stem, scan) in self._tensors.items()}
 
     @property
     def shapes(self) -> Shapes:
@@ -83,8 +83,8 @@ class TorchNames:
             return self._reordered(arrays[name], self._tensors[name][0]).T
         if not self._biased:
             return np.zeros(self._native_shapes[native], np.float32)
-        stem, sweep = self._biases[native]
-        first, second = (arrays[self._name(half, sweep)] for half in ("bias_ih", "bias_hh"))
+        stem, scan = self._biases[native]
+        first, second = (arrays[self._name(half, scan)] for half in ("bias_ih", "bias_hh"))
         candidate = slice(2 * self._descriptor.hidden_size, None)
         if stem == "b_x":
             return second[candidate].copy()
@@ -108,16 +108,16 @@ class TorchNames:
     def from_gradients(self, plain: Mapping[str, Floats]) -> dict[str, Floats]:
         """New arrays. Both biases get the gradient of their sum."""
         arrays = {}
-        for name, (stem, sweep) in self._tensors.items():
-            arrays[name] = self._transposed(plain[_NATIVE[stem] + sweep.suffix], stem)
+        for name, (stem, scan) in self._tensors.items():
+            arrays[name] = self._transposed(plain[_NATIVE[stem] + scan.suffix], stem)
             if stem == "bias_hh" and self._descriptor.kind == "gru":
-                arrays[name][2 * self._descriptor.hidden_size :] = plain["b_x" + sweep.suffix]
+                arrays[name][2 * self._descriptor.hidden_size :] = plain["b_x" + scan.suffix]
         return arrays
 
-    def _name(self, stem: str, sweep: Sweep) -> str:
+    def _name(self, stem: str, scan: Scan) -> str:
         if not self._numbered:
             return stem
-        return f"{stem}_l{sweep.layer}" + ("_reverse" if sweep.direction else "")
+        return f"{stem}_l{scan.layer}" + ("_reverse" if scan.direction else "")
 
     def _order(self, stem: str) -> list[int]:
         return [0] if stem == "weight_hr" else _GATE_ORDER[self._descriptor.kind]
