@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -50,13 +50,10 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, descriptor: Descriptor) -> Self:
-        def activation(field: Literal["activation", "gate_activation"]) -> Activation:
-            return getattr(descriptor, field), *descriptor.parameters_of(field)
-
         derived: dict[str, Any] = {
             "reverse": descriptor.direction == "reverse",
-            "activation": activation("activation"),
-            "gate_activation": activation("gate_activation"),
+            "activation": descriptor.candidate_function,
+            "gate_activation": descriptor.gate_function,
         }
         same = {name: getattr(descriptor, name) for name in cls._fields if name not in derived}
         return cls(**same, **derived)

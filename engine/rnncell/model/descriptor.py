@@ -37,14 +37,24 @@ _KINDS_OF_FIELD = {
 }
 
 
+class ActivationFunction(NamedTuple):
+    """An activation with its parameters, given or by default."""
+
+    name: ActivationName
+    alpha: float  # the slope of leaky ReLU and of hard sigmoid
+    beta: float  # the offset of hard sigmoid
+
+
 class Scan(NamedTuple):
-    """One layer in one direction."""
+    """One layer in one direction, run over all steps."""
 
     layer: int
     direction: int  # 0, or 1 for the second of two
     reverse: bool
     input_size: int
+    input_dtype: DType  # of its product with its input
     state: int  # its place on the first axis of h0 and h_n
+    joins: bool  # whether the directions' outputs meet after this layer
 
     @property
     def suffix(self) -> str:
@@ -80,6 +90,9 @@ class Descriptor(Frozen):
     projection_size: Width | None = None
     linear_before_reset: bool = True
     attention: bool = False
+    needs_lengths: bool = Field(
+        False, description="The model masks its padding, so whole sequences must come with lengths."
+    )
 
     dtype: DType = Field("float32", description="Of weights and products; sums stay float32.")
     input_product_dtype: DType | None = Field(
@@ -152,18 +165,32 @@ class Descriptor(Frozen):
     @property
     def scans(self) -> list[Scan]:
         """Each layer in each direction, in the order of the states."""
-        upper_size = self.y_size if self.stacking == "joined" else self.state_size
+        joined = self.stacking == "joined"
+        upper_size = self.y_size if joined else self.state_size
+        first_dtype = self.input_product_dtype or self.dtype
         return [
             Scan(
-                layer,
-                direction,
+                layer=layer,
+                direction=direction,
                 reverse=direction == 1 or self.direction == "reverse",
                 input_size=upper_size if layer else self.input_size,
+                input_dtype=self.dtype if layer else first_dtype,
                 state=layer * self.directions + direction,
+                joins=joined or layer == self.num_layers - 1,
             )
             for layer in range(self.num_layers)
             for direction in range(self.directions)
         ]
+
+    @property
+    def candidate_function(self) -> ActivationFunction:
+        return _function(self.activation, self.activation_alpha, self.activation_beta)
+
+    @property
+    def gate_function(self) -> ActivationFunction:
+        return _function(
+            self.gate_activation, self.gate_activation_alpha, self.gate_activation_beta
+        )
 
     @property
     def input_frames(self) -> list[Frame]:
@@ -175,26 +202,42 @@ class Descriptor(Frozen):
         """The frame before each output layer, and the one after the last."""
         return list(_frames("output_layers", self.output_layers, self.y_size))
 
-    def parameters_of(self, field: Literal["activation", "gate_activation"]) -> tuple[float, float]:
-        """That activation's alpha and beta, given or by default."""
-        name, alpha, beta = (getattr(self, field + end) for end in ("", "_alpha", "_beta"))
-        return alpha_of(name, alpha), 0.5 if beta is None else beta
+    @property
+    def product_dtypes(self) -> dict[str, DType]:
+        """The number type of each product that can have one of its own, in the order of the pass.
+
+        The keys are `input_layers.N`, `input`, `recurrent` and `output_layers.N`.
+        """
+        return {
+            **self._layer_dtypes("input_layers", self.input_layers),
+            "input": self.scans[0].input_dtype,
+            "recurrent": self.dtype,
+            **self._layer_dtypes("output_layers", self.output_layers),
+        }
+
+    def _layer_dtypes(self, field: str, layers: tuple[Layer, ...]) -> dict[str, DType]:
+        return {
+            f"{field}.{index}": self.dtype_of(layer)
+            for index, layer in enumerate(layers)
+            if isinstance(layer, Dense | Conv1d)
+        }
+
+    def dtype_of(self, layer: Dense | Conv1d) -> DType:
+        """A layer's own type, or else the cell's. No layer takes int8 unless it asks for it."""
+        return layer.dtype or ("float32" if self.dtype == "int8" else self.dtype)
 
     @property
     def backward_refusal(self) -> str | None:
         """Why this cell has no backward pass, if it has none."""
         layers = self.input_layers + self.output_layers
         dense = (self.dtype_of(layer) for layer in layers if isinstance(layer, Dense))
-        for dtype in (self.dtype, self.input_product_dtype, *dense):
+        for dtype in (self.dtype, self.scans[0].input_dtype, *dense):
             if dtype in ("float16", "int8"):
                 return f"backward takes float32 and bfloat16 products, and this cell has {dtype}"
         for layer in layers:
             if not (isinstance(layer, Dense | Activation | Scale) or layer.type == "last_step"):
                 return f"a layer of type {layer.type!r} has no backward"
         return None
-
-    def dtype_of(self, layer: Dense | Conv1d) -> DType:
-        return layer.dtype or ("float32" if self.dtype == "int8" else self.dtype)
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:
@@ -231,6 +274,10 @@ class Descriptor(Frozen):
             raise ValueError(f"input_size is {self.input_size}, but input_layers give {width}")
         _ = self.output_frames
         return self
+
+
+def _function(name: ActivationName, alpha: float | None, beta: float | None) -> ActivationFunction:
+    return ActivationFunction(name, alpha_of(name, alpha), 0.5 if beta is None else beta)
 
 
 def _frames(field: str, layers: tuple[Layer, ...], width: int) -> Iterator[Frame]:

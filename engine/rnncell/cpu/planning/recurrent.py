@@ -283,7 +283,9 @@ class Recurrent(Node):
 def _numbers(descriptor: Descriptor) -> list[float]:
     """In the order of `gates.CONSTANTS`."""
     return [
-        *descriptor.parameters_of("activation"),
-        *descriptor.parameters_of("gate_activation"),
+        descriptor.candidate_function.alpha,
+        descriptor.candidate_function.beta,
+        descriptor.gate_function.alpha,
+        descriptor.gate_function.beta,
         descriptor.clip or 0,
     ]

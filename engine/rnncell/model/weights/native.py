@@ -13,6 +13,7 @@ from rnncell.model.descriptor import Descriptor
 from rnncell.model.layers import Conv1d, Dense, Shapes
 from rnncell.model.layouts import layout
 from rnncell.model.number_types import FLOAT_TYPES, Floats, as_float32
+from rnncell.model.products import scan_products
 from rnncell.model.tensors import TORCH_NAME, layer_shapes, tensor_table, weight_shapes
 from rnncell.model.weights.fingerprint import fingerprint
 from rnncell.model.weights.torch_names import TorchNames, check_matches_torch
@@ -160,9 +161,8 @@ def _narrow_types(descriptor: Descriptor) -> dict[str, set[str]]:
     """The types that each native matrix is multiplied in."""
     types: dict[str, set[str]] = {}
     for scan in descriptor.scans:
-        for name in ("w", "r", "wp") if descriptor.projection_size else ("w", "r"):
-            override = descriptor.input_product_dtype if name == "w" and not scan.layer else None
-            types[name + scan.suffix] = {override or descriptor.dtype}
+        for product in scan_products(descriptor, scan):
+            types[product.weight + scan.suffix] = {product.dtype}
     for layer in descriptor.input_layers + descriptor.output_layers:
         if isinstance(layer, Dense | Conv1d):
             types.setdefault(layer.weight, set()).add(descriptor.dtype_of(layer))
