@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rnncell import TensorError
-from rnncell.cpu.planning import relay
 from rnncell.cpu.planning.planner import Planner
+from rnncell.cpu.planning.scheduling import pipeline_cut as relay
 from tests import factories
 from tests.engine.cases import VARIANTS, conv, dense, each, layer
 from tests.engine.checks import assert_same, plain_outputs

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from rnncell.cpu.kernels.arithmetic import arithmetic_for
-from rnncell.cpu.kernels.product import DEPTH_BLOCK, WIDE, convert_kernel, product_kernel
+from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
+from rnncell.cpu.kernels.product.gemm import DEPTH_BLOCK, WIDE, convert_kernel, product_kernel
 from rnncell.cpu.planning.memory import allocate
-from rnncell.cpu.planning.packing import Matrix, pad
+from rnncell.cpu.planning.weight_arena import Matrix, pad
 from rnncell.cpu.targets import CPU, LANES, PANEL
 
 POISON = -12345

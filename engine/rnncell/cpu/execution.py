@@ -9,8 +9,9 @@ import numpy as np
 from rnncell.cpu.planning.memory import Bytes, allocate
 from rnncell.cpu.planning.network import Network
 from rnncell.cpu.planning.program import Program
-from rnncell.cpu.runtime import runner, state
-from rnncell.cpu.runtime.team import TEAM
+from rnncell.cpu.runtime import call_state as state
+from rnncell.cpu.runtime import runner
+from rnncell.cpu.runtime.pool import TEAM
 from rnncell.cpu.runtime.threads import available_cpus
 from rnncell.errors import TensorError
 from rnncell.model.layouts import Layout

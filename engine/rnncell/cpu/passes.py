@@ -20,7 +20,7 @@ from rnncell.cpu.planning.memory import SLOTS, allocate
 from rnncell.cpu.planning.needs import Needs
 from rnncell.cpu.planning.planner import BACKWARD_KINDS, Planner, check_backward
 from rnncell.cpu.planning.program import Program
-from rnncell.cpu.runtime.team import TEAM
+from rnncell.cpu.runtime.pool import TEAM
 from rnncell.errors import TensorError
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import layout

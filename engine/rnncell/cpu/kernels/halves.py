@@ -6,7 +6,7 @@ from rnncell.cpu.emit.arrays import Addresses
 from rnncell.cpu.emit.intrinsics import emitted, words_at
 from rnncell.cpu.emit.jit import Entry
 from rnncell.cpu.emit.vector import Emitter, Word
-from rnncell.cpu.kernels.arithmetic import Float16, converts_halves
+from rnncell.cpu.kernels.product.arithmetic import Float16, converts_halves
 from rnncell.cpu.targets import TARGET
 
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rnncell.cpu.kernels import lookups, transfer
-from rnncell.cpu.planning.chain import ChainBuilder, Context, repeated
-from rnncell.cpu.planning.lowering import lower_layers
+from rnncell.cpu.kernels.ops import lookups, transfer
+from rnncell.cpu.planning.loop_builder import ChainBuilder, Context, repeated
 from rnncell.cpu.planning.memory import SLOTS, padded
-from rnncell.cpu.planning.node import Node, Tap
-from rnncell.cpu.planning.packing import Store
-from rnncell.cpu.planning.ports import Port, caller_port, private_port
-from rnncell.cpu.planning.recurrent import Recurrent
-from rnncell.cpu.planning.schedule import Load
+from rnncell.cpu.planning.nodes.lowering import lower_layers
+from rnncell.cpu.planning.nodes.node import Node, Tap
+from rnncell.cpu.planning.nodes.scan import Recurrent
+from rnncell.cpu.planning.scheduling.schedule import Load
+from rnncell.cpu.planning.slices import Port, caller_port, private_port
+from rnncell.cpu.planning.weight_arena import Store
 from rnncell.model import layers
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.tensors import step_tensors

@@ -9,8 +9,9 @@ from rnncell.cpu.kernels import halves
 from rnncell.cpu.planning.memory import SLOTS, Arena
 from rnncell.cpu.planning.network import Network
 from rnncell.cpu.planning.program import Program
-from rnncell.cpu.planning.schedule import schedule
-from rnncell.cpu.runtime import relay, team
+from rnncell.cpu.planning.scheduling.schedule import schedule
+from rnncell.cpu.runtime import pipeline as relay
+from rnncell.cpu.runtime import pool as team
 from rnncell.errors import TensorError, UnsupportedError
 from rnncell.model.descriptor import Descriptor
 

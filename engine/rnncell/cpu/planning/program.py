@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.planning.chain import ChainBuilder, Context
+from rnncell.cpu.planning.loop_builder import ChainBuilder, Context
 from rnncell.cpu.planning.memory import Address, Arena, Bytes, Code, Region, round_up
 from rnncell.cpu.planning.network import Network
-from rnncell.cpu.planning.schedule import Schedule
+from rnncell.cpu.planning.scheduling.schedule import Schedule
 from rnncell.cpu.runtime import runner
-from rnncell.cpu.runtime.state import Lane
+from rnncell.cpu.runtime.call_state import Lane
 from rnncell.cpu.targets import CACHE_LINE
 from rnncell.model.number_types import Floats
 

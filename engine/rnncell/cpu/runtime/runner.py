@@ -5,7 +5,7 @@ from rnncell.cpu.emit.arrays import Addresses
 from rnncell.cpu.emit.intrinsics import struct_at, words_at
 from rnncell.cpu.emit.jit import Entry, Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.runtime.state import (
+from rnncell.cpu.runtime.call_state import (
     BAD_LENGTH,
     NEEDS_WORKERS,
     OK,
@@ -17,7 +17,7 @@ from rnncell.cpu.runtime.state import (
     length_of,
     shares_of,
 )
-from rnncell.cpu.runtime.team import disband, enlist, round_trip, share, sought
+from rnncell.cpu.runtime.pool import disband, enlist, round_trip, share, sought
 
 # The first slots of a call's tensors. The rest are for programs to assign.
 PROGRAM_SLOT, TEAM_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)

@@ -5,17 +5,20 @@ from typing import Any
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels import outer, pointwise, recurrence, transfer
-from rnncell.cpu.kernels.arithmetic import arithmetic_for
-from rnncell.cpu.kernels.phase import Phase, run_product
-from rnncell.cpu.kernels.product import convert_kernel, product_kernel
-from rnncell.cpu.planning import bands
+from rnncell.cpu.kernels.ops import recurrence, transfer
+from rnncell.cpu.kernels.ops import weight_gradient as outer
+from rnncell.cpu.kernels.ops.phase import Phase, run_product
+from rnncell.cpu.kernels.pointwise import operands as pointwise
+from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
+from rnncell.cpu.kernels.product.gemm import convert_kernel, product_kernel
 from rnncell.cpu.planning.memory import Address, Arena, Code, Gradient, padded, round_up, vectors_of
-from rnncell.cpu.planning.packing import Matrix
-from rnncell.cpu.planning.ports import Port
-from rnncell.cpu.planning.schedule import Schedule, in_share_units
-from rnncell.cpu.runtime import relay, runner
-from rnncell.cpu.runtime.state import Chain, Lane, Rows
+from rnncell.cpu.planning.scheduling import band_cuts as bands
+from rnncell.cpu.planning.scheduling.schedule import Schedule, in_share_units
+from rnncell.cpu.planning.slices import Port
+from rnncell.cpu.planning.weight_arena import Matrix
+from rnncell.cpu.runtime import pipeline as relay
+from rnncell.cpu.runtime import runner
+from rnncell.cpu.runtime.call_state import Chain, Lane, Rows
 from rnncell.cpu.targets import CACHE_LINE
 
 MOVE_WORK = 8  # multiply-adds that take as long as moving or activating one float

@@ -8,7 +8,7 @@ from rnncell.cpu.emit.intrinsics import call, expand, template
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
 from rnncell.cpu.emit.vector import Emitter, Mask, Pointer, Vec, Word
-from rnncell.cpu.runtime.state import Chain, portion
+from rnncell.cpu.runtime.call_state import Chain, portion
 
 # A kernel's table holds the width in floats, then the address of each operand's `Rows`.
 _TABLE_HEAD = 1

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from rnncell.cpu.kernels import frames, lookups
-from rnncell.cpu.planning.around import Dense, Linear, Lookup, Mapped, Scale, row_source
+from rnncell.cpu.kernels.ops import lookups
+from rnncell.cpu.kernels.pointwise import layer_math as frames
 from rnncell.cpu.planning.memory import padded
-from rnncell.cpu.planning.node import Node
-from rnncell.cpu.planning.packing import Store, pad
-from rnncell.cpu.planning.ports import ID_WIDTH
+from rnncell.cpu.planning.nodes.layer_nodes import Dense, Linear, Lookup, Mapped, Scale, row_source
+from rnncell.cpu.planning.nodes.node import Node
+from rnncell.cpu.planning.slices import ID_WIDTH
+from rnncell.cpu.planning.weight_arena import Store, pad
 from rnncell.cpu.targets import LANES
 from rnncell.model import layers
 from rnncell.model.descriptor import Descriptor

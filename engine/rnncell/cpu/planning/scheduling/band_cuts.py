@@ -1,9 +1,14 @@
 """Where a step's product is cut into bands, and when steps pair up. See `kernels/bands.py`."""
 
-from rnncell.cpu.kernels.phase import Phase
+from rnncell.cpu.kernels.ops.phase import Phase
 from rnncell.cpu.planning.memory import round_up
-from rnncell.cpu.planning.packing import Matrix
-from rnncell.cpu.planning.schedule import CACHE_BYTES, NEAR_BYTES, Schedule, in_share_units
+from rnncell.cpu.planning.scheduling.schedule import (
+    CACHE_BYTES,
+    NEAR_BYTES,
+    Schedule,
+    in_share_units,
+)
+from rnncell.cpu.planning.weight_arena import Matrix
 from rnncell.cpu.targets import LANES, PANEL
 
 _MOST_BANDS = 8  # more would save little reading, and cost more calls

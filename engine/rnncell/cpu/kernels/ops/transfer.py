@@ -6,7 +6,7 @@ The other ops see only sorted, padded rows: formats, lengths and directions end 
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
 from rnncell.cpu.kernels.moving import ADD, CLEAR, COPY, FILL, copy_vectors, move
-from rnncell.cpu.runtime.state import (
+from rnncell.cpu.runtime.call_state import (
     Chain,
     Rows,
     length_in,

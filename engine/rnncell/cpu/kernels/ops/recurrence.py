@@ -3,10 +3,10 @@
 from rnncell.cpu.emit.intrinsics import call, struct_at
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.bands import looks_ahead, multiply_paired, multiply_whole
-from rnncell.cpu.kernels.phase import LATER, Phase, blocks_of, operand
-from rnncell.cpu.runtime.state import Chain, row_address, shares_of
-from rnncell.cpu.runtime.team import share
+from rnncell.cpu.kernels.ops.bands import looks_ahead, multiply_paired, multiply_whole
+from rnncell.cpu.kernels.ops.phase import LATER, Phase, blocks_of, operand
+from rnncell.cpu.runtime.call_state import Chain, row_address, shares_of
+from rnncell.cpu.runtime.pool import share
 
 # What `run_steps` takes is one word: a step, and in the low bits a band.
 _BAND_BITS = 8

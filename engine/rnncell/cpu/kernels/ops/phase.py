@@ -5,8 +5,8 @@ from dataclasses import field
 from rnncell.cpu.emit.intrinsics import call
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.product import DEPTH_BLOCK
-from rnncell.cpu.runtime.state import Chain, Rows, portion, row_address
+from rnncell.cpu.kernels.product.gemm import DEPTH_BLOCK
+from rnncell.cpu.runtime.call_state import Chain, Rows, portion, row_address
 from rnncell.cpu.targets import PANEL, VECTOR_BYTES
 
 # The step whose rows a phase multiplies, counted from its own.

@@ -12,7 +12,7 @@ from dataclasses import astuple, dataclass
 
 from rnncell.cpu.emit.vector import Vec
 from rnncell.cpu.kernels.activations import ACTIVATIONS
-from rnncell.cpu.kernels.pointwise import Block, Pointwise, Row, pointwise
+from rnncell.cpu.kernels.pointwise.operands import Block, Pointwise, Row, pointwise
 from rnncell.model import equations
 
 CONSTANTS = ("activation_alpha", "activation_beta", "gate_alpha", "gate_beta", "clip")

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from rnncell.cpu.emit.jit import Kernel
-from rnncell.cpu.kernels import frames, lookups
-from rnncell.cpu.kernels.pointwise import Pointwise
-from rnncell.cpu.planning.chain import ABSENT, MOVE_WORK, ChainBuilder, repeated
+from rnncell.cpu.kernels.ops import lookups
+from rnncell.cpu.kernels.pointwise import layer_math as frames
+from rnncell.cpu.kernels.pointwise.operands import Pointwise
+from rnncell.cpu.planning.loop_builder import ABSENT, MOVE_WORK, ChainBuilder, repeated
 from rnncell.cpu.planning.memory import padded, vectors_of
-from rnncell.cpu.planning.node import Node, gradient_rows
-from rnncell.cpu.planning.packing import Plain, Source, Store
-from rnncell.cpu.runtime.state import Rows
+from rnncell.cpu.planning.nodes.node import Node, gradient_rows
+from rnncell.cpu.planning.weight_arena import Plain, Source, Store
+from rnncell.cpu.runtime.call_state import Rows
 from rnncell.model import layers
 from rnncell.model.number_types import Floats
 

@@ -1,11 +1,11 @@
 """What every link of a chain can do."""
 
-from rnncell.cpu.planning.chain import ChainBuilder
+from rnncell.cpu.planning.loop_builder import ChainBuilder
 from rnncell.cpu.planning.memory import Address, Gradient, padded
-from rnncell.cpu.planning.packing import Matrix
-from rnncell.cpu.planning.ports import Port
-from rnncell.cpu.planning.relay import Piece
-from rnncell.cpu.runtime.state import Rows
+from rnncell.cpu.planning.scheduling.pipeline_cut import Piece
+from rnncell.cpu.planning.slices import Port
+from rnncell.cpu.planning.weight_arena import Matrix
+from rnncell.cpu.runtime.call_state import Rows
 
 
 class Node:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rnncell.cpu.emit.vector import F32, I64, Variable, Vec
 from rnncell.cpu.kernels.activations import ACTIVATIONS, exp
-from rnncell.cpu.kernels.pointwise import Block, Pointwise, Row, pointwise
+from rnncell.cpu.kernels.pointwise.operands import Block, Pointwise, Row, pointwise
 
 
 def _kernel(operands: str) -> Callable[[Callable[[Row], None]], Pointwise]:

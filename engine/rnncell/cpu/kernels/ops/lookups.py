@@ -5,8 +5,8 @@ from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
 from rnncell.cpu.emit.vector import Emitter, Word
 from rnncell.cpu.kernels.moving import CLEAR, COPY, copy_vectors, move
-from rnncell.cpu.kernels.transfer import Shift
-from rnncell.cpu.runtime.state import BAD_ID, Chain, Rows, length_of, portion, row_address
+from rnncell.cpu.kernels.ops.transfer import Shift
+from rnncell.cpu.runtime.call_state import BAD_ID, Chain, Rows, length_of, portion, row_address
 from rnncell.cpu.targets import VECTOR_BYTES
 
 

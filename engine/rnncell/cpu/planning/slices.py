@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from rnncell.cpu.kernels import transfer
+from rnncell.cpu.kernels.ops import transfer
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import layout
 

@@ -4,8 +4,8 @@ from rnncell.cpu.emit.intrinsics import call
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
 from rnncell.cpu.kernels.moving import copy_vectors
-from rnncell.cpu.kernels.product import DEPTH_BLOCK
-from rnncell.cpu.runtime.state import Chain, Rows, portion, row_address
+from rnncell.cpu.kernels.product.gemm import DEPTH_BLOCK
+from rnncell.cpu.runtime.call_state import Chain, Rows, portion, row_address
 from rnncell.cpu.targets import PANEL, VECTOR_BYTES
 
 LINE_BYTES = PANEL * VECTOR_BYTES

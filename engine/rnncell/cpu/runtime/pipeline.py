@@ -6,9 +6,9 @@ The threads meet once in a run, where dividing the units would have them meet at
 from rnncell.cpu.emit.intrinsics import call, struct_at, words_at
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.kernels.moving import copy_vectors
-from rnncell.cpu.kernels.transfer import Shift
-from rnncell.cpu.runtime.state import Chain, row_address
-from rnncell.cpu.runtime.team import share
+from rnncell.cpu.kernels.ops.transfer import Shift
+from rnncell.cpu.runtime.call_state import Chain, row_address
+from rnncell.cpu.runtime.pool import share
 
 _SECOND, _FIRST, _TASK = range(3)  # the caller takes the second leg, which writes its results
 

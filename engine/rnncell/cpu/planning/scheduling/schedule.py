@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from rnncell.cpu.planning import relay
-from rnncell.cpu.runtime.state import LEAST_ROWS, SHARE_UNIT
+from rnncell.cpu.planning.scheduling import pipeline_cut as relay
+from rnncell.cpu.runtime.call_state import LEAST_ROWS, SHARE_UNIT
 
 # Work counts float32 multiply-adds, of which a core does some 50,000 to 100,000 a microsecond.
 MIN_SHARE = 50_000  # less is not worth handing to another thread

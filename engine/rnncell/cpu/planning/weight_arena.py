@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnncell.cpu.kernels.arithmetic import Arithmetic, arithmetic_for
-from rnncell.cpu.kernels.product import head_bytes, line_bytes
+from rnncell.cpu.kernels.product.arithmetic import Arithmetic, arithmetic_for
+from rnncell.cpu.kernels.product.gemm import head_bytes, line_bytes
 from rnncell.cpu.planning.memory import (
     SLOTS,
     Address,

@@ -13,7 +13,7 @@ so that its bits depend on none of this.
 """
 
 from rnncell.cpu.emit.jit import inlined
-from rnncell.cpu.kernels.phase import Phase, Range, Strided, multiply
+from rnncell.cpu.kernels.ops.phase import Phase, Range, Strided, multiply
 
 
 @inlined

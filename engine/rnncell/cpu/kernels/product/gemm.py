@@ -10,7 +10,7 @@ from numba.core import cgutils
 from rnncell.cpu.emit.intrinsics import expand, template
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.vector import I64, Emitter, Variable, Word
-from rnncell.cpu.kernels.arithmetic import Arithmetic
+from rnncell.cpu.kernels.product.arithmetic import Arithmetic
 from rnncell.cpu.targets import CACHE_LINE, CPU, PANEL, VECTOR_BYTES, Cpu
 
 WIDE = 8  # vectors in a one-row tile: it takes that many independent sums to hide FMA latency

@@ -4,16 +4,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rnncell.cpu.kernels import gates, transfer
-from rnncell.cpu.kernels.gates import Specializer
-from rnncell.cpu.kernels.phase import EARLIER, LATER, SAME
-from rnncell.cpu.planning.chain import ABSENT, ChainBuilder, from_column, repeated
+from rnncell.cpu.kernels.ops import transfer
+from rnncell.cpu.kernels.ops.phase import EARLIER, LATER, SAME
+from rnncell.cpu.kernels.pointwise import cell_gates as gates
+from rnncell.cpu.kernels.pointwise.cell_gates import Specializer
+from rnncell.cpu.planning.loop_builder import ABSENT, ChainBuilder, from_column, repeated
 from rnncell.cpu.planning.memory import padded
-from rnncell.cpu.planning.node import Node, gradient_rows
-from rnncell.cpu.planning.packing import Matrix, Plain, Store, pad
-from rnncell.cpu.planning.ports import caller_port, state_port
-from rnncell.cpu.planning.relay import Piece
-from rnncell.cpu.runtime.state import Rows
+from rnncell.cpu.planning.nodes.node import Node, gradient_rows
+from rnncell.cpu.planning.scheduling.pipeline_cut import Piece
+from rnncell.cpu.planning.slices import caller_port, state_port
+from rnncell.cpu.planning.weight_arena import Matrix, Plain, Store, pad
+from rnncell.cpu.runtime.call_state import Rows
 from rnncell.model.descriptor import Descriptor, Scan
 from rnncell.model.number_types import Floats
 from rnncell.model.tensors import step_tensors

@@ -1,0 +1,1 @@
+"""The layers of a network, each of which adds its ops to a time loop."""
