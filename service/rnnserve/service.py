@@ -15,6 +15,7 @@ from rnnserve.stores import open_store
 from rnnserve.stores.base import Store
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.steps import Steps
+from rnnserve.support.budget import MemoryBudget
 from rnnserve.support.buffers import Buffers
 from rnnserve.support.metrics import Metrics
 from rnnserve.support.offload import Offload
@@ -38,7 +39,8 @@ class Service:
         self.inference = Inference(self.catalogue, compiler, self.offload)
         self.steps = Steps(store, self.catalogue, self.offload, self.metrics, settings)
         self.streams = Streams(store, self.catalogue, self.steps, settings)
-        self.buffers = Buffers(settings.max_buffered_bytes)
+        self.buffers = Buffers(settings.max_buffered_bytes or 2**30)
+        self.budget = MemoryBudget(settings)
         self.ready = False  # until every stored cell has been loaded once
 
     async def refresh(self) -> None:

@@ -8,10 +8,13 @@ from platformdirs import user_data_path
 from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from rnnserve.support import machine
 from rnnserve.support.keys import Caller, Key, check_distinct, parse_keys
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 ENV_PREFIX = "RNNSERVE_"
+_OUTSIDE_BUDGET = 256 * MIB  # a worker's interpreter, libraries and compiled kernels
+_LEAST_BUDGET = 64 * MIB
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -47,10 +50,11 @@ class Settings(BaseSettings):
     client_timeout: Seconds = 30  # for a caller to send or take some more
     shutdown_timeout: Seconds = 30  # for accepted work to end
 
+    max_memory_bytes: PositiveInt | None = None  # of one worker; see `memory_budget`
     max_head_bytes: PositiveInt = 64 * KIB  # of a request's target, headers and trailers
     max_body_bytes: PositiveInt = 128 * MIB  # of a message
     max_nesting: int = Field(32, ge=16, le=512)  # over any valid message's, and under the parsers'
-    max_buffered_bytes: PositiveInt = 1 * GIB  # of all the large bodies in one worker
+    max_buffered_bytes: PositiveInt | None = None  # of all the large bodies in one worker
     max_connections: PositiveInt = 16_384  # of one worker
     max_cells: PositiveInt = 1024
     max_weight_bytes: PositiveInt = 2 * GIB  # of one cell, in float32
@@ -63,6 +67,18 @@ class Settings(BaseSettings):
     max_store_bytes: PositiveInt = 64 * GIB  # of the embedded store's streams
     max_queued_steps: PositiveInt = 65_536  # in one worker
     max_queued_jobs: PositiveInt = 64  # large requests in one worker
+
+    def memory_budget(self) -> int:
+        """The bytes that one worker may spend on weights and requests."""
+        if self.max_memory_bytes is not None:
+            return self.max_memory_bytes
+        # A quarter is left for the compiler, for sockets, and for what the allocator keeps.
+        of_worker = machine.memory_bytes() * 3 // 4 // self.workers
+        return max(of_worker - _OUTSIDE_BUDGET, _LEAST_BUDGET)
+
+    def key_count(self) -> int:
+        """How many keys share the server. The secrets of one name are one key."""
+        return len({caller.name for _, caller in self.all_keys()}) or 1
 
     def all_keys(self) -> list[Key]:
         found = []
