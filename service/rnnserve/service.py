@@ -12,7 +12,7 @@ from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.compiler import Compiler
 from rnnserve.models.inference import Inference
 from rnnserve.stores import open_store
-from rnnserve.stores.base import Store
+from rnnserve.stores.base import StandbyStore, Store
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.steps import Steps
 from rnnserve.support.budget import MemoryBudget
@@ -44,7 +44,11 @@ class Service:
         self.ready = False  # until every stored cell has been loaded once
 
     async def refresh(self) -> None:
-        await self.catalogue.refresh()
+        try:
+            await self.catalogue.refresh()
+        except StandbyStore:
+            self.ready = False
+            raise
         self.ready = True
 
     async def sweep(self) -> None:

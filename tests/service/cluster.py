@@ -102,7 +102,8 @@ class Wire(socketserver.ThreadingTCPServer):
 
     def __init__(self, store):
         super().__init__(("127.0.0.1", 0), None)
-        self.url, self._store = store_url(self.server_address[1]), ("127.0.0.1", store.port)
+        self.url = store_url(self.server_address[1])
+        self.store = store  # where new connections lead
         self.round_trips = 0
         self._marker, self._delivers = None, False
 
@@ -111,7 +112,8 @@ class Wire(socketserver.ThreadingTCPServer):
         self._marker, self._delivers = marker, delivers
 
     def finish_request(self, client, _):
-        with socket.create_connection(self._store) as store, contextlib.suppress(ConnectionError):
+        address = "127.0.0.1", self.store.port
+        with socket.create_connection(address) as store, contextlib.suppress(ConnectionError):
             is_waiting = is_doomed = False
             while data := (source := select.select([client, store], [], [])[0][0]).recv(2**20):
                 if source is client and self._marker and self._marker in data:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import signal
 import time
 import traceback
@@ -265,12 +266,27 @@ async def test_a_store_that_denies_config_is_checked_as_far_as_it_shows(redis, c
         ("redis://:hunter2/x@{}", "percent-encoded"),
         ("redis://:hunter2#x@{}", "percent-encoded"),
         ("redis://:[hunter2]@{}", "percent-encoded"),
-        ("redis://{}?pasword=hunter2", "a URL like"),
+        ("redis://{}?pasword=hunter2", "the option 'pasword'"),
+        ("redis://:hunter2@{}?ssl_ca_certs=ca.pem", "redis:// URL .* 'ssl_ca_certs'"),
+        ("redis://:hunter2@{}?db=one", "a URL like"),
+        ("redis://:hunter2@{}/one", "a URL like"),
+        ("rediss://:hunter2@{}?ssl_cert_reqs=maybe", "a URL like"),
+        ("rediss://:hunter2@{}?ssl_ca_certs=missing.pem", "No such file"),
         ("postgres://:hunter2@{}", "a URL like"),
     ],
 )
 async def test_a_bad_url_is_explained_without_its_password(redis, url, cause):
     url = url.format(f"127.0.0.1:{redis.port}")
     problem = await refusal_at_start(url)
-    assert cause in str(problem)
+    assert re.search(cause, str(problem))
     assert "hunter2" not in "".join(traceback.format_exception(problem)) + repr(Settings(store=url))
+
+
+@pytest.mark.parametrize("option", ["protocol=3", "decode_responses=yes", "socket_timeout=1e-9"])
+async def test_options_that_tune_another_client_are_ignored(redis, option, caplog):
+    url = f"redis://127.0.0.1:{redis.port}?password={PASSWORD}&db=2&client_name=ours&{option}"
+    async with open_store(Settings(store=url)) as store:
+        await store.replace_cell(CellRecord("a", "{}", ONE), b"\xff")
+        assert await store.read_version("a", ONE) == b"\xff"
+        assert ("ours", "2") in [(each["name"], each["db"]) for each in redis.client.client_list()]
+    assert f"{option.partition('=')[0]!r} in the store's URL is ignored" in caplog.text

@@ -8,10 +8,16 @@ A stream is a record, whose header `records` describes.
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from rnnserve.support.problems import Problem
+
 REMEMBER_EXPIRED = 3600.0  # seconds for which an expired stream is told from an unknown one
 
 Fate = Literal["expired", "lost"]
 Opening = Literal["opened", "exists", "no_version", "full"]
+
+
+class StandbyStore(Problem):
+    """The store's address leads to a read-only copy. Unlike an outage, that may never end."""
 
 
 class CellRecord(NamedTuple):

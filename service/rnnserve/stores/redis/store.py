@@ -8,7 +8,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import lru_cache
 from importlib.resources import files
 from typing import Any, cast
@@ -17,7 +17,7 @@ from rnnserve.stores import records
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord, Fate, Opening, Store
 from rnnserve.stores.records import HEADER_SIZE
 from rnnserve.stores.redis.checks import check
-from rnnserve.stores.redis.link import Argument, Link, Script, linked
+from rnnserve.stores.redis.link import Argument, Link, Script
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB, Settings
 
@@ -40,7 +40,7 @@ _GROWING, _NOT_GROWING = _script(""), _script("flags=allow-oom")
 
 @asynccontextmanager
 async def opened(settings: Settings) -> AsyncIterator[Store]:
-    async with linked(settings.store, settings.store_timeout) as link:
+    async with aclosing(Link(settings.store, settings.store_timeout)) as link:
         store = RedisStore(link, settings)
         await store.set_clock()
         await check(link, allow_lossy=settings.allow_lossy_store)
