@@ -52,7 +52,7 @@ class Service:
         self.ready = True
 
     async def sweep(self) -> None:
-        await self.store.sweep(self.store.now())
+        await self.store.expire(self.store.now())
 
     async def sample_queues(self) -> None:
         self.metrics.queues(self.steps.by_cell(), self.offload.jobs)

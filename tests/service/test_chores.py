@@ -6,8 +6,9 @@ from unittest.mock import Mock
 import pytest
 
 from rnnserve.service import Service
-from rnnserve.stores import cell_files, open_store
-from rnnserve.stores.cell_files import CellFiles
+from rnnserve.stores import open_store
+from rnnserve.stores.embedded import cell_files
+from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings

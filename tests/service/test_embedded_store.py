@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from rnnserve.stores import embedded, open_store, stream_file, stream_tables
+from rnnserve.stores import open_store
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
+from rnnserve.stores.embedded import store as embedded
+from rnnserve.stores.embedded import stream_file, stream_tables
 from rnnserve.support.settings import Settings
 from tests import factories, optional
 from tests.service.api import assert_same_bits, ok, refused
@@ -126,7 +128,7 @@ async def test_streams_that_come_and_go_leave_nothing_behind(data_dir):
                 await store.open_stream("a", f"{round:02}-{i}", stream, now)
                 if i % 2:
                     await store.close_stream("a", f"{round:02}-{i}", stream)
-            await store.sweep(now + 2)
+            await store.expire(now + 2)
             sizes.append(next(data_dir.glob("*/data.mdb")).stat().st_size)
     assert sizes[-1] <= 1.1 * sizes[4]
 
@@ -169,7 +171,7 @@ async def test_a_delete_lets_others_write_between_its_pages(pinned, turns):
 
 @pytest.mark.anyio
 async def test_a_sweep_lets_others_write_between_its_pages_and_versions(pinned, turns):
-    await pinned.sweep(NOW + 11)
+    await pinned.expire(NOW + 11)
     assert await pinned.list_versions("a") == [ONE]
     assert turns == ["write", "pause"] * 5 + ["write"]
 

@@ -8,7 +8,7 @@ import pytest
 from rnnserve.models import capacity, catalogue
 from rnnserve.service import Service
 from rnnserve.stores import open_store
-from rnnserve.stores.cell_files import CellFiles
+from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings

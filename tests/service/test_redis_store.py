@@ -221,7 +221,7 @@ async def test_more_streams_than_a_script_takes_at_once_and_nothing_left_behind(
     before = [record(seq=i in stale) for i in range(len(ids))]
     after = [record(seq=2, deadline=NOW + 20 + REMEMBER_EXPIRED)] * len(ids)
     assert await store.commit_streams("a", ids, before, after) == stale
-    await store.sweep(NOW + 10)
+    await store.expire(NOW + 10)
     assert [i for i, fate in enumerate(await store.fates("a", ids)) if fate] == stale
     await store.delete_cell("a")
     assert set(redis.client.keys()) == {

@@ -54,10 +54,10 @@ async def test_the_revision_follows_cells_and_versions_and_no_step(store):
     assert not await revises(store.open_stream("a", "p", record(), NOW))
     assert not await revises(store.commit_streams("a", ["p"], [record()], [record(1)]))
     assert await revises(store.replace_cell(CellRecord("a", "{}", TWO), b"two"))
-    assert not await revises(store.sweep(NOW))
-    assert not await revises(store.sweep(NOW))
+    assert not await revises(store.expire(NOW))
+    assert not await revises(store.expire(NOW))
     await store.close_stream("a", "p", record(1))
-    assert await revises(store.sweep(NOW))
+    assert await revises(store.expire(NOW))
     assert await revises(store.create_cell(CellRecord("b", "{}")))
     assert await revises(store.delete_cell("b"))
 
@@ -79,7 +79,7 @@ async def test_opens_that_are_refused(store):
     assert outcomes == ["opened", "exists", "opened", "opened", "full"]
     later = record(deadline=NOW + 99)
     assert [await store.open_stream("a", id, later, NOW + 10) for id in "ps"] == ["opened"] * 2
-    await store.sweep(NOW + 11)
+    await store.expire(NOW + 11)
     assert await store.read_streams("a", list("pqs")) == [later, None, later]
     assert await store.count_streams() == {"a": 2}
 
@@ -89,11 +89,11 @@ async def test_a_version_stays_while_a_stream_uses_it(store):
         await store.open_stream("a", id, record(), NOW)
     await store.replace_cell(CellRecord("a", "{}", TWO), b"two")
     await store.close_stream("a", "p", record())
-    await store.sweep(NOW)
+    await store.expire(NOW)
     assert await store.list_versions("a") == [ONE, TWO]
     await store.create_cell(CellRecord("b", "{}"))
     assert await store.list_all_versions() == {"a": [ONE, TWO], "b": []}
-    await store.sweep(NOW + 10)
+    await store.expire(NOW + 10)
     assert await store.list_versions("a") == [TWO]
     assert await store.open_stream("a", "r", record(), NOW) == "no_version"
 
@@ -103,11 +103,11 @@ async def test_expiry_follows_the_latest_deadline_and_is_remembered_for_a_while(
         await store.open_stream("a", id, record(), NOW)
     stepped = record(1, deadline=NOW + 20)
     await store.commit_streams("a", ["q"], [record()], [stepped])
-    await store.sweep(NOW + 15)
+    await store.expire(NOW + 15)
     assert await store.read_streams("a", list("pq")) == [None, stepped]
     assert await store.fates("a", list("pr")) == ["expired", None]
-    await store.sweep(NOW + 25)
-    await store.sweep(NOW + 16 + REMEMBER_EXPIRED)
+    await store.expire(NOW + 25)
+    await store.expire(NOW + 16 + REMEMBER_EXPIRED)
     assert await store.fates("a", list("pq")) == [None, "expired"]
 
 

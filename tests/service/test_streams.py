@@ -15,7 +15,7 @@ DEEP = LSTM.replace(num_layers=2, projection_size=3, activation_format="ntc", ma
 
 def sweep(api, seconds_later=0):
     store = api.http.app_state["service"].store
-    api.http.portal.call(store.sweep, time.time() + seconds_later)
+    api.http.portal.call(store.expire, time.time() + seconds_later)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

@@ -86,5 +86,5 @@ class Store(Protocol):
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
         """Why streams that have no record are gone, where that is known."""
 
-    async def sweep(self, now: float) -> None:
+    async def expire(self, now: float) -> None:
         """Remove expired streams, and the versions that are neither current nor in use."""

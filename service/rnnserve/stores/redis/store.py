@@ -129,7 +129,7 @@ class RedisStore:
         arguments = "open_stream", cell, id, record, now, self._settings.max_streams
         while True:
             outcome = (await self._link.run(_GROWING, *arguments, changes=True)).decode()
-            if outcome != "full" or not await self._sweep_some(now):
+            if outcome != "full" or not await self._expire_some(now):
                 return cast(Opening, outcome)
 
     async def read_streams(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
@@ -158,12 +158,12 @@ class RedisStore:
         times = await self._link.call("ZMSCORE", _key("expired", cell), *ids)
         return [None if each is None else "expired" for each in times]
 
-    async def sweep(self, now: float) -> None:
+    async def expire(self, now: float) -> None:
         await self.set_clock()
-        while await self._sweep_some(now):
+        while await self._expire_some(now):
             pass
 
-    async def _sweep_some(self, now: float) -> bool:
+    async def _expire_some(self, now: float) -> bool:
         return bool(await self._link.run(_NOT_GROWING, "sweep_some", now))
 
     async def _change(self, operation: str, *arguments: Argument) -> Any:

@@ -17,7 +17,7 @@ from pathlib import Path
 import lmdb
 
 from rnncell import write_atomically
-from rnnserve.stores.cell_files import locked, sync_folder
+from rnnserve.stores.embedded.cell_files import locked, sync_folder
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ import lmdb
 
 from rnnserve.stores import records
 from rnnserve.stores.base import CellRecord, Fate, Opening, Store
-from rnnserve.stores.cell_files import CellFiles, locked
-from rnnserve.stores.stream_file import StreamFile
-from rnnserve.stores.stream_tables import StreamTables, Txn
+from rnnserve.stores.embedded.cell_files import CellFiles, locked
+from rnnserve.stores.embedded.stream_file import StreamFile
+from rnnserve.stores.embedded.stream_tables import StreamTables, Txn
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB, Settings
 
@@ -161,7 +161,7 @@ class EmbeddedStore:
         otherwise: Fate | None = "lost" if self._file.has_loss() else None
         return ["expired" if each else otherwise for each in self._tables.have_expired(cell, ids)]
 
-    async def sweep(self, now: float) -> None:
+    async def expire(self, now: float) -> None:
         def expire() -> None:
             with self._tables.writing() as txn:
                 self._tables.expire_some(txn, now)
