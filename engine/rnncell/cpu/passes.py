@@ -16,6 +16,7 @@ from rnncell.cpu.execution import (
     run,
     store_gradient,
 )
+from rnncell.cpu.float16 import convert_float16
 from rnncell.cpu.planning.memory import SLOTS, allocate
 from rnncell.cpu.planning.needs import Needs
 from rnncell.cpu.planning.planner import BACKWARD_KINDS, Planner, check_backward
@@ -24,11 +25,13 @@ from rnncell.cpu.runtime.pool import TEAM
 from rnncell.errors import TensorError
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import layout
-from rnncell.model.number_types import Floats, as_float32, as_indices
+from rnncell.model.number_types import Floats, as_float32, as_indices, set_float16_converter
 from rnncell.model.shapes import Shape, Shapes, floats, row_lengths
 from rnncell.model.tensors import weight_shapes
 from rnncell.model.weights.native import Weights
 from rnncell.results import Gradients, Result
+
+set_float16_converter(convert_float16)
 
 _FLOAT32 = np.dtype(np.float32)
 _BACKWARD_SLOTS = (None,) * (len(SLOTS) - SLOTS.index("transposed"))

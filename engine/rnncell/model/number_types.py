@@ -1,5 +1,6 @@
 """The number types in which callers hand tensors over and take them back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
@@ -9,8 +10,6 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike, NDArray
 
-from rnncell.cpu.kernels import halves
-from rnncell.cpu.targets import LANES
 from rnncell.errors import TensorError
 from rnncell.model.fields import plain_value
 
@@ -21,10 +20,20 @@ FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "float16": np.dtype(np.float16),
 }
-_FLOAT32, _FLOAT16 = FLOAT_TYPES["float32"], FLOAT_TYPES["float16"]
-_MANY = 2048  # values, from which the kernel for float16 repays its call
+_FLOAT32 = FLOAT_TYPES["float32"]
+_FLOAT16 = FLOAT_TYPES["float16"]
 _INT64 = np.dtype(np.int64)
-_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_SMALLEST = float(np.finfo(np.float32).tiny)
+_LARGEST = float(np.finfo(np.float32).max)
+
+Converter = Callable[[NDArray[Any], np.dtype[Any]], NDArray[Any]]
+_float16_converter: Converter | None = None
+
+
+def set_float16_converter(converter: Converter) -> None:
+    """Replace numpy's slow conversion between float16 and float32 by one with the same results."""
+    global _float16_converter
+    _float16_converter = converter
 
 
 @dataclass(frozen=True)
@@ -107,17 +116,10 @@ def as_float32(name: str, value: object, *, copy: bool = False) -> Floats:
 def converted(array: NDArray[Any], dtype: np.dtype[Any], copy: bool = False) -> NDArray[Any]:
     """C-contiguous in this type. Too large values become infinite."""
     with np.errstate(over="ignore"):
-        if not (
-            array.size >= _MANY
-            and {array.dtype, dtype} == {_FLOAT16, _FLOAT32}
-            and halves.convert.is_compiled  # with any cell's kernels, so that this never waits
-        ):
-            return array.astype(dtype, order="C", copy=copy)
-        source, result = array.ravel(), np.empty(array.shape, dtype)
-        widens, vectors = dtype == _FLOAT32, array.size // LANES
-        halves.convert.run((source, result) if widens else (result, source), vectors, widens)
-        result.ravel()[vectors * LANES :] = source[vectors * LANES :]
-        return result
+        is_float16 = {array.dtype, dtype} == {_FLOAT16, _FLOAT32}
+        if is_float16 and _float16_converter and isinstance(array, ndarray):  # not on a GPU
+            return _float16_converter(array, dtype)
+        return array.astype(dtype, order="C", copy=copy)
 
 
 def as_indices(name: str, value: object) -> NDArray[np.int64]:
