@@ -11,7 +11,7 @@ from rnncell.cell import Cell
 from rnncell.errors import Error, ModelFileError, TensorError
 from rnncell.importers.choice import choose
 from rnncell.importers.formats import open_source
-from rnncell.importers.request import DescriptorLike, read_request
+from rnncell.importers.options import DescriptorLike, read_options
 from rnncell.importers.source import Arrays, Draft
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.weights.native import Weights, relaid
@@ -48,9 +48,9 @@ def read(
     dtype: str | None = None,
 ) -> tuple[Descriptor, Arrays]:
     """What `load` makes its cell of, with nothing compiled. The arrays are not checked yet."""
-    request = read_request(descriptor)
+    options = read_options(descriptor)
     with _reading(path):
-        chosen, arrays, _ = choose(open_source(Path(path)), prefix, request)
+        chosen, arrays, _ = choose(open_source(Path(path)), prefix, options)
     typed = chosen if dtype is None else chosen.replace(dtype=dtype)
     return typed, relaid(arrays, chosen, typed)
 
@@ -78,7 +78,7 @@ def inspect(
     descriptor: DescriptorLike | None = None,
 ) -> Report:
     """Look at a file as `load` would, compiling nothing. Only an unreadable file is an error."""
-    request = read_request(descriptor)
+    options = read_options(descriptor)
     with _reading(path):
         source = open_source(Path(path))
     report = Report(
@@ -88,7 +88,7 @@ def inspect(
     )
     try:
         with _translating():
-            choice = choose(source, prefix, request)
+            choice = choose(source, prefix, options)
         if choice.arrays:
             Weights(choice.descriptor, choice.arrays)
     except Error as error:

@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import rnncell
-from rnnserve.cli import samples
-from rnnserve.cli.products import in_float32, products
+from rnnserve.cli.measuring import samples
+from rnnserve.cli.measuring.products import in_float32, products
 from tests import factories
 from tests.service.api import listed
 from tests.service.servers import free_port

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rnncell.errors import DescriptorError, ModelFileError, listed
-from rnncell.importers import recurrent
-from rnncell.importers.request import LAYER_LISTS, SERVING_FIELDS, Request
+from rnncell.importers.drafts import recurrent
+from rnncell.importers.options import LAYER_LISTS, SERVING_FIELDS, LoadOptions
 from rnncell.importers.source import Arrays, Draft, Fields, Source
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.tensors import layer_shapes, weight_shapes
@@ -28,17 +28,17 @@ class Choice(NamedTuple):
     unused: tuple[str, ...]  # the file's tensors that are left out
 
 
-def choose(source: Source, prefix: str | None, request: Request) -> Choice:
-    draft = _draft(source, prefix, request)
+def choose(source: Source, prefix: str | None, options: LoadOptions) -> Choice:
+    draft = _draft(source, prefix, options)
     for field, question in draft.questions.items():
-        if not request.answers(field):
+        if not options.answers(field):
             raise ModelFileError(question)
     if draft.recorded:
-        _check_agreement(draft.fields, request.given)
+        _check_agreement(draft.fields, options.given)
 
     tensors = source.tensors | draft.layer_arrays
-    fields = draft.fields | request.given
-    for side in request.given.keys() & LAYER_LISTS:
+    fields = draft.fields | options.given
+    for side in options.given.keys() & LAYER_LISTS:
         fields[side] = [_sized(layer, tensors, source) for layer in fields[side] or ()]
     descriptor = Descriptor(**fields)
     if not draft.arrays:  # a cell that was saved before it had weights
@@ -59,13 +59,13 @@ def choose(source: Source, prefix: str | None, request: Request) -> Choice:
     return Choice(descriptor, arrays, unused)
 
 
-def _draft(source: Source, prefix: str | None, request: Request) -> Draft:
-    if prefix is not None and request.recurrent:
+def _draft(source: Source, prefix: str | None, options: LoadOptions) -> Draft:
+    if prefix is not None and options.recurrent:
         raise DescriptorError("prefix and the descriptor's `recurrent` both pick a part: give one")
-    if isinstance(request.recurrent, dict):
-        return recurrent.from_names(request.recurrent, source.tensors)
-    if request.recurrent:
-        return recurrent.stacked([(name, _part(source, name)) for name in request.recurrent])
+    if isinstance(options.recurrent, dict):
+        return recurrent.from_names(options.recurrent, source.tensors)
+    if options.recurrent:
+        return recurrent.stacked([(name, _part(source, name)) for name in options.recurrent])
     if prefix is not None:
         return _part(source, prefix)
     if source.model:
@@ -74,12 +74,12 @@ def _draft(source: Source, prefix: str | None, request: Request) -> Draft:
         except ModelFileError as refusal:
             if not source.parts:
                 raise
-            if not request.describes_model or len(source.parts) > 1:
+            if not options.describes_model or len(source.parts) > 1:
                 raise ModelFileError(f"{refusal}. {_how_to_pick(source)}") from None
-    return _only_part(source, request)
+    return _only_part(source, options)
 
 
-def _only_part(source: Source, request: Request) -> Draft:
+def _only_part(source: Source, options: LoadOptions) -> Draft:
     if not source.parts:
         raise ModelFileError(
             f"none of its tensors has a recurrent weight's name: {listed(source.tensors) or '()'}. "
@@ -90,7 +90,7 @@ def _only_part(source: Source, request: Request) -> Draft:
     (make_draft,) = source.parts.values()
     draft = make_draft()
     others = [name for name in source.tensors if name not in draft.sources]
-    if others and not request.describes_model:
+    if others and not options.describes_model:
         raise ModelFileError(
             f"the file does not say what to do with {listed(others)}. {_how_to_pick(source)}"
         )

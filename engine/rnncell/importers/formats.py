@@ -9,7 +9,7 @@ from rnncell.errors import ModelFileError, UnsupportedError
 from rnncell.importers.source import Source
 
 
-class Format(NamedTuple):
+class FileFormat(NamedTuple):
     name: str
     module: str  # imported on demand, as it imports `library`
     reader: str = "read"
@@ -17,12 +17,12 @@ class Format(NamedTuple):
     extra: str = ""
 
 
-_SAFETENSORS = Format("safetensors", "tensor_files", "read_safetensors")
-_NPZ = Format("npz", "tensor_files", "read_npz")
-_PYTORCH = Format("PyTorch", "pytorch", library="torch", extra="torch")
-_ONNX = Format("ONNX", "onnx", library="onnx", extra="onnx")
-_KERAS = Format("Keras", "keras", "read_archive", library="h5py", extra="keras")
-_HDF5 = Format("Keras", "keras", "read_hdf5", library="h5py", extra="keras")
+_SAFETENSORS = FileFormat("safetensors", "tensor_files", "read_safetensors")
+_NPZ = FileFormat("npz", "tensor_files", "read_npz")
+_PYTORCH = FileFormat("PyTorch", "pytorch", library="torch", extra="torch")
+_ONNX = FileFormat("ONNX", "onnx", library="onnx", extra="onnx")
+_KERAS = FileFormat("Keras", "keras", "read_archive", library="h5py", extra="keras")
+_HDF5 = FileFormat("Keras", "keras", "read_hdf5", library="h5py", extra="keras")
 
 
 def open_source(path: Path) -> Source:
@@ -39,7 +39,7 @@ def open_source(path: Path) -> Source:
     return source
 
 
-def _recognize(path: Path) -> Format:
+def _recognize(path: Path) -> FileFormat:
     with path.open("rb") as file:
         head = file.read(48)
     if head[4:9] == b"\0\0\0\0{":  # a 64-bit length, then JSON

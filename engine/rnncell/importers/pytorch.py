@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.recurrent import find_parts
+from rnncell.importers.drafts.recurrent import find_parts
 from rnncell.importers.source import Array, Source
 
 _REMEDY = "Save model.state_dict() alone, or export the model to ONNX"

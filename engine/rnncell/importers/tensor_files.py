@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from rnncell.importers.recurrent import find_parts
+from rnncell.importers.drafts.recurrent import find_parts
 from rnncell.importers.source import Draft, Source
 from rnncell.model.tensors import layer_shapes
 from rnncell.model.weights import saved

@@ -29,7 +29,7 @@ def bench(
 ) -> None:
     """Time a model's forward on this machine, on random input."""
     import rnncell
-    from rnnserve.cli.timing import median_seconds
+    from rnnserve.cli.measuring.timing import median_seconds
 
     with failing_on(rnncell.Error):
         cell = rnncell.load(file, prefix, descriptor, dtype, threads=threads)

@@ -39,7 +39,7 @@ def convert(
         fail("name the file to write, or pass --check SAMPLE")
 
     import rnncell
-    from rnnserve.cli import accuracy, products, samples
+    from rnnserve.cli.measuring import accuracy, products, samples
 
     with failing_on(rnncell.Error):
         if output and output.exists() and not rnncell.is_saved_cell(output):

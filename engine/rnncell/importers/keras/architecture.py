@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.chain import Chain
+from rnncell.importers.drafts.chain import LayerChain
+from rnncell.importers.drafts.recurrent import tensor
 from rnncell.importers.keras import recurrent
-from rnncell.importers.recurrent import tensor
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.model.layers import POOLS
 
@@ -46,7 +46,7 @@ class Architecture:
         first_input = self._layers[0]
         if self._config["class_name"] != "Sequential":
             first_input = self._check_wiring(layers)
-        chain = Chain(self._x_size(first_input, layers[0]))
+        chain = LayerChain(self._x_size(first_input, layers[0]))
         questions = {}
         for layer in layers:
             try:
@@ -93,7 +93,7 @@ class Architecture:
                 raise ModelFileError(f"{name!r} gives a second output, and a cell has one")
         return inputs[first[0]]
 
-    def _add(self, chain: Chain, layer: Fields, name: str) -> None:
+    def _add(self, chain: LayerChain, layer: Fields, name: str) -> None:
         config = layer["config"]
         if config.get("quantization_config") or config.get("lora_rank"):
             raise ModelFileError("quantized and LoRA layers are not supported")
@@ -111,7 +111,7 @@ class Architecture:
                 weights = [tensor(self._tensors, each) for each in names]
                 _add_frame_layer(chain, kind, config, weights)
 
-    def _add_recurrent(self, chain: Chain, config: Fields, name: str) -> None:
+    def _add_recurrent(self, chain: LayerChain, config: Fields, name: str) -> None:
         part = self.parts[name]()
         chain.add_recurrent(name, part)
         direction = part.fields["direction"]
@@ -124,7 +124,7 @@ class Architecture:
             )
 
 
-def _add_frame_layer(chain: Chain, kind: str, config: Fields, weights: list[Array]) -> None:
+def _add_frame_layer(chain: LayerChain, kind: str, config: Fields, weights: list[Array]) -> None:
     features = (-1, 1 if _pooled(chain) else 2)
     if (axis := np.ravel(config.get("axis", -1)).tolist()) not in ([each] for each in features):
         raise ModelFileError(f"it acts along axis {axis}, and only the last one is supported")
@@ -164,14 +164,14 @@ def _add_frame_layer(chain: Chain, kind: str, config: Fields, weights: list[Arra
             raise ModelFileError("a cell has no such layer, or not with these settings")
 
 
-def _add_affine(chain: Chain, config: Fields, weights: list[Array]) -> None:
+def _add_affine(chain: LayerChain, config: Fields, weights: list[Array]) -> None:
     if config["scale"]:
         chain.add_scale(weights[0])
     if config["center"]:
         chain.add_shift(weights[-1])
 
 
-def _add_activation(chain: Chain, name: object) -> None:
+def _add_activation(chain: LayerChain, name: object) -> None:
     if name in _ACTIVATIONS:
         chain.add(str(name))
     elif name == "leaky_relu":
@@ -184,7 +184,7 @@ def _name(layer: Fields) -> str:
     return str(layer["config"]["name"])
 
 
-def _pooled(chain: Chain) -> bool:
+def _pooled(chain: LayerChain) -> bool:
     return any(layer["type"] in POOLS for layer in chain.after)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rnncell.errors import ModelFileError, listed
-from rnncell.importers.recurrent import KERAS, from_names
+from rnncell.importers.drafts.recurrent import KERAS, from_names
 from rnncell.importers.source import Arrays, Draft, Fields
 
 CLASSES = ("SimpleRNN", "LSTM", "GRU", "Bidirectional")

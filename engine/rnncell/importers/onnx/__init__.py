@@ -12,10 +12,10 @@ from pathlib import Path
 import onnx
 
 from rnncell.errors import ModelFileError
+from rnncell.importers.drafts.recurrent import find_parts
 from rnncell.importers.onnx import recurrent
-from rnncell.importers.onnx.graph import Graph
+from rnncell.importers.onnx.graph import FoldedGraph
 from rnncell.importers.onnx.model import draft_model
-from rnncell.importers.recurrent import find_parts
 from rnncell.importers.source import Source
 
 
@@ -29,7 +29,7 @@ def read(path: Path) -> Source:
         raise ModelFileError(
             f"its external data must be whole, in plain files in the model's folder: {error}"
         ) from None
-    graph = Graph(model)
+    graph = FoldedGraph(model)
     parts = {
         node.name: partial(recurrent.draft, node, graph)
         for node in graph.nodes

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rnncell.importers.onnx.graph import Graph, Node, needed
+from rnncell.importers.onnx.graph import FoldedGraph, OnnxNode, needed
 
 # A pattern is (operator, pattern of each input ...), a number, or a name, which stands for one and
 # the same tensor wherever it occurs. "_" is anything.
@@ -27,7 +27,7 @@ _PATTERNS: dict[str, list[Pattern]] = {
 }
 
 
-def fused(graph: Graph) -> list[Node]:
+def fused(graph: FoldedGraph) -> list[OnnxNode]:
     """The graph's nodes. A fused one takes x, then y or epsilon, and may have an `axis`."""
     producers = {name: node for node in graph.nodes for name in node.outputs if name}
     nodes = []
@@ -36,14 +36,14 @@ def fused(graph: Graph) -> list[Node]:
             match = _Match(graph, producers)
             if match.fits(pattern, node.outputs[0]):
                 inputs = [match.names[key] for key in ("x", "y", "epsilon") if key in match.names]
-                node = Node(op, node.name, inputs, node.outputs, match.attributes)
+                node = OnnxNode(op, node.name, inputs, node.outputs, match.attributes)
                 break
         nodes.append(node)
     return needed(nodes, graph.outputs)
 
 
 class _Match:
-    def __init__(self, graph: Graph, producers: dict[str, Node]) -> None:
+    def __init__(self, graph: FoldedGraph, producers: dict[str, OnnxNode]) -> None:
         self._constants, self._producers = graph.constants, producers
         self.names: dict[str, str] = {}
         self.attributes: dict[str, int] = {}

@@ -16,7 +16,7 @@ _NOT_CONSTANT = ("Random", "Multinomial", "Bernoulli", "If", "Loop", "Scan", "LS
 
 
 @dataclass
-class Node:
+class OnnxNode:
     op: str  # with its domain, unless that is ONNX's own
     name: str
     inputs: list[str]  # "" where an optional one is left out
@@ -29,13 +29,13 @@ class Node:
         return f"node {self.name!r:.200} ({self.op})"
 
 
-class Input(NamedTuple):
+class GraphInput(NamedTuple):
     name: str
     dims: tuple[int | None, ...]  # None where the size is open
     is_integer: bool
 
 
-class Graph:
+class FoldedGraph:
     def __init__(self, model: onnx.ModelProto) -> None:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
@@ -48,7 +48,7 @@ class Graph:
         self.outputs = [each.name for each in model.graph.output]
         self.nodes = self.folded(model.graph)
 
-    def folded(self, graph: onnx.GraphProto) -> list[Node]:
+    def folded(self, graph: onnx.GraphProto) -> list[OnnxNode]:
         """The nodes that depend on an input. The others' results join `constants`."""
         nodes = []
         for node in needed(list(map(_node, graph.node)), [each.name for each in graph.output]):
@@ -59,7 +59,7 @@ class Graph:
                 nodes.append(node)
         return nodes
 
-    def evaluate(self, node: Node, values: Mapping[str, Array]) -> Arrays:
+    def evaluate(self, node: OnnxNode, values: Mapping[str, Array]) -> Arrays:
         assert node.proto
         evaluator = ReferenceEvaluator(
             helper.make_graph([node.proto], "", [], []), {"": self.opset}
@@ -69,7 +69,9 @@ class Graph:
         return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
 
 
-def needed(nodes: Sequence[Node], names: Iterable[str], shapes_count: bool = True) -> list[Node]:
+def needed(
+    nodes: Sequence[OnnxNode], names: Iterable[str], shapes_count: bool = True
+) -> list[OnnxNode]:
     """The nodes that lead to `names`, in order."""
     wanted, kept = set(names) - {""}, []
     for node in reversed(nodes):
@@ -79,7 +81,7 @@ def needed(nodes: Sequence[Node], names: Iterable[str], shapes_count: bool = Tru
     return kept[::-1]
 
 
-def _reads(node: Node) -> Iterator[str]:
+def _reads(node: OnnxNode) -> Iterator[str]:
     """Its inputs, and what the graphs within it take from outside."""
     yield from node.inputs
     for value in node.attributes.values():
@@ -92,8 +94,8 @@ def _is_standard(domain: str) -> bool:
     return domain in ("", "ai.onnx")
 
 
-def _node(proto: onnx.NodeProto) -> Node:
-    return Node(
+def _node(proto: onnx.NodeProto) -> OnnxNode:
+    return OnnxNode(
         proto.op_type if _is_standard(proto.domain) else f"{proto.domain}.{proto.op_type}",
         proto.name or next(filter(None, proto.output), ""),
         list(proto.input),
@@ -109,10 +111,10 @@ def _decoded(value: Any) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _input(value: onnx.ValueInfoProto) -> Input:
+def _input(value: onnx.ValueInfoProto) -> GraphInput:
     tensor = value.type.tensor_type
     dims = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
-    return Input(value.name, dims, is_integer(tensor.elem_type))
+    return GraphInput(value.name, dims, is_integer(tensor.elem_type))
 
 
 def is_integer(element_type: int) -> bool:

@@ -8,17 +8,17 @@ import numpy as np
 from rnncell.errors import ModelFileError, listed
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.fusions import fused
-from rnncell.importers.onnx.graph import Graph, Node, needed
-from rnncell.importers.onnx.trace import Inputs, Probe, Trace
+from rnncell.importers.onnx.graph import FoldedGraph, OnnxNode, needed
+from rnncell.importers.onnx.tracing.trace import InputRoles, Trace, TrialSizes
 from rnncell.importers.source import Draft
 
 # The sizes tried where the graph leaves them open. There are two, so that what holds by chance
 # shows: a fixed index that is the last step, say, or a length that is taken for a constant.
 # They are one apart, so that no stride ends on the last step or row of both.
-_PROBES = (Probe(steps=6, batch=3, padding=2), Probe(steps=7, batch=4, padding=1))
+_PROBES = (TrialSizes(steps=6, batch=3, padding=2), TrialSizes(steps=7, batch=4, padding=1))
 
 
-def draft_model(graph: Graph) -> Draft:
+def draft_model(graph: FoldedGraph) -> Draft:
     nodes = fused(graph)
     inputs = _sort_inputs(graph, nodes)
     refusals = []
@@ -38,13 +38,13 @@ def draft_model(graph: Graph) -> Draft:
     raise max(refusals, key=lambda each: each[0])[1]  # of the reading that came furthest
 
 
-def _fitted(probe: Probe, sizes: dict[str, int | None], is_ragged: bool) -> Probe:
+def _fitted(probe: TrialSizes, sizes: dict[str, int | None], is_ragged: bool) -> TrialSizes:
     """With the sizes that the graph fixes. Few steps get less padding: one hides too much."""
     steps, batch = sizes.get("t", 1) or probe.steps, sizes.get("n", 1) or probe.batch
-    return Probe(steps, batch, probe.padding - (steps < 4) if is_ragged else 0)
+    return TrialSizes(steps, batch, probe.padding - (steps < 4) if is_ragged else 0)
 
 
-def _sort_inputs(graph: Graph, nodes: list[Node]) -> Inputs:
+def _sort_inputs(graph: FoldedGraph, nodes: list[OnnxNode]) -> InputRoles:
     first = next((node for node in nodes if node.op in recurrent.OPERATORS), None)
     if first is None:
         counts = Counter(node.op for node in nodes)
@@ -70,10 +70,12 @@ def _sort_inputs(graph: Graph, nodes: list[Node]) -> Inputs:
     if len(integers) > 1 or any(len(each.dims) != 1 for each in integers):
         names = listed(each.name for each in integers)
         raise ModelFileError(f"a cell takes x, lengths and states, and the graph takes {names}")
-    return Inputs(sources[0], next(iter(integers), None), [e for e in others if not e.is_integer])
+    return InputRoles(
+        sources[0], next(iter(integers), None), [e for e in others if not e.is_integer]
+    )
 
 
-def _readings(graph: Graph, nodes: list[Node], inputs: Inputs) -> list[str]:
+def _readings(graph: FoldedGraph, nodes: list[OnnxNode], inputs: InputRoles) -> list[str]:
     """What x's first axes may be."""
     x = inputs.x
     readings = [

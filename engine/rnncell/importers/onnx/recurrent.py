@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from rnncell.errors import ModelFileError, listed
-from rnncell.importers.onnx.graph import Graph, Node
-from rnncell.importers.recurrent import infer_fields, reordered
+from rnncell.importers.drafts.recurrent import infer_fields, reordered
+from rnncell.importers.onnx.graph import FoldedGraph, OnnxNode
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.model.descriptor import GATES
 
@@ -35,17 +35,17 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
 }
 
 
-def named_inputs(node: Node) -> dict[str, str]:
+def named_inputs(node: OnnxNode) -> dict[str, str]:
     """The inputs that the node has, by the specification's names."""
     return {role: name for role, name in zip(_INPUTS, node.inputs, strict=False) if name}
 
 
-def draft(node: Node, graph: Graph) -> Draft:
+def draft(node: OnnxNode, graph: FoldedGraph) -> Draft:
     node.part = node.part or _convert(node, graph.constants)
     return replace(node.part, fields=dict(node.part.fields))
 
 
-def _convert(node: Node, values: Mapping[str, Array]) -> Draft:
+def _convert(node: OnnxNode, values: Mapping[str, Array]) -> Draft:
     kind, attributes = node.op.lower(), node.attributes
     if unknown := attributes.keys() - _ATTRIBUTES - {_OWN_ATTRIBUTE.get(kind)}:
         raise ModelFileError(f"the attribute {listed(unknown)} is unknown")
@@ -80,7 +80,7 @@ def _weight(role: str, name: str, values: Mapping[str, Array], directions: int) 
     return weight
 
 
-def _native(node: Node, weights: Arrays) -> Iterator[tuple[str, Array]]:
+def _native(node: OnnxNode, weights: Arrays) -> Iterator[tuple[str, Array]]:
     """One direction's tensors."""
     kind = node.op.lower()
     outputs, size = weights["R"].shape
@@ -99,7 +99,7 @@ def _native(node: Node, weights: Arrays) -> Iterator[tuple[str, Array]]:
         yield name, tensor
 
 
-def _activation_fields(node: Node, directions: int) -> Fields:
+def _activation_fields(node: OnnxNode, directions: int) -> Fields:
     roles = _ROLES[node.op.lower()] * directions
     names = node.attributes.get("activations", [default for _, default in roles])
     if node.op == "RNN" and len(names) == 2:  # the default has two, whatever the direction

@@ -9,16 +9,16 @@ import typer
 
 from rnncell import Cell, Descriptor, Weights
 from rnnserve.cli.common import fail
-from rnnserve.cli.products import in_float32, products
+from rnnserve.cli.measuring.products import in_float32, products
+from rnnserve.cli.measuring.timing import median_seconds
 from rnnserve.cli.text import duration, print_table, printable
-from rnnserve.cli.timing import median_seconds
 from rnnserve.models.signature import steps_and_batch
 from rnnserve.wire.tensors import Array
 
 SECONDS = 0.2  # of timing, for each variant
 
 
-class Outcome(NamedTuple):
+class Measurement(NamedTuple):
     mean_error: float  # with argmax, the share of ids that differ
     largest_error: float
     seconds: float
@@ -35,7 +35,7 @@ def report(descriptor: Descriptor, arrays: Mapping[str, object], inputs: dict[st
     variants = [in_float32(plain, names) for names in kept]
     expected, (exact, converted, *others) = _measure(variants, weights, inputs)
 
-    def row(name: str, title: str, outcome: Outcome) -> list[str]:
+    def row(name: str, title: str, outcome: Measurement) -> list[str]:
         errors = [f"{outcome.mean_error:.2e}", f"{outcome.largest_error:.2e}"]
         speed = [duration(outcome.seconds), f"{exact.seconds / outcome.seconds:.2f}x"]
         return [name, *errors, *speed, title]
@@ -69,7 +69,7 @@ def report(descriptor: Descriptor, arrays: Mapping[str, object], inputs: dict[st
 
 def _measure(
     descriptors: list[Descriptor], weights: Mapping[str, Array], inputs: dict[str, Any]
-) -> tuple[Array, list[Outcome]]:
+) -> tuple[Array, list[Measurement]]:
     """The first one's real outputs, and how each compares with them."""
     forwards, outputs = [], []
     for descriptor in descriptors:
@@ -83,7 +83,7 @@ def _measure(
     for output, seconds in zip(outputs, median_seconds(forwards, SECONDS), strict=True):
         error = output != outputs[0] if output.dtype.kind == "i" else np.abs(output - outputs[0])
         error = np.nan_to_num(error, nan=np.inf, posinf=np.inf)
-        outcomes.append(Outcome(float(error.mean()), float(error.max()), seconds))
+        outcomes.append(Measurement(float(error.mean()), float(error.max()), seconds))
     return outputs[0], outcomes
 
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.chain import Chain
+from rnncell.importers.drafts.chain import LayerChain
 from rnncell.importers.source import Array
 
 _MAX_TAGS = 2**25  # in one stage: 256 MiB
 
 
-class Stage(NamedTuple):
+class TagRange(NamedTuple):
     first: int
     rows: int
     width: int
@@ -58,12 +58,12 @@ def keeps_axes(rows: Array, batch: int) -> bool:
     )
 
 
-class Signal:
+class TaggedChain:
     """The chain of layers found so far, and the tags of what its last one gives."""
 
     def __init__(self, steps: int, batch: int, width: int) -> None:
         self.steps, self.batch = steps, batch
-        self.chain = Chain(width)
+        self.chain = LayerChain(width)
         self._unused_tag = 0
         self.stage = self._new_stage(steps * batch, width)
         self.lengths: Array | None = None  # where the recurrent layers take them
@@ -73,7 +73,7 @@ class Signal:
         """For a tensor outside the chain."""
         return self._new_stage(1, int(np.prod(shape))).tags.reshape(shape)
 
-    def advance(self, rows: int | None = None) -> Stage:
+    def advance(self, rows: int | None = None) -> TagRange:
         """Begin the stage that the chain's new last layer gives."""
         self.stage = self._new_stage(rows or self.stage.rows, self.chain.frame.width)
         self.final_states = None
@@ -104,13 +104,13 @@ class Signal:
         tags: Array = first + rows[..., None] * width + np.arange(width)
         return tags
 
-    def _new_stage(self, rows: int, width: int) -> Stage:
+    def _new_stage(self, rows: int, width: int) -> TagRange:
         if rows * width > _MAX_TAGS:
             raise ModelFileError(
                 f"at the graph's fixed sizes a tensor has {rows * width} elements; the limit is "
                 f"{_MAX_TAGS}: export it with smaller or open sizes, as a cell takes any"
             )
-        stage = Stage(self._unused_tag, rows, width)
+        stage = TagRange(self._unused_tag, rows, width)
         self._unused_tag += rows * width
         return stage
 

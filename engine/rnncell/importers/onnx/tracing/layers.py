@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.onnx.graph import Node
-from rnncell.importers.onnx.tags import Signal
+from rnncell.importers.onnx.graph import OnnxNode
+from rnncell.importers.onnx.tracing.tags import TaggedChain
 from rnncell.importers.source import Array, Arrays
 
 
 @dataclass
-class Call:
+class NodeCall:
     """A node, with its inputs sorted into tags and known values."""
 
-    node: Node
+    node: OnnxNode
     opset: int
-    signal: Signal
+    signal: TaggedChain
     tagged: Arrays
     known: Arrays
 
@@ -48,12 +48,12 @@ class Call:
                 raise ModelFileError(f"{name} is {self.attribute(name)}; only {value} is supported")
 
 
-def _result(signal: Signal, rows: Array) -> Array:
+def _result(signal: TaggedChain, rows: Array) -> Array:
     signal.advance()
     return signal.tags_of(rows)
 
 
-def _along(call: Call, axis: int, type: str, to_end: bool = False, **fields: Any) -> Array:
+def _along(call: NodeCall, axis: int, type: str, to_end: bool = False, **fields: Any) -> Array:
     """A layer on the frames that lie along `axis` or, with `to_end`, along all axes from it on."""
     tags = call.tags()
     axis %= tags.ndim
@@ -64,7 +64,7 @@ def _along(call: Call, axis: int, type: str, to_end: bool = False, **fields: Any
     return result.reshape(tags.shape) if to_end else np.moveaxis(result, -1, axis)
 
 
-def _affine(signal: Signal, tags: Array, scale: Any = None, shift: Any = None) -> Array:
+def _affine(signal: TaggedChain, tags: Array, scale: Any = None, shift: Any = None) -> Array:
     for values, add in ((scale, signal.chain.add_scale), (shift, signal.chain.add_shift)):
         if values is not None:
             tags, values = np.broadcast_arrays(tags, values)
@@ -78,7 +78,7 @@ def _affine(signal: Signal, tags: Array, scale: Any = None, shift: Any = None) -
     return tags
 
 
-def _arithmetic(call: Call) -> Array:
+def _arithmetic(call: NodeCall) -> Array:
     op, data_first = call.node.op, call.is_tagged(0)
     if data_first and call.is_tagged(1):
         if op == "Add":
@@ -100,7 +100,7 @@ def _arithmetic(call: Call) -> Array:
     raise ModelFileError("it divides by a computed tensor, or by zero")
 
 
-def _halves(call: Call) -> tuple[Array, Array] | None:
+def _halves(call: NodeCall) -> tuple[Array, Array] | None:
     """Rows and features of the first input, if the second is the other half of its frames."""
     if call.tags(0).shape != call.tags(1).shape:
         return None
@@ -112,7 +112,7 @@ def _halves(call: Call) -> tuple[Array, Array] | None:
     return rows[0], features[0]
 
 
-def _sum_of_directions(call: Call) -> Array:
+def _sum_of_directions(call: NodeCall) -> Array:
     chain = call.signal.chain
     if len(chain.parts) == 1 and (top := chain.parts[0][1].fields)["direction"] == "bidirectional":
         halves = _halves(call)
@@ -122,14 +122,14 @@ def _sum_of_directions(call: Call) -> Array:
     raise ModelFileError("it adds two computed tensors, and a cell is a plain chain")
 
 
-def _magnitude(call: Call) -> Array:
+def _magnitude(call: NodeCall) -> Array:
     if not (halves := _halves(call)):
         raise ModelFileError("the real and imaginary parts must be the halves of one frame")
     call.signal.chain.add("magnitude")
     return call.signal.advance().tags[halves]
 
 
-def _dense(signal: Signal, tags: Array, weight: Array, bias: Array | None = None) -> Array:
+def _dense(signal: TaggedChain, tags: Array, weight: Array, bias: Array | None = None) -> Array:
     if weight.ndim != 2:
         raise ModelFileError(f"its weight must be a matrix, got shape {weight.shape}")
     rows = signal.frames(tags)
@@ -137,7 +137,7 @@ def _dense(signal: Signal, tags: Array, weight: Array, bias: Array | None = None
     return _affine(signal, _result(signal, rows), shift=bias)
 
 
-def _gemm(call: Call) -> Array:
+def _gemm(call: NodeCall) -> Array:
     tags = call.tags().T if call.attribute("transA") else call.tags()
     weight = call.constant(1).T if call.attribute("transB") else call.constant(1)
     if (bias := call.optional(2)) is not None:
@@ -145,7 +145,7 @@ def _gemm(call: Call) -> Array:
     return _dense(call.signal, tags, weight * call.attribute("alpha", 1.0), bias)
 
 
-def _conv(call: Call) -> Array:
+def _conv(call: NodeCall) -> Array:
     signal, tags, weight, bias = call.signal, call.tags(), call.constant(1), call.optional(2)
     if weight.ndim != 3:
         raise ModelFileError("only 1-D convolutions are supported")
@@ -166,7 +166,7 @@ def _conv(call: Call) -> Array:
     return _result(signal, rows).reshape(len(rows), outputs, -1)
 
 
-def _pad(call: Call) -> Array:
+def _pad(call: NodeCall) -> Array:
     signal, tags, axes = call.signal, call.tags(), call.optional(3)
     pads = np.zeros((2, tags.ndim), int)
     amounts = call.attribute("pads") or call.constant(1)
@@ -181,7 +181,7 @@ def _pad(call: Call) -> Array:
     return _result(signal, rows).reshape(*tags.shape[:-1], -1)
 
 
-def embedding(call: Call) -> Array:
+def embedding(call: NodeCall) -> Array:
     """A Gather whose indices are the model's input."""
     signal, table = call.signal, call.constant(0)
     call.require(axis=0)
@@ -192,8 +192,8 @@ def embedding(call: Call) -> Array:
     return _result(signal, rows)
 
 
-def _activation(type: str, default_alpha: float | None = None) -> Callable[[Call], Array]:
-    def add(call: Call) -> Array:
+def _activation(type: str, default_alpha: float | None = None) -> Callable[[NodeCall], Array]:
+    def add(call: NodeCall) -> Array:
         places = call.signal.place(call.tags())
         call.signal.chain.add(type, alpha=call.attribute("alpha", default_alpha))
         return call.signal.advance().tags[places]
@@ -201,33 +201,33 @@ def _activation(type: str, default_alpha: float | None = None) -> Callable[[Call
     return add
 
 
-def _softmax(call: Call) -> Array:
+def _softmax(call: NodeCall) -> Array:
     type, is_old = "softmax" if call.node.op == "Softmax" else "log_softmax", call.opset < 13
     return _along(call, call.attribute("axis", 1 if is_old else -1), type, to_end=is_old)
 
 
-def _argmax(call: Call) -> Array:
+def _argmax(call: NodeCall) -> Array:
     call.require(select_last_index=0)
     result = _along(call, axis := call.attribute("axis", 0), "argmax")
     return result if call.attribute("keepdims", 1) else result.squeeze(axis)
 
 
-def _layer_norm(call: Call) -> Array:
+def _layer_norm(call: NodeCall) -> Array:
     axis, epsilon = call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
     tags = _along(call, axis, "layer_norm", to_end=True, epsilon=epsilon)
     return _affine(call.signal, tags, call.constant(1), call.optional(2))
 
 
-def _fused_norm(type: str) -> Callable[[Call], Array]:
+def _fused_norm(type: str) -> Callable[[NodeCall], Array]:
     return lambda call: _along(call, call.attribute("axis"), type, epsilon=call.constant(1).item())
 
 
-def _lp_norm(call: Call) -> Array:
+def _lp_norm(call: NodeCall) -> Array:
     call.require(p=2)
     return _along(call, call.attribute("axis", -1), "l2_norm")
 
 
-def _batch_norm(call: Call) -> Array:
+def _batch_norm(call: NodeCall) -> Array:
     call.require(training_mode=0)
     scale, shift, mean, variance = (call.constant(i).astype(np.float64) for i in range(1, 5))
     tags = _affine(call.signal, np.moveaxis(call.tags(), 1, -1), shift=-mean)
@@ -235,7 +235,7 @@ def _batch_norm(call: Call) -> Array:
     return np.moveaxis(_affine(call.signal, tags, scale, shift), -1, 1)
 
 
-def _mean(call: Call) -> Array:
+def _mean(call: NodeCall) -> Array:
     signal, axes = call.signal, call.attribute("axes") or call.optional(1)
     if call.node.op == "GlobalAveragePool":
         axes = range(2, call.tags().ndim)
@@ -252,7 +252,7 @@ def _mean(call: Call) -> Array:
     return np.expand_dims(result, axes[0]) if call.attribute("keepdims", 1) else result
 
 
-LAYERS: dict[str, Callable[[Call], Array]] = {
+LAYERS: dict[str, Callable[[NodeCall], Array]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _arithmetic),
     "Neg": lambda call: _affine(call.signal, call.tags(), -1.0),
     "MatMul": lambda call: _dense(call.signal, call.tags(), call.constant(1)),

@@ -7,15 +7,15 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from rnncell.errors import DescriptorError, ModelFileError
-from rnncell.importers.recurrent import stacked
+from rnncell.importers.drafts.recurrent import stacked
+from rnncell.importers.drafts.widening import widened
 from rnncell.importers.source import Array, Arrays, Draft, Fields
-from rnncell.importers.widening import widened
 from rnncell.model.layers import RESHAPING, BaseLayer, Frame, Layer
 
 _LAYER: TypeAdapter[BaseLayer] = TypeAdapter(Layer)
 
 
-class Chain:
+class LayerChain:
     """Layers are kept as their fields, with arrays where the descriptor will have names."""
 
     def __init__(self, width: int) -> None:

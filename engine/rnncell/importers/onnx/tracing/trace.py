@@ -8,9 +8,15 @@ from onnx import TensorProto
 
 from rnncell.errors import ModelFileError
 from rnncell.importers.onnx import recurrent
-from rnncell.importers.onnx.graph import Graph, Input, Node, is_integer
-from rnncell.importers.onnx.layers import LAYERS, Call, embedding
-from rnncell.importers.onnx.tags import Signal, Stage, in_order, keeps_axes, places_in
+from rnncell.importers.onnx.graph import FoldedGraph, GraphInput, OnnxNode, is_integer
+from rnncell.importers.onnx.tracing.layers import LAYERS, NodeCall, embedding
+from rnncell.importers.onnx.tracing.tags import (
+    TaggedChain,
+    TagRange,
+    in_order,
+    keeps_axes,
+    places_in,
+)
 from rnncell.importers.source import Array, Arrays, Draft
 
 # Operators that move the elements of their first input (Concat: of all) and change none.
@@ -29,13 +35,13 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorPro
 _TO_THE_END = 10**6  # a slice's bound from here up means "all"
 
 
-class Inputs(NamedTuple):
-    x: Input
-    lengths: Input | None
-    states: list[Input]
+class InputRoles(NamedTuple):
+    x: GraphInput
+    lengths: GraphInput | None
+    states: list[GraphInput]
 
 
-class Probe(NamedTuple):
+class TrialSizes(NamedTuple):
     steps: int
     batch: int
     padding: int  # the steps that even the longest row lacks, where there are lengths
@@ -44,11 +50,13 @@ class Probe(NamedTuple):
 class Trace:
     """`axes` says what x's first axes are: "tn", "nt", "t" or "n". The rest are its features."""
 
-    def __init__(self, graph: Graph, inputs: Inputs, axes: str, probe: Probe) -> None:
+    def __init__(
+        self, graph: FoldedGraph, inputs: InputRoles, axes: str, probe: TrialSizes
+    ) -> None:
         steps, batch, padding = probe
         self._graph, self._axes, self._inputs = graph, axes, inputs
         features = [size or 0 for size in inputs.x.dims[len(axes) :]]
-        self._signal = Signal(steps, batch, int(np.prod(features)))
+        self._signal = TaggedChain(steps, batch, int(np.prod(features)))
         x = self._signal.stage.tags.reshape(steps, batch, -1)
         x = x.swapaxes(0, 1) if axes == "nt" else x
         shape = [{"t": steps, "n": batch}[axis] for axis in axes] + features
@@ -63,12 +71,12 @@ class Trace:
         if inputs.lengths:
             self._known[inputs.lengths.name] = self._lengths
         self._final_states: list[Array] = []  # h and c of each layer and direction
-        self._y = Stage(0, 0, 0)
+        self._y = TagRange(0, 0, 0)
         self._cast_to_ids = False
         self.progress = 0  # nodes run
         self.axes_fit = False  # whether the first recurrent node took steps for steps
 
-    def run(self, nodes: Sequence[Node]) -> Draft:
+    def run(self, nodes: Sequence[OnnxNode]) -> Draft:
         self._run(nodes)
         self._check_outputs()
         chain = self._signal.chain
@@ -81,17 +89,19 @@ class Trace:
             )
         return chain.draft(batch_first=self._axes == "nt")
 
-    def _run(self, nodes: Sequence[Node]) -> None:
+    def _run(self, nodes: Sequence[OnnxNode]) -> None:
         for node in nodes:
             self.progress += 1
             try:
-                self._step(Call(node, self._graph.opset, self._signal, self._tagged, self._known))
+                self._step(
+                    NodeCall(node, self._graph.opset, self._signal, self._tagged, self._known)
+                )
             except ModelFileError as error:
                 raise ModelFileError(f"{node}: {error}") from None
             except (ValueError, IndexError, TypeError, RuntimeError) as error:
                 raise ModelFileError(f"{node} does not fit its inputs: {error!s:.300}") from error
 
-    def _step(self, call: Call) -> None:
+    def _step(self, call: NodeCall) -> None:
         node = call.node
         tagged = [name in self._tagged for name in node.inputs]
         if node.op == "If":
@@ -116,14 +126,14 @@ class Trace:
         else:
             raise ModelFileError("a cell has no layer that does this")
 
-    def _check_table(self, call: Call) -> None:
+    def _check_table(self, call: NodeCall) -> None:
         """Other sizes than those tried would reach other entries."""
         table = call.constant(0)
         is_table = call.node.inputs[0] in self._graph.constants or table.dtype.kind not in "iu"
         if is_table and (table != table.ravel()[:1]).any():
             raise ModelFileError("what it takes of a constant depends on the size of the input")
 
-    def _if(self, call: Call) -> None:
+    def _if(self, call: NodeCall) -> None:
         """Exporters ask whether an axis has size 1 before they squeeze it."""
         branch = call.attribute("then_branch" if call.constant(0).item() else "else_branch")
         nodes = self._graph.folded(branch)
@@ -133,7 +143,7 @@ class Trace:
             values = self._tagged if result.name in self._tagged else self._known
             values[name] = values[result.name]
 
-    def _move(self, call: Call) -> None:
+    def _move(self, call: NodeCall) -> None:
         node = call.node
         moved = len(node.inputs) if node.op == "Concat" else 1
         values = {
@@ -148,7 +158,7 @@ class Trace:
             raise ModelFileError("it takes some of the steps or rows, and of a short input none")
         self._tagged |= results
 
-    def _unchanged(self, call: Call) -> Array:
+    def _unchanged(self, call: NodeCall) -> Array:
         chain = self._signal.chain
         if call.node.op == "Dropout" and call.optional(2):
             raise ModelFileError("it is in training mode")
@@ -159,7 +169,7 @@ class Trace:
             self._cast_to_ids |= is_first
         return call.tags()
 
-    def _recur(self, call: Call) -> None:
+    def _recur(self, call: NodeCall) -> None:
         signal, node = self._signal, call.node
         names = recurrent.named_inputs(node)
         batch_first = bool(call.attribute("layout"))
@@ -252,7 +262,7 @@ class Trace:
         return tags.size == sum(state.size for state in held) and all(map(in_order, places))
 
 
-def _check_slice(call: Call) -> None:
+def _check_slice(call: NodeCall) -> None:
     """A bound or a stride past the end of an axis would cut a longer input in another way."""
     starts, ends = (call.attribute(n) or call.constant(i) for i, n in ((1, "starts"), (2, "ends")))
     axes, strides = call.attribute("axes") or call.optional(3), call.optional(4)

@@ -22,7 +22,7 @@ SERVING_FIELDS = frozenset(
 )
 
 
-class Request(BaseModel):
+class LoadOptions(BaseModel):
     """The descriptor's own fields are checked later, once the file has filled in the rest."""
 
     model_config = ConfigDict(extra="allow")
@@ -51,7 +51,7 @@ class Request(BaseModel):
         return field in self.model_fields_set or (complete and field in Descriptor.model_fields)
 
 
-def read_request(descriptor: DescriptorLike | None) -> Request:
+def read_options(descriptor: DescriptorLike | None) -> LoadOptions:
     if isinstance(descriptor, str | os.PathLike):
         fields = _read_json(Path(descriptor))
     elif isinstance(descriptor, Descriptor):
@@ -61,7 +61,7 @@ def read_request(descriptor: DescriptorLike | None) -> Request:
     if not isinstance(fields, Mapping):
         raise DescriptorError(f"a descriptor must map fields to values, got {fields!r:.60}")
     try:
-        return Request.model_validate(dict(fields))
+        return LoadOptions.model_validate(dict(fields))
     except ValidationError as error:
         raise DescriptorError.summarizing(error) from None
 

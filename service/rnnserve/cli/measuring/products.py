@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 from rnncell import Descriptor, DescriptorError
 
 
-class Product(NamedTuple):
+class MatrixProduct(NamedTuple):
     title: str
     dtype: str
     setting: str  # what keeps it in float32, in a descriptor
 
 
-def products(descriptor: Descriptor) -> dict[str, Product]:
+def products(descriptor: Descriptor) -> dict[str, MatrixProduct]:
     """By name, in the order in which they run."""
     first = descriptor.input_product_dtype or descriptor.dtype
     rest = '"dtype": "float32", and the narrow type on each other product'
     return {
         **dict(_of_layers(descriptor, "input_layers")),
-        "input": Product("the first input product", first, '"input_product_dtype": "float32"'),
-        "recurrent": Product("the rest of the recurrent stack", descriptor.dtype, rest),
+        "input": MatrixProduct(
+            "the first input product", first, '"input_product_dtype": "float32"'
+        ),
+        "recurrent": MatrixProduct("the rest of the recurrent stack", descriptor.dtype, rest),
         **dict(_of_layers(descriptor, "output_layers")),
     }
 
@@ -42,8 +44,8 @@ def in_float32(descriptor: Descriptor, names: Collection[str]) -> Descriptor:
     return Descriptor(**fields)
 
 
-def _of_layers(descriptor: Descriptor, field: str) -> Iterator[tuple[str, Product]]:
+def _of_layers(descriptor: Descriptor, field: str) -> Iterator[tuple[str, MatrixProduct]]:
     for index, layer in enumerate(getattr(descriptor, field)):
         if layer.type in ("dense", "conv1d"):
             title, setting = f"{layer.type} {layer.weight}", '"dtype": "float32" on that layer'
-            yield f"{field}.{index}", Product(title, descriptor.dtype_of(layer), setting)
+            yield f"{field}.{index}", MatrixProduct(title, descriptor.dtype_of(layer), setting)

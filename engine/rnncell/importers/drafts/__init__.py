@@ -1,0 +1,1 @@
+"""Builds the draft of a cell from weights and layers, whatever format they came in."""

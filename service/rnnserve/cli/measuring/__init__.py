@@ -1,0 +1,1 @@
+"""Measures the speed and accuracy of a cell, for `bench` and `convert --check`."""
