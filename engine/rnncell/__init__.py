@@ -11,12 +11,14 @@ from rnncell.errors import (
     ModelFileError,
     StateError,
     TensorError,
+    UnknownTensorError,
     UnsupportedError,
 )
 from rnncell.loading import Report, inspect, load, read
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import Layout
 from rnncell.model.number_types import Quantization, Quantized, as_float32, as_indices, narrow
+from rnncell.model.signature import Cost, Model, Signature, StreamSignature, TensorSpec
 from rnncell.model.tensors import step_tensors, weight_shapes
 from rnncell.model.weights.files import write_atomically
 from rnncell.model.weights.native import Weights
@@ -29,19 +31,25 @@ __all__ = [
     "Binding",
     "BlockingWarning",
     "Cell",
+    "Cost",
     "Descriptor",
     "DescriptorError",
     "Error",
     "Gradients",
     "Layout",
+    "Model",
     "ModelFileError",
     "Quantization",
     "Quantized",
     "Region",
     "Report",
     "Result",
+    "Signature",
     "StateError",
+    "StreamSignature",
     "TensorError",
+    "TensorSpec",
+    "UnknownTensorError",
     "UnsupportedError",
     "Weights",
     "as_float32",

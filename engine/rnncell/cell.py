@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from rnncell.cpu.binding import Binding
 from rnncell.cpu.execution import Packed
@@ -14,16 +14,19 @@ from rnncell.cpu.planning.planner import Kind, check_kind
 from rnncell.cpu.runtime import threads as cpus
 from rnncell.devices import Backend, Feature, backend_type
 from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
+from rnncell.model import cell_signature
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import Layout, blocking_warnings, layout, layouts
 from rnncell.model.number_types import Floats, OutputDType, narrow
 from rnncell.model.shapes import call_sizes
+from rnncell.model.signature import Array, Cost, Signature, StreamSignature
 from rnncell.model.tensors import tensor_table
 from rnncell.model.weights import saved
 from rnncell.model.weights.files import write_atomically
 from rnncell.model.weights.native import Naming, Weights
 from rnncell.results import Gradients, Result
 
+_UPSTREAM = ("dy", "dout", *("d" + state for state in cell_signature.STATES.values()))
 _BACKWARD_KINDS = {"data": "backward_data", "weights": "backward_weights", "all": "backward"}
 
 
@@ -44,6 +47,8 @@ def is_compiled(descriptor: Descriptor, backward: bool = False, device: str = "c
 
 class Cell:
     """A recurrent network that any number of threads may call, also while its weights change."""
+
+    type = "cell"
 
     def __init__(
         self, descriptor: Descriptor, threads: int | None = None, device: str = "cpu"
@@ -158,6 +163,67 @@ class Cell:
         return self._time_major.forward(
             self._current(), self.threads, x, h0, c0, lengths, attention, False, False
         )
+
+    @cached_property
+    def signature(self) -> Signature:
+        return cell_signature.signature(self._descriptor)
+
+    @cached_property
+    def stream_signature(self) -> StreamSignature:
+        self.require("streams")
+        return cell_signature.stream_signature(self._descriptor, self._costs)
+
+    @cached_property
+    def _costs(self) -> cell_signature.CellCosts:
+        return cell_signature.CellCosts(self._descriptor, self.work(1, 1))
+
+    def cost(
+        self, shapes: Mapping[str, tuple[int, ...]], outputs: Collection[str] | None = None
+    ) -> Cost:
+        """Of `run` on inputs of these shapes."""
+        return self._costs.run(shapes, outputs)
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Collection[str] | None = None
+    ) -> dict[str, Array]:
+        """`forward` by the signature's names. It gives the named outputs, or the signature's."""
+        signature = self.signature
+        signature.check_inputs(inputs)
+        if outputs is None:
+            result = self.forward(**inputs)
+            return {name: getattr(result, name) for name in signature.outputs}
+        signature.check_outputs(outputs)
+        fields = {*signature.outputs, *signature.answers}
+        result = self.forward(**inputs, gates=[name for name in outputs if name not in fields])
+        gates = result.gates or {}
+        return {name: gates[name] if name in gates else getattr(result, name) for name in outputs}
+
+    def step(
+        self, inputs: Mapping[str, Array], states: Floats, lengths: Sequence[int] | None = None
+    ) -> Array:
+        """Advance streams. `states` has a row for each, which changes in place.
+
+        Inputs and the result are (steps, streams, ...). `lengths` are the streams' real steps.
+        """
+        views = self.stream_signature.state_views(states)
+        before = {name: view.swapaxes(0, 1).copy() for name, view in views.items()}
+        result = self.forward_time_major(**inputs, **before, lengths=lengths)
+        for name, last in self.signature.states.items():
+            views[name][...] = getattr(result, last).swapaxes(0, 1)
+        return result.out
+
+    def backward_cost(self, shapes: Mapping[str, tuple[int, ...]]) -> Cost:
+        """Of `differentiate` on tensors of these shapes."""
+        return self._costs.backward(shapes, self.threads)
+
+    def differentiate(
+        self, tensors: Mapping[str, Any], kind: Literal["data", "weights", "all"] = "all"
+    ) -> Gradients:
+        """A training forward and its backward. The tensors are the arguments of both, by name."""
+        upstream = {name: tensors[name] for name in _UPSTREAM if name in tensors}
+        inputs = {name: tensor for name, tensor in tensors.items() if name not in upstream}
+        self.signature.check_inputs(inputs)
+        return self.backward(self.forward(**inputs, train=True), kind=kind, **upstream)
 
     def backward(
         self,

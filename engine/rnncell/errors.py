@@ -28,6 +28,10 @@ class TensorError(Error):
     """A tensor or an argument has the wrong name, shape, type or values."""
 
 
+class UnknownTensorError(TensorError):
+    """A name is none of the model's inputs or outputs."""
+
+
 class StateError(Error):
     """The call came too early: weights are not set, or a tensor is not bound."""
 

@@ -1,0 +1,139 @@
+"""What every kind of model shows: its tensors by name, and how to run a batch and step streams."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnncell.errors import TensorError, UnknownTensorError, listed
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: str
+    shape: tuple[int | str, ...]  # a name stands for a size that each call chooses
+    is_optional: bool = False
+    vocabulary_size: int | None = None  # of an input that holds ids
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A model's tensors. The first input and the first output are the main ones."""
+
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]  # what a run gives unless it names others
+    states: Mapping[str, str]  # each state's input, and the output that continues it
+    extra_outputs: Mapping[str, TensorSpec] = field(default_factory=dict)  # given only if named
+    answers: Collection[str] = ()  # the outputs that are neither states nor inner activations
+    absent_inputs: Collection[str] = ()  # that other models of this type take
+
+    @property
+    def main_input(self) -> str:
+        return next(iter(self.inputs))
+
+    @property
+    def main_output(self) -> str:
+        return next(iter(self.outputs))
+
+    def check_inputs(self, names: Collection[str]) -> None:
+        """Refuse names that the model does not take, and the lack of one that it needs."""
+        for name in names:
+            if name not in self.inputs:
+                raise self.refusal_of(name, self.inputs)
+        for name, spec in self.inputs.items():
+            if not spec.is_optional and name not in names:
+                raise TensorError(f"this model needs {name}")
+
+    def check_outputs(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self.outputs and name not in self.extra_outputs:
+                known = listed([*self.outputs, *self.extra_outputs], most=40)
+                raise UnknownTensorError(f"outputs: this model has no {name!r:.80}; it has {known}")
+
+    def refusal_of(self, name: str, taken: Collection[str]) -> TensorError:
+        """For an input that is not among those `taken`."""
+        if name in self.absent_inputs:
+            return TensorError(f"this model takes no {name}")
+        return UnknownTensorError(f"there is no input {name!r:.80}, only {listed(taken)}")
+
+
+class Cost(NamedTuple):
+    """Estimates for one call, from the shapes of its inputs alone."""
+
+    steps: int
+    batch: int
+    work: int  # multiply-adds
+    nbytes: int  # at most this much of results and working memory
+    values: int  # in the results
+
+
+@dataclass(frozen=True)
+class StreamSignature(ABC):
+    """How a model runs a frame at a time.
+
+    A stream's whole state is one row of float32 numbers, which is zero at its start.
+    """
+
+    frames: Signature  # the shapes of one frame of each input and output; it has no states
+    state_size: int
+    output_ends_state: bool  # whether the last numbers of a state are the latest output frame
+
+    @abstractmethod
+    def state_views(self, rows: Array) -> dict[str, Array]:
+        """The states in rows of `state_size`, as (streams, ...) views by their inputs' names."""
+
+    @abstractmethod
+    def from_batch_of_one(self, name: str, tensor: Array) -> Array:
+        """An input or state as `run` takes it, as one stream takes it."""
+
+    @abstractmethod
+    def to_batch_of_one(self, name: str, tensor: Array) -> Array:
+        """One stream's output or state, as `run` gives it."""
+
+    @abstractmethod
+    def cost(self, steps: int, streams: int) -> Cost:
+        """Of one call of `step`. Refuses sizes that the model does not take."""
+
+
+class Model(Protocol):
+    """Any number of threads may call one at the same time."""
+
+    @property
+    def type(self) -> str: ...
+
+    @property
+    def version(self) -> str | None:
+        """A hash of all that decides its results. None while it has no weights."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def stream_signature(self) -> StreamSignature:
+        """Raises UnsupportedError, with the cause, for a model that cannot stream."""
+
+    def cost(
+        self, shapes: Mapping[str, tuple[int, ...]], outputs: Collection[str] | None = None
+    ) -> Cost:
+        """Of `run` on inputs of these shapes."""
+
+    def run(
+        self, inputs: Mapping[str, object], outputs: Collection[str] | None = None
+    ) -> dict[str, Array]:
+        """The named outputs, or those of the signature."""
+
+    def step(
+        self,
+        inputs: Mapping[str, Array],
+        states: NDArray[np.float32],
+        lengths: Sequence[int] | None = None,
+    ) -> Array:
+        """Advance streams, whose `states` are rows that change in place.
+
+        Inputs and the result are (steps, streams, *frame). `lengths` are the streams' real steps.
+        """
