@@ -30,20 +30,21 @@ def assert_matches(descriptor, steps=3, batch=3, *, ragged=True, states=True):
 
 def force(monkeypatch, machine, way, **fields):
     """A descriptor, whose calls all run in one of `WAYS`, on a tiling drawn by its fields."""
-    from rnncell.cuda import planning, regimes, tiling
-    from rnncell.cuda.phases import Form
+    from rnncell.cuda import tiling
+    from rnncell.cuda.planning import planner, strategies
+    from rnncell.cuda.spec import CellSpec
 
     # Two warps to a block and two blocks to a cluster, which a cell of a warp or two outgrows.
     limits = machine.limits
-    limits = limits._replace(threads=2 * limits.warp, cluster=min(limits.cluster, 2))
+    limits = limits._replace(threads=2 * limits.warp, cluster_blocks=min(limits.cluster_blocks, 2))
     descriptor = factories.descriptor(**{"hidden_size": limits.warp + 3} | fields)
-    form = Form.of(descriptor)
+    spec = CellSpec.of(descriptor)
     if way == "stepwise":
-        regime = regimes.Stepwise(machine, form, exact=descriptor.dtype == "float32")
+        strategy = strategies.Stepwise(machine, spec, exact=descriptor.dtype == "float32")
     else:
-        if (way, limits.cluster) == ("cluster", 1):
+        if (way, limits.cluster_blocks) == ("cluster", 1):
             pytest.skip("clusters need sm_90")
-        fitting = [each for each in tiling.tilings(form, limits) if each.link == way]
-        regime = regimes.Resident(machine, form, random.Random(repr(fields)).choice(fitting))
-    monkeypatch.setattr(planning.Planner, "fastest", lambda *_: regime)
+        fitting = [each for each in tiling.tilings(spec, limits) if each.scope == way]
+        strategy = strategies.Resident(machine, spec, random.Random(repr(fields)).choice(fitting))
+    monkeypatch.setattr(planner.GpuPlanner, "fastest", lambda *_: strategy)
     return descriptor

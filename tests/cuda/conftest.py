@@ -32,7 +32,7 @@ def machine(request):
 @pytest.fixture
 def simulator(monkeypatch):
     optional.module("numba_cuda")
-    from rnncell.cuda.simulator import Simulator
+    from rnncell.cuda.machines.simulator import Simulator
 
     simulator = Simulator()
     monkeypatch.setattr(cuda, "find_machine", lambda: simulator)

@@ -9,8 +9,9 @@ from tests.engine.cases import VARIANTS
 
 optional.module("numba_cuda")
 
-from rnncell.cuda import compiler, planning, regimes  # noqa: E402
-from rnncell.cuda.phases import Form  # noqa: E402
+from rnncell.cuda.emit import compiler  # noqa: E402
+from rnncell.cuda.planning import planner, strategies  # noqa: E402
+from rnncell.cuda.spec import CellSpec  # noqa: E402
 from rnncell.cuda.tiling import Limits  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -26,17 +27,17 @@ def architecture(request, monkeypatch):
     return request.param
 
 
-def form_of(variant, hidden_size):
-    return Form.of(factories.descriptor(hidden_size=hidden_size, **VARIANTS[variant]))
+def spec_of(variant, hidden_size):
+    return CellSpec.of(factories.descriptor(hidden_size=hidden_size, **VARIANTS[variant]))
 
 
 @pytest.mark.parametrize("variant", ["rnn_leaky_clip", "lstm_everything", "augru_reset_first"])
 def test_the_largest_kernels_keep_to_registers_and_float32(architecture, variant):
-    forms = (form_of(variant, size) for size in range(601, 0, -10))
-    form = next(form for form in forms if planning.chosen_tilings(form, GPUS[architecture]))
-    tiling = planning.chosen_tilings(form, GPUS[architecture])[-1]
-    assert tiling.link == ("cluster" if architecture >= (9, 0) else "block")
-    for kernel in regimes.resident_kernel(form, tiling), *regimes.stepwise_kernels(form, 256):
+    specs = (spec_of(variant, size) for size in range(601, 0, -10))
+    spec = next(spec for spec in specs if planner.chosen_tilings(spec, GPUS[architecture]))
+    tiling = planner.chosen_tilings(spec, GPUS[architecture])[-1]
+    assert tiling.scope == ("cluster" if architecture >= (9, 0) else "block")
+    for kernel in strategies.resident_kernel(spec, tiling), *strategies.stepwise_kernels(spec, 256):
         text = compiler.ptx(kernel, architecture)
         assert ".local" not in text, "a loop over an array did not unroll"
         assert ".f64" not in text
@@ -46,7 +47,7 @@ def test_the_largest_kernels_keep_to_registers_and_float32(architecture, variant
 def test_machine_code_is_kept_on_disk_by_its_parameters(architecture, monkeypatch, tmp_path):
     monkeypatch.setattr(compiler, "_folder", lambda: tmp_path)
     (stale := tmp_path / "older_sources.cubin").touch()
-    kernels = [regimes.stepwise_kernels(form_of("rnn_relu", size), 256)[0] for size in (3, 4)]
+    kernels = [strategies.stepwise_kernels(spec_of("rnn_relu", size), 256)[0] for size in (3, 4)]
     compiled = [compiler.machine_code(kernel, architecture) for kernel in kernels]
     monkeypatch.delattr(compiler, "ptx")
     assert [compiler.machine_code(kernel, architecture) for kernel in kernels] == compiled
@@ -57,5 +58,5 @@ def test_machine_code_is_kept_on_disk_by_its_parameters(architecture, monkeypatc
 
 
 def test_a_gpu_with_fewer_processors_than_two_clusters_gets_kernels():
-    form = Form.of(factories.descriptor("lstm", 1, 256, direction="bidirectional"))
-    assert planning.chosen_tilings(form, GPUS[9, 0]._replace(processors=14))
+    spec = CellSpec.of(factories.descriptor("lstm", 1, 256, direction="bidirectional"))
+    assert planner.chosen_tilings(spec, GPUS[9, 0]._replace(processors=14))

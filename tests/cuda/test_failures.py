@@ -51,7 +51,7 @@ def cupy(monkeypatch):
 
 def new_gpu():
     """From a copy of the module, so that no other test meets the stand-in."""
-    return runpy.run_path(importlib.util.find_spec("rnncell.cuda.gpu").origin)["Gpu"]()
+    return runpy.run_path(importlib.util.find_spec("rnncell.cuda.machines.gpu").origin)["Gpu"]()
 
 
 def test_a_missing_driver_is_named(cupy):

@@ -14,10 +14,10 @@ from tests.engine.cases import FORMS, STACKS, VARIANTS, each
 from tests.engine.checks import assert_close, assert_same, outputs
 
 each_way = pytest.mark.parametrize("way", WAYS)
-each_regime = pytest.mark.parametrize("way", ["block", "stepwise"])
+each_strategy = pytest.mark.parametrize("way", ["block", "stepwise"])
 
 
-@each_regime
+@each_strategy
 @each("variant", VARIANTS)
 def test_every_variant(monkeypatch, machine, way, variant):
     assert_matches(force(monkeypatch, machine, way, **variant))
@@ -46,7 +46,7 @@ def test_a_projection_wider_than_the_cell(monkeypatch, machine, way):
     assert_matches(force(monkeypatch, machine, way, **sizes), ragged=False, states=False)
 
 
-@each_regime
+@each_strategy
 @pytest.mark.parametrize("activation_format", ["ntc", "packed"])
 def test_formats(monkeypatch, machine, way, activation_format):
     blocks = {"block_n": 2, "block_c": 5, "block_k": machine.limits.warp + 3}
@@ -60,7 +60,7 @@ def test_the_way_that_the_planner_picks(machine, hidden_size, batch):
     assert_matches(factories.descriptor("lstm", 3, hidden_size), batch=batch, states=False)
 
 
-@each_regime
+@each_strategy
 def test_arrays_that_the_machine_holds_are_neither_moved_nor_changed(monkeypatch, simulator, way):
     descriptor = force(monkeypatch, simulator, way)
     made, inputs = cell(descriptor), factories.inputs(descriptor, 2, 2, ragged=True)
@@ -82,7 +82,7 @@ def test_an_empty_call_keeps_the_state(machine, steps, batch, states):
     assert_matches(descriptor, steps, batch, ragged=False, states=states)
 
 
-@each_regime
+@each_strategy
 @pytest.mark.parametrize("variant", ["rnn_relu", "lstm_everything", "gru_reset_first_hard"])
 def test_nan_stays_in_its_row_and_padding_is_ignored(monkeypatch, machine, way, variant):
     descriptor = force(monkeypatch, machine, way, **VARIANTS[variant])
@@ -103,7 +103,7 @@ def test_huge_inputs_give_finite_results(machine, form):
     assert_close(outputs(cell(descriptor).forward(x)), expected)
 
 
-@each_regime
+@each_strategy
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_weights(monkeypatch, machine, way, dtype):
     descriptor = force(monkeypatch, machine, way, dtype=dtype, projection_size=4)

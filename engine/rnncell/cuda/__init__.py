@@ -8,23 +8,23 @@ from rnncell.errors import UnsupportedError
 from rnncell.model.descriptor import Descriptor
 
 if TYPE_CHECKING:
-    from rnncell.cuda.machine import Machine
-    from rnncell.cuda.passes import Passes
+    from rnncell.cuda.machines.base import Machine
+    from rnncell.cuda.passes import GpuBackend
 
 
 def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(f"device 'cuda' does not run {what}: use device 'cpu'")
 
 
-def backend_type(descriptor: Descriptor) -> Callable[[Descriptor], "Passes"]:
+def backend_type(descriptor: Descriptor) -> Callable[[Descriptor], "GpuBackend"]:
     if "int8" in (descriptor.dtype, descriptor.input_product_dtype):
         raise refusal("int8 products")
     if descriptor.input_layers or descriptor.output_layers:
         raise refusal("layers around the cell (input_layers, output_layers)")
     machine = find_machine()  # first, for its message where a package is missing
-    from rnncell.cuda.passes import Passes
+    from rnncell.cuda.passes import GpuBackend
 
-    return functools.partial(Passes, machine)
+    return functools.partial(GpuBackend, machine)
 
 
 @functools.cache
@@ -34,10 +34,10 @@ def find_machine() -> "Machine":
         from numba.cuda.core import config
 
         if config.ENABLE_CUDASIM:
-            from rnncell.cuda.simulator import Simulator
+            from rnncell.cuda.machines.simulator import Simulator
 
             return Simulator()
-        from rnncell.cuda.gpu import Gpu
+        from rnncell.cuda.machines.gpu import Gpu
     except ImportError as error:
         raise UnsupportedError(
             f"device 'cuda' needs an NVIDIA GPU and `pip install 'rnnserve[cuda]'`: {error}"

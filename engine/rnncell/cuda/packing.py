@@ -5,63 +5,61 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnncell.cuda.machine import Array, Machine
-from rnncell.cuda.phases import Product
+from rnncell.cuda.machines.base import Array, Machine
+from rnncell.cuda.spec import PhaseShape
 from rnncell.model.descriptor import Descriptor, Scan
 from rnncell.model.number_types import FLOAT_TYPES, Floats
+from rnncell.model.products import Product, gate_biases, input_product, step_products
 from rnncell.model.weights.native import Weights
 
 
-class Layer(NamedTuple):
-    """Each array has the directions on its first axis. A matrix is transposed, has a unit's gates
-    side by side, and holds float32 values that are rounded to the cell's `dtype`.
-    """
+class PackedLayer(NamedTuple):
+    """Each array has the directions on its first axis."""
 
-    w: Array
-    matrices: tuple[Array, ...]  # one for each phase
+    scan: Scan  # of the first direction
+    input_matrix: Array
+    step_matrices: tuple[Array, ...]  # one for each phase
     constants: Array
-    input_size: int
-    exact_input: bool  # whether the input's product is a float32 one
 
 
-class Packed(NamedTuple):
+class GpuWeights(NamedTuple):
     weights: Weights
-    layers: list[Layer]
+    layers: list[PackedLayer]
 
 
-def pack(machine: Machine, weights: Weights) -> Packed:
-    descriptor, layers = weights.descriptor, []
-    for index in range(descriptor.num_layers):
-        scans = [scan for scan in descriptor.scans if scan.layer == index]
-        dtype = (None if index else descriptor.input_product_dtype) or descriptor.dtype
-        tensors = zip(*(_tensors(descriptor, weights.plain, s, dtype) for s in scans), strict=True)
-        w, constants, *matrices = (machine.keep(np.stack(each)) for each in tensors)
-        layers.append(Layer(w, tuple(matrices), constants, scans[0].input_size, dtype == "float32"))
-    return Packed(weights, layers)
+def pack(machine: Machine, weights: Weights) -> GpuWeights:
+    layers = range(weights.descriptor.num_layers)
+    return GpuWeights(weights, [_pack_layer(machine, weights, layer) for layer in layers])
 
 
-def _tensors(
-    descriptor: Descriptor, plain: Mapping[str, Floats], scan: Scan, input_dtype: str
-) -> list[Floats]:
-    size = descriptor.hidden_size
-    own = {
-        n: plain[n + scan.suffix]
-        for n in ("w", "r", "b", "b_x", "p", "wp")
-        if n + scan.suffix in plain
-    }
-    constants = np.concatenate([own[n] for n in ("b", "b_x", "p") if n in own]).reshape(-1, size)
-    if descriptor.kind == "lstm":
-        constants[descriptor.gates.index("f")] += descriptor.forget_bias
-    parts = [own["r"]] if descriptor.linear_before_reset else np.hsplit(own["r"], [2 * size])
-    matrices = [_transposed(part, size, descriptor.dtype) for part in parts]
-    if descriptor.projection_size:
-        matrices.append(_transposed(own["wp"], descriptor.projection_size, descriptor.dtype))
-    return [_transposed(own["w"], size, input_dtype), constants.T.copy(), *matrices]
+def _pack_layer(machine: Machine, weights: Weights, layer: int) -> PackedLayer:
+    descriptor = weights.descriptor
+    scans = [scan for scan in descriptor.scans if scan.layer == layer]
+
+    def upload_matrices(product: Product) -> Array:
+        return machine.keep(np.stack([_matrix(product, weights.plain, scan) for scan in scans]))
+
+    constants = [_constants(descriptor, weights.plain, scan) for scan in scans]
+    return PackedLayer(
+        scan=scans[0],
+        input_matrix=upload_matrices(input_product(descriptor, scans[0])),
+        step_matrices=tuple(map(upload_matrices, step_products(descriptor))),
+        constants=machine.keep(np.stack(constants)),
+    )
 
 
-def _transposed(matrix: Floats, units: int, dtype: str) -> Floats:
-    depth, columns = matrix.shape
-    product = Product(units, columns // units, depth)
-    packed = np.zeros((units, product.gates, product.stride), np.float32)
-    packed[..., :depth] = matrix.astype(FLOAT_TYPES[dtype]).reshape(depth, -1, units).T
-    return packed.reshape(columns, -1)
+def _matrix(product: Product, plain: Mapping[str, Floats], scan: Scan) -> Floats:
+    """Transposed, with a unit's gates side by side. The float32 values are rounded to `dtype`."""
+    shape = PhaseShape.of(product)
+    packed = np.zeros((shape.units, shape.gates, shape.stride), np.float32)
+    packed[..., : shape.depth] = product.matrix(plain, scan).astype(FLOAT_TYPES[product.dtype]).T
+    return packed.reshape(shape.units * shape.gates, shape.stride)
+
+
+def _constants(descriptor: Descriptor, plain: Mapping[str, Floats], scan: Scan) -> Floats:
+    """(units, `CellSpec.constants`)."""
+    rows = [gate_biases(descriptor, plain, scan)]
+    for name in "b_x", "p":
+        if name + scan.suffix in plain:
+            rows.append(plain[name + scan.suffix].reshape(-1, descriptor.hidden_size))
+    return np.concatenate(rows).T.copy()

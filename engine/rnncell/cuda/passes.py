@@ -1,19 +1,18 @@
 """Forward on a GPU: checks, transfers, and the layers one after another."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from rnncell.cuda import refusal
-from rnncell.cuda.compiler import Kernel
-from rnncell.cuda.machine import Array, Machine, Rows
-from rnncell.cuda.packing import Layer, Packed, pack
-from rnncell.cuda.phases import Form
-from rnncell.cuda.planning import Planner
-from rnncell.cuda.regimes import Call
+from rnncell.cuda.emit.compiler import KernelSpec
+from rnncell.cuda.machines.base import Array, Machine, StridedMatrices
+from rnncell.cuda.packing import GpuWeights, pack
+from rnncell.cuda.planning.planner import GpuPlanner
+from rnncell.cuda.planning.strategies import GpuCall
+from rnncell.cuda.spec import CellSpec
 from rnncell.errors import TensorError
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import layout
@@ -34,13 +33,15 @@ class _Sizes(NamedTuple):
     attention: Shape | None
     h: Shape
     c: Shape | None
-    recur: Callable[[Call, int, Layer, Array, Array], None]
+    recur: Any
 
 
-class Passes:
+class GpuBackend:
     def __init__(self, machine: Machine, descriptor: Descriptor) -> None:
         self.descriptor, self._machine = descriptor, machine
-        self._planner = Planner(machine, Form.of(descriptor), exact=descriptor.dtype == "float32")
+        self._planner = GpuPlanner(
+            machine, CellSpec.of(descriptor), exact=descriptor.dtype == "float32"
+        )
         self._shapes = Shapes(descriptor)
         self._sizes = lru_cache(512)(self._prepare)
 
@@ -61,7 +62,7 @@ class Passes:
     def is_compiled(self, backward: bool) -> bool:
         return all(map(self._machine.has_loaded, self._kernels(backward)))
 
-    def _kernels(self, backward: bool) -> list[Kernel]:
+    def _kernels(self, backward: bool) -> list[KernelSpec]:
         if backward:
             self.require("backward")
         return self._planner.kernels
@@ -74,7 +75,7 @@ class Passes:
     def packed_nbytes(self) -> int:
         return 4 * self.work
 
-    def pack(self, weights: Weights) -> Packed:
+    def pack(self, weights: Weights) -> GpuWeights:
         with self._machine.current():
             return pack(self._machine, weights)
 
@@ -89,7 +90,7 @@ class Passes:
 
     def forward(
         self,
-        packed: Packed,
+        packed: GpuWeights,
         threads: int,
         x: Any,
         h0: Any,
@@ -108,7 +109,11 @@ class Passes:
             x = self._floats("x", x)
             sizes = self._sizes(x.shape)
             call = self._call(sizes, h0, c0, lengths, attention)
-            y, h_n, c_n = self._formatted(packed, call, sizes.recur, x), call.h_n, call.c_n
+            y, h_n, c_n = (
+                self._formatted(packed, call, sizes.recur, x),
+                call.tensors["h_n"],
+                call.tensors["c_n"],
+            )
             if not stays:
                 y, h_n, c_n = (a if a is None else machine.download(a) for a in (y, h_n, c_n))
         return Result(y, y, h_n, c_n)
@@ -118,7 +123,7 @@ class Passes:
             return self._machine.adopt(name, value)
         return self._machine.upload(as_float32(name, value))
 
-    def _call(self, sizes: _Sizes, h0: Any, c0: Any, lengths: Any, attention: Any) -> Call:
+    def _call(self, sizes: _Sizes, h0: Any, c0: Any, lengths: Any, attention: Any) -> GpuCall:
         machine, steps, batch = self._machine, sizes.steps, sizes.batch
         if h0 is not None:
             h0 = floats("h0", h0, sizes.h, self._floats)
@@ -137,9 +142,21 @@ class Passes:
         h_n = machine.arrays.empty(sizes.h, np.float32)
         c_n = machine.arrays.empty(sizes.c, np.float32) if sizes.c else None
         strides = (1, steps) if self.descriptor.activation_format == "ntc" else (batch, 1)
-        return Call(steps, batch, strides, h0, c0, lengths, attention, h_n, c_n)
+        return GpuCall(
+            steps,
+            batch,
+            strides,
+            {
+                "h0": h0,
+                "c0": c0,
+                "lengths": lengths,
+                "attention": attention,
+                "h_n": h_n,
+                "c_n": c_n,
+            },
+        )
 
-    def _formatted(self, packed: Packed, call: Call, recur: Any, x: Array) -> Array:
+    def _formatted(self, packed: GpuWeights, call: GpuCall, recur: Any, x: Array) -> Array:
         """The kernels take frames in either order, but not blocks."""
         if self.descriptor.activation_format != "packed":
             return self._stack(packed, call, recur, x)
@@ -148,23 +165,27 @@ class Passes:
         x_layout.blocked_view(plain)[...] = x
         return y_layout.blocked_view(self._stack(packed, call, recur, plain)).copy()
 
-    def _stack(self, packed: Packed, call: Call, recur: Any, x: Array) -> Array:
+    def _stack(self, packed: GpuWeights, call: GpuCall, recur: Any, x: Array) -> Array:
         descriptor, machine, frames = self.descriptor, self._machine, call.steps * call.batch
         empty, directions, size = machine.arrays.empty, descriptor.directions, descriptor.state_size
         if not frames:
-            for final, initial in (call.h_n, call.h0), (call.c_n, call.c0):
+            for final, initial in (
+                (call.tensors["h_n"], call.tensors["h0"]),
+                (call.tensors["c_n"], call.tensors["c0"]),
+            ):
                 if final is not None:
                     final[...] = 0 if initial is None else initial
             return empty((*x.shape[:2], descriptor.y_size), np.float32)
 
-        z = empty((directions, frames, packed.layers[0].w.shape[1]), np.float32)
-        source = Rows(x, descriptor.input_size, 0)
-        for index, layer in enumerate(packed.layers):
-            machine.multiply(source, layer.w, z, layer.input_size, layer.exact_input)
+        z = empty((directions, frames, packed.layers[0].input_matrix.shape[1]), np.float32)
+        source = StridedMatrices(x, descriptor.input_size, 0)
+        for layer in packed.layers:
+            exact = layer.scan.input_dtype == "float32"
+            machine.multiply(source, layer.input_matrix, z, layer.scan.input_size, exact)
             y = empty((*x.shape[:2], directions * size), np.float32)
-            recur(call, index, layer, z, y)
-            joins = descriptor.stacking == "joined" or index == descriptor.num_layers - 1
+            recur.run(call, layer, z, y)
+            joins = layer.scan.joins
             if joins and descriptor.direction == "bidirectional_sum":
                 y = y[..., :size] + y[..., size:]
-            source = Rows(y, y.shape[2], 0 if joins else size)
+            source = StridedMatrices(y, y.shape[2], 0 if joins else size)
         return y

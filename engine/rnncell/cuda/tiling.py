@@ -1,10 +1,14 @@
-"""How the resident kernel spreads a cell over threads and blocks."""
+"""How the resident kernel spreads a cell over threads and thread blocks.
+
+A cluster is the thread blocks that together hold a copy of the recurrent weights. It may be a
+single block, which needs no support for clusters from the GPU.
+"""
 
 import itertools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from rnncell.cuda.phases import Form, Product
+from rnncell.cuda.spec import CellSpec, PhaseShape, ceil_div
 
 COUNTERS = 4  # floats at the start of shared memory, for the cluster's two counters
 _MOST_SUMS = 32  # of a thread; the compiler does not unroll loops over many more
@@ -14,73 +18,75 @@ class Limits(NamedTuple):
     """What a GPU offers."""
 
     processors: int
-    cluster: int  # the most blocks in one
+    cluster_blocks: int  # the most blocks in a cluster
     shared_bytes: int  # of a block
     warp: int = 32
-    threads: int = 256
+    threads: int = 256  # of a block
     registers: int = 200  # of a thread's 255, those that may hold weights and sums
 
 
 class Tiling(NamedTuple):
-    """`lanes` threads share the sums of `units` units for `rows` rows. Each holds a slice of the
-    depth, and ends up with one unit of one row. A team of `blocks` blocks covers all units.
+    """A product's depth is split among neighbouring threads, which then add up their sums.
+
+    Those threads work on the same units and rows. Each ends up with one unit of one row.
     """
 
-    lanes: int
-    units: int
-    rows: int
-    threads: int
-    blocks: int
+    splits: int  # the threads that share a sum
+    units: int  # that they work on
+    rows: int  # of the batch, that a cluster runs at a time
+    threads: int  # in a block
+    blocks: int  # in a cluster
 
     @property
-    def link(self) -> Literal["block", "cluster"]:
-        """What a team's threads pass their values through."""
+    def scope(self) -> Literal["block", "cluster"]:
+        """How far a thread's values must travel."""
         return "block" if self.blocks == 1 else "cluster"
 
     @property
-    def span(self) -> int:
-        """The units of a team, padding included."""
-        return self.blocks * self.threads // self.lanes * self.units
+    def padded_units(self) -> int:
+        """The units that a cluster covers."""
+        return self.blocks * self.threads // self.splits * self.units
 
     @property
     def copies(self) -> int:
-        """How many lanes end up with the same unit of the same row."""
-        return self.lanes // (self.units * self.rows)
+        """How many threads end up with the same unit of the same row."""
+        return self.splits // (self.units * self.rows)
 
-    def quads(self, product: Product) -> int:
-        """A lane's slice of the depth, in fours."""
-        return -(-product.depth // (4 * self.lanes))
+    def quads(self, phase: PhaseShape) -> int:
+        """A thread's share of the depth, in groups of four floats."""
+        return ceil_div(phase.depth, 4 * self.splits)
 
-    def width(self, form: Form) -> int:
-        """Of a row in shared memory."""
-        depths = (4 * self.lanes * self.quads(product) for product in form.products)
-        return -(-max(self.span, *depths) // 4) * 4
+    def width(self, spec: CellSpec) -> int:
+        """The floats of a row in shared memory."""
+        depths = [4 * self.splits * self.quads(phase) for phase in spec.phases]
+        return ceil_div(max(self.padded_units, *depths), 4) * 4
 
-    def shared_floats(self, form: Form) -> int:
-        return COUNTERS + 2 * self.rows * self.width(form)
+    def shared_floats(self, spec: CellSpec) -> int:
+        """The counters, and two buffers of rows."""
+        return COUNTERS + 2 * self.rows * self.width(spec)
 
-    def registers(self, form: Form) -> int:
+    def registers(self, spec: CellSpec) -> int:
         """Those that hold a thread's weights."""
-        return sum(4 * self.units * each.gates * self.quads(each) for each in form.products)
+        return sum(4 * self.units * phase.gates * self.quads(phase) for phase in spec.phases)
 
 
-def tilings(form: Form, limits: Limits) -> Iterator[Tiling]:
-    """All whose teams fit one block or one cluster."""
-    widest = max(product.units for product in form.products)
-    all_lanes = [1 << level for level in range(limits.warp.bit_length())]
+def tilings(spec: CellSpec, limits: Limits) -> Iterator[Tiling]:
+    """All that fit the GPU."""
+    widest = max(phase.units for phase in spec.phases)
+    all_splits = [1 << level for level in range(limits.warp.bit_length())]
     block_sizes = limits.threads, limits.threads // 2
-    for lanes, units, rows, most in itertools.product(
-        all_lanes, (1, 2, 4), (1, 2, 4, 8), block_sizes
-    ):
-        needed = -(-widest // units) * lanes
-        blocks = -(-needed // most)
-        threads = -(-needed // (blocks * limits.warp)) * limits.warp
-        tiling = Tiling(lanes, units, rows, threads, blocks)
+    choices = itertools.product(all_splits, (1, 2, 4), (1, 2, 4, 8), block_sizes)
+    for splits, units, rows, block_size in choices:
+        cluster_threads = ceil_div(widest, units) * splits
+        blocks = ceil_div(cluster_threads, block_size)
+        threads = ceil_div(cluster_threads, blocks * limits.warp) * limits.warp
+        tiling = Tiling(splits, units, rows, threads, blocks)
+        sums = units * rows * spec.gates
         if (
-            units * rows <= lanes
-            and units * rows * form.gates <= _MOST_SUMS
-            and tiling.registers(form) + rows * units * form.gates <= limits.registers
-            and blocks <= limits.cluster
-            and 4 * tiling.shared_floats(form) <= limits.shared_bytes
+            units * rows <= splits
+            and sums <= _MOST_SUMS
+            and tiling.registers(spec) + sums <= limits.registers
+            and blocks <= limits.cluster_blocks
+            and 4 * tiling.shared_floats(spec) <= limits.shared_bytes
         ):
             yield tiling

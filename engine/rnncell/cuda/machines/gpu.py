@@ -9,15 +9,16 @@ import numpy as np
 from cuda.bindings import driver
 from cupy.cuda import cublas, runtime
 
-from rnncell.cuda.compiler import ENTRY, Kernel, machine_code
-from rnncell.cuda.machine import Array, Launch, Rows
+from rnncell.cuda.emit.compiler import ENTRY, KernelSpec, machine_code
+from rnncell.cuda.machines.base import Array, Launch, StridedMatrices
 from rnncell.cuda.tiling import Limits
 from rnncell.errors import TensorError, UnsupportedError
 from rnncell.model.number_types import as_float32
 
 _ON_A_GPU = (2, 13)  # DLPack's codes for device memory and for managed memory
 _OLDEST = (8, 0)
-_CLUSTER = 8  # the most blocks that every GPU with clusters allows in one
+_CLUSTER_BLOCKS = 8  # the most blocks that every GPU with clusters allows in one
+# cuBLAS takes the factors of alpha * a @ b + beta * out by address.
 _SCALARS = np.ones(1, np.float32), np.zeros(1, np.float32)
 _ALPHA, _BETA = (scalar.ctypes.data for scalar in _SCALARS)
 # Only CuPy's pool raises OutOfMemoryError. The libraries under it each have a status for that.
@@ -48,10 +49,10 @@ class Gpu:
             )
         self.limits = Limits(
             processors=facts["multiProcessorCount"],
-            cluster=_CLUSTER if self._architecture >= (9, 0) else 1,
+            cluster_blocks=_CLUSTER_BLOCKS if self._architecture >= (9, 0) else 1,
             shared_bytes=facts["sharedMemPerBlockOptin"],
         )
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[KernelSpec, Any] = {}
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -97,10 +98,10 @@ class Gpu:
     def download(self, array: Array) -> Any:
         return cupy.asnumpy(array)
 
-    def has_loaded(self, kernel: Kernel) -> bool:
+    def has_loaded(self, kernel: KernelSpec) -> bool:
         return kernel in self._functions
 
-    def _function(self, kernel: Kernel) -> Any:
+    def _function(self, kernel: KernelSpec) -> Any:
         if kernel in self._functions:
             return self._functions[kernel]
         module = cupy.cuda.Module()
@@ -110,9 +111,10 @@ class Gpu:
         cupy.cuda.driver.funcSetAttribute(function.ptr, room, 4 * kernel.shared_floats)
         return self._functions.setdefault(kernel, function)
 
-    def load(self, kernel: Kernel) -> Launch:
+    def load(self, kernel: KernelSpec) -> Launch:
         function = self._function(kernel)
-        block, nbytes = (kernel.threads,), 4 * kernel.shared_floats
+        block = (kernel.threads,)
+        nbytes = 4 * kernel.shared_floats
 
         def launch(grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
             words = [0 if argument is None else argument for argument in arguments]
@@ -120,26 +122,28 @@ class Gpu:
 
         return launch
 
-    def teams(self, kernel: Kernel) -> int:
-        function, nbytes = self._function(kernel).ptr, 4 * kernel.shared_floats
-        if kernel.team == 1:
+    def clusters(self, kernel: KernelSpec) -> int:
+        function = self._function(kernel).ptr
+        nbytes = 4 * kernel.shared_floats
+        if kernel.cluster_blocks == 1:
             occupancy = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor
             return int(occupancy(function, kernel.threads, nbytes)) * self.limits.processors
         # Clusters do not reach across the chip's groups of processors, so some are left over.
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = kernel.team, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = kernel.cluster_blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
         config.sharedMemBytes = nbytes
         error, count = driver.cuOccupancyMaxActiveClusters(function, config)
         if error:
             raise UnsupportedError(
-                f"the GPU cannot run clusters of {kernel.team} blocks: {error!r}"
+                f"the GPU cannot run clusters of {kernel.cluster_blocks} blocks: {error!r}"
             )
         return int(count)
 
-    def multiply(self, a: Rows, b: Array, out: Array, depth: int, exact: bool) -> None:
+    def multiply(self, a: StridedMatrices, b: Array, out: Array, depth: int, exact: bool) -> None:
         directions, rows, columns = out.shape
-        stride, floats = b.shape[-1], runtime.CUDA_R_32F
+        stride = b.shape[-1]
+        floats = runtime.CUDA_R_32F
         # cuBLAS takes matrices by columns, and so sees out.T = b @ a.T.
         cublas.gemmStridedBatchedEx(
             *(cupy.cuda.get_cublas_handle(), cublas.CUBLAS_OP_T, cublas.CUBLAS_OP_N),

@@ -1,8 +1,8 @@
 """The GPU's instructions that the kernels use beyond arithmetic.
 
 Each is given twice: as PTX for the compiler, and as a Python body that says what it does, which
-the simulator runs. A team is the blocks along the grid's first axis, and a rank is a block's place
-in it. Positions in shared memory count floats.
+the simulator runs. A cluster is the blocks along the grid's first axis, and a rank is a block's
+place in it. Positions in shared memory count floats.
 """
 
 import threading
@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from rnncell.cuda.language import Float, Pointer, instruction
+from rnncell.cuda.emit.language import Float, Pointer, instruction
 
 Quad = tuple[Float, Float, Float, Float]
 
@@ -19,7 +19,7 @@ _POLL = 1e-3  # seconds; a simulated thread that spins would keep the GIL from t
 
 
 def _simulated() -> Any:
-    """The simulator runs a team as one block, with the ranks along its second axis."""
+    """The simulator runs a cluster as one block, with the ranks along its second axis."""
     return threading.current_thread()
 
 
@@ -34,7 +34,7 @@ def rank() -> int:
 
 
 @instruction("mov.u32 $0, %ctaid.y;", gives="r", pure=True)
-def team() -> int:
+def cluster() -> int:
     return int(_simulated().blockIdx.y)
 
 
@@ -70,18 +70,18 @@ def load_quad(pointer: Pointer, at: int) -> Quad:
 )
 def load_shared_quad(at: int, offset: int) -> Quad:
     """A constant `offset` becomes part of the instruction."""
-    return load_quad(_simulated().team.shared[rank()], at + offset)
+    return load_quad(_simulated().cluster.shared[rank()], at + offset)
 
 
 @instruction("st.shared.f32 [$0], $1;", "sf")
 def store_shared(at: int, value: Float) -> None:
-    _simulated().team.shared[rank()][at] = value
+    _simulated().cluster.shared[rank()][at] = value
 
 
 @instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "fr", "f")
 def swap(value: Float, distance: int) -> Float:
     """Trade values with the thread whose number differs in this bit. The whole warp must call."""
-    wire = _simulated().team.wire
+    wire = _simulated().cluster.wire
     wire(rank(), thread() ^ distance, distance).put(value)
     return cast(Float, wire(rank(), thread(), distance).get())
 
@@ -91,13 +91,13 @@ def synchronize_block() -> None:
     _simulated().syncthreads()
 
 
-# The rest need a cluster, and so sm_90. A counter takes two floats of shared memory. It ends a
-# round once the bytes that `expect` announced have come, in whichever order the two happen.
+# The rest need several blocks in a cluster, and so sm_90. A counter takes two floats of shared
+# memory. It ends a round once the bytes that `expect` announced have come, in either order.
 
 
 @instruction("mbarrier.init.shared.b64 [$0], 1; fence.mbarrier_init.release.cluster;", "s")
 def open_counter(counter: int) -> None:
-    _simulated().team.shared[rank()][counter : counter + 2] = 0
+    _simulated().cluster.shared[rank()][counter : counter + 2] = 0
 
 
 @instruction("barrier.cluster.arrive; barrier.cluster.wait;")
@@ -107,7 +107,7 @@ def synchronize_cluster() -> None:
 
 @instruction("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", "sr")
 def expect(counter: int, nbytes: int) -> None:
-    _simulated().team.count(rank(), counter, nbytes)
+    _simulated().cluster.count(rank(), counter, nbytes)
 
 
 @instruction(
@@ -117,8 +117,8 @@ def expect(counter: int, nbytes: int) -> None:
 )
 def store_remote(to: int, at: int, value: Float, counter: int) -> None:
     """Store into the shared memory of the block of rank `to`, and count the bytes there."""
-    _simulated().team.shared[to][at] = value
-    _simulated().team.count(to, counter, -4)
+    _simulated().cluster.shared[to][at] = value
+    _simulated().cluster.count(to, counter, -4)
 
 
 @instruction(
@@ -129,4 +129,4 @@ def store_remote(to: int, at: int, value: Float, counter: int) -> None:
 def has_ended(counter: int, parity: int) -> int:
     """Whether the latest round of this parity has ended."""
     time.sleep(_POLL)
-    return int(_simulated().team.shared[rank()][counter + 1] % 2 != parity)
+    return int(_simulated().cluster.shared[rank()][counter + 1] % 2 != parity)

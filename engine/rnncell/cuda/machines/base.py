@@ -3,13 +3,13 @@
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from rnncell.cuda.compiler import Kernel
+from rnncell.cuda.emit.compiler import KernelSpec
 from rnncell.cuda.tiling import Limits
 
 Array = Any  # in the machine's memory, and C-contiguous
 
 
-class Rows(NamedTuple):
+class StridedMatrices(NamedTuple):
     """A matrix for each direction, somewhere in an array. Distances count floats."""
 
     array: Array
@@ -23,7 +23,7 @@ class Launch(Protocol):
 
 class Machine(Protocol):
     limits: Limits
-    arrays: Any  # numpy, or its likeness for this machine's memory
+    arrays: Any  # the module that makes its arrays: CuPy, or numpy
 
     def current(self) -> AbstractContextManager[Any]:
         """Makes this thread use the machine, and turns its failures into ours."""
@@ -32,26 +32,26 @@ class Machine(Protocol):
         """Whether this is an array in the machine's memory."""
 
     def view(self, name: str, value: object) -> Array:
-        """An array that the machine holds, in its own type, once the work that makes it is done."""
+        """A caller's array on the machine, as one of `arrays`. Our work will wait for theirs."""
 
     def adopt(self, name: str, value: object) -> Array:
-        """An array that the machine holds, as it is if that is C-contiguous float32."""
+        """The same as C-contiguous float32, copied only if it is not that already."""
 
-    def has_loaded(self, kernel: Kernel) -> bool: ...
+    def has_loaded(self, kernel: KernelSpec) -> bool: ...
 
     def upload(self, array: Any) -> Array: ...
 
     def keep(self, array: Any) -> Array:
-        """An upload for the calls of any thread to share."""
+        """Upload weights, which the calls of all threads will share."""
 
     def download(self, array: Array) -> Any: ...
 
-    def load(self, kernel: Kernel) -> Launch: ...
+    def load(self, kernel: KernelSpec) -> Launch: ...
 
-    def teams(self, kernel: Kernel) -> int:
-        """How many of the kernel's teams can run at the same time."""
+    def clusters(self, kernel: KernelSpec) -> int:
+        """How many of the kernel's clusters can run at the same time."""
 
-    def multiply(self, a: Rows, b: Array, out: Array, depth: int, exact: bool) -> None:
+    def multiply(self, a: StridedMatrices, b: Array, out: Array, depth: int, exact: bool) -> None:
         """out[d] = a[d] @ b[d].T over the first `depth` values of each row.
 
         Unless `exact`, the operands may be rounded to 11 significant bits.

@@ -1,4 +1,4 @@
-"""numba's CUDA simulator as a machine: the same kernels, a Python thread for each of theirs."""
+"""numba's CUDA simulator as a machine. It runs a Python thread for each GPU thread."""
 
 import contextlib
 import functools
@@ -11,13 +11,15 @@ import numpy as np
 from numba.cuda.simulator.kernel import FakeCUDAKernel
 from numpy.lib.stride_tricks import as_strided
 
-from rnncell.cuda.compiler import Kernel
-from rnncell.cuda.machine import Array, Launch, Rows
+from rnncell.cuda.emit.compiler import KernelSpec
+from rnncell.cuda.machines.base import Array, Launch, StridedMatrices
 from rnncell.cuda.tiling import Limits
 from rnncell.model.number_types import as_array, as_float32
 
 # A small GPU, on which small cells meet every way of running.
-LIMITS = Limits(processors=4, cluster=2, shared_bytes=1 << 16, warp=4, threads=8, registers=64)
+LIMITS = Limits(
+    processors=4, cluster_blocks=2, shared_bytes=1 << 16, warp=4, threads=8, registers=64
+)
 
 _launching = threading.Lock()  # numba simulates one kernel at a time
 
@@ -45,26 +47,26 @@ class Simulator:
     def view(self, name: str, value: object) -> Array:
         return as_array(name, value)
 
-    def has_loaded(self, kernel: Kernel) -> bool:
+    def has_loaded(self, kernel: KernelSpec) -> bool:
         return True
 
-    def load(self, kernel: Kernel) -> Launch:
+    def load(self, kernel: KernelSpec) -> Launch:
         return functools.partial(_launch, kernel, kernel.make(*kernel.parameters))
 
-    def teams(self, kernel: Kernel) -> int:
-        return self.limits.processors // kernel.team
+    def clusters(self, kernel: KernelSpec) -> int:
+        return self.limits.processors // kernel.cluster_blocks
 
-    def multiply(self, a: Rows, b: Array, out: Array, depth: int, exact: bool) -> None:
+    def multiply(self, a: StridedMatrices, b: Array, out: Array, depth: int, exact: bool) -> None:
         strides = 4 * a.direction_stride, 4 * a.stride, 4
         rows = as_strided(a.array, (*out.shape[:2], depth), strides)
         with np.errstate(all="ignore"):
             np.matmul(rows, b[..., :depth].swapaxes(1, 2), out=out)
 
 
-class _Team:
+class _SimulatedCluster:
     """What `instructions` keeps for blocks that run together."""
 
-    def __init__(self, kernel: Kernel, blocks: int) -> None:
+    def __init__(self, kernel: KernelSpec, blocks: int) -> None:
         self.shared = np.full((blocks, kernel.shared_floats), np.nan, np.float32)
         self._wires: dict[object, queue.SimpleQueue[Any]] = {}
         self._counting = threading.Lock()
@@ -80,15 +82,17 @@ class _Team:
 
 
 def _launch(
-    kernel: Kernel, function: Any, grid: tuple[int, int, int], arguments: tuple[Any, ...]
+    kernel: KernelSpec, function: Any, grid: tuple[int, int, int], arguments: tuple[Any, ...]
 ) -> None:
     blocks, *others = grid
-    teams = {at: _Team(kernel, blocks) for at in itertools.product(*map(range, others))}
+    clusters = {
+        at: _SimulatedCluster(kernel, blocks) for at in itertools.product(*map(range, others))
+    }
     flat = [each.reshape(-1) if isinstance(each, np.ndarray) else each for each in arguments]
 
     def run() -> None:
         thread: Any = threading.current_thread()
-        thread.team = teams[thread.blockIdx.y, thread.blockIdx.z]
+        thread.cluster = clusters[thread.blockIdx.y, thread.blockIdx.z]
         with np.errstate(all="ignore"):
             function(*flat)
 

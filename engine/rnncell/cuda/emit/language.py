@@ -77,9 +77,11 @@ def instruction(
     for a position in shared memory, which the PTX gets as an address.
     """
     results = [_OPERANDS[letter] for letter in gives]
-    result = types.Tuple(results) if len(results) > 1 else (*results, types.none)[0]
-    letters = takes.replace("p", "l").replace("s", "r")
-    constraints = [*(f"={letter}" for letter in gives), *letters, *([] if pure else ["~{memory}"])]
+    result = _returned(results, types.Tuple, types.none)
+    constraints = [f"={letter}" for letter in gives]
+    constraints += takes.replace("p", "l").replace("s", "r")
+    if not pure:
+        constraints.append("~{memory}")
 
     def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
         operands = [
@@ -87,7 +89,7 @@ def instruction(
             for letter, value in zip(takes, values, strict=True)
         ]
         fields = [context.get_value_type(each) for each in results]
-        returned = ir.LiteralStructType(fields) if len(fields) > 1 else (*fields, ir.VoidType())[0]
+        returned = _returned(fields, ir.LiteralStructType, ir.VoidType())
         form = ir.FunctionType(returned, [operand.type for operand in operands])
         code = ir.InlineAsm(form, ptx, ",".join(constraints), side_effect=not pure)
         # Otherwise a barrier could be copied into branches that a warp's threads take apart.
@@ -97,6 +99,13 @@ def instruction(
         return value if fields else context.get_dummy_value()
 
     return lambda function: _register(function, result, tuple(map(_OPERANDS.get, takes)), emit)
+
+
+def _returned(results: list[Any], several: Callable[[list[Any]], Any], nothing: Any) -> Any:
+    """The type that a function with results of these types returns."""
+    if len(results) > 1:
+        return several(results)
+    return results[0] if results else nothing
 
 
 def _register(function: Function, result: Any, parameters: tuple[Any, ...], emit: Any) -> Function:
@@ -110,7 +119,8 @@ def _register(function: Function, result: Any, parameters: tuple[Any, ...], emit
 
 def _shared_address(builder: Any, at: Any) -> Any:
     """In the shared memory that the launch asked for."""
-    if (memory := builder.module.globals.get(_SHARED)) is None:
+    memory = builder.module.globals.get(_SHARED)
+    if memory is None:
         floats = ir.ArrayType(ir.FloatType(), 0)
         memory = ir.GlobalVariable(builder.module, floats, _SHARED, addrspace=3)
         memory.align = 16

@@ -1,0 +1,1 @@
+"""Which kernels a cell gets, and how the host launches them."""
