@@ -47,7 +47,7 @@ def _outputs(model: Model, wanted: list[str] | None) -> list[str]:
     if wanted is None:
         return [model.output_name, *states]
     gates = [
-        gate + sweep.suffix for sweep in descriptor.sweeps for gate in step_tensors(descriptor)
+        gate + sweep.suffix for sweep in descriptor.scans for gate in step_tensors(descriptor)
     ]
     known = ["y", "out", *states, *gates]
     for output in wanted:

@@ -35,7 +35,7 @@ class Model:
         # However small, a call to a GPU may wait behind others, which the loop must not.
         self.least_cost = 0 if settings.device == "cpu" else LOOP_COST + 1
         self._settings = settings
-        self._cost_of_frame = cell.work(1, 1) + _COST_OF_STEP * len(descriptor.sweeps)
+        self._cost_of_frame = cell.work(1, 1) + _COST_OF_STEP * len(descriptor.scans)
 
     def cost(self, steps: int, batch: int) -> int:
         """A forward's multiply-adds. An empty axis counts as one: the other still costs."""
@@ -52,7 +52,7 @@ class Model:
             raise exceeded(fact, "max_work", limits)
         if cost <= LOOP_COST:
             return
-        state = len(d.sweeps) * d.hidden_size
+        state = len(d.scans) * d.hidden_size
         # Gates and their gradients are at most 16 values a unit; deep stacks keep two layers.
         frame = d.x_size + 3 * d.y_size + d.out_size + (16 * state if keeps_gates else 0)
         if (size := 4 * batch * (steps * frame + 4 * state)) > limits.max_request_bytes:
