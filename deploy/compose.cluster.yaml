@@ -10,7 +10,7 @@ x-confined: &confined
   security_opt:
     - no-new-privileges:true
   restart: unless-stopped
-  stop_grace_period: 45s
+  stop_grace_period: 45s # over the replicas' shutdown_timeout and the proxy's hard-stop-after
 
 services:
   proxy:
@@ -22,6 +22,7 @@ services:
       - 127.0.0.1:8000:8000
     volumes:
       - ./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
+      - ./haproxy.lua:/usr/local/etc/haproxy/haproxy.lua:ro
     depends_on:
       - replica
 

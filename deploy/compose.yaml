@@ -20,7 +20,7 @@ services:
     security_opt:
       - no-new-privileges:true
     restart: unless-stopped
-    stop_grace_period: 45s
+    stop_grace_period: 45s # over shutdown_timeout
 
 volumes:
   data:

@@ -24,4 +24,4 @@ configMapGenerator:
   - name: store
     files: [redis.conf]
   - name: proxy
-    files: [haproxy.cfg]
+    files: [haproxy.cfg, haproxy.lua]

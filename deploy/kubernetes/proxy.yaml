@@ -11,7 +11,7 @@ spec:
     metadata:
       labels: {app: proxy}
     spec:
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 45 # over preStop plus hard-stop-after
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

@@ -14,7 +14,7 @@ spec:
       labels: {app: replica}
     spec:
       enableServiceLinks: false # or the Service named rnnserve sets RNNSERVE_PORT
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 60 # over preStop plus shutdown_timeout
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

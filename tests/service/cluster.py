@@ -73,10 +73,10 @@ class Redis(Program):
 
 
 class Haproxy(Program):
-    def __init__(self, folder, **variables):
+    def __init__(self, folder, deploy=DEPLOY, **variables):
         listen = f"127.0.0.1:{free_port()}"
         self.url = f"http://{listen}"
-        command = optional.program("haproxy"), "-db", "-f", DEPLOY / "haproxy.cfg"
+        command = optional.program("haproxy"), "-db", "-f", deploy / "haproxy.cfg"
         super().__init__(folder / "haproxy.log", command, {"LISTEN": listen, **variables})
 
     def answers(self):

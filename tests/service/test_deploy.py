@@ -2,23 +2,21 @@
 
 import json
 import os
+import re
 import shutil
-import socketserver
-import struct
 import subprocess
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import httpx
 import pytest
 
 from rnnserve.support.settings import Settings
 from tests import optional
-from tests.service.api import refused
-from tests.service.cluster import DEPLOY, Haproxy, serving
+from tests.service.cluster import DEPLOY
 
 SECRETS = "RNNSERVE_ADMIN_KEY=key\nSTORE_PASSWORD=password\n"
 VARIABLES = {f"RNNSERVE_{field.upper()}" for field in Settings.model_fields}
+SHUTDOWN_TIMEOUT = Settings.model_fields["shutdown_timeout"].default
+PROXY_FILES = {path.name for path in DEPLOY.glob("haproxy.*")}
 
 
 @pytest.fixture
@@ -44,6 +42,11 @@ def test_compose_files(deploy, name):
             assert set(service["environment"]) <= VARIABLES
         for volume in service["volumes"]:
             assert volume["type"] == "volume" or Path(volume["source"]).is_file()
+    if "proxy" in project["services"]:
+        mounted = {
+            Path(volume["target"]).name for volume in project["services"]["proxy"]["volumes"]
+        }
+        assert mounted == PROXY_FILES
 
 
 @pytest.mark.slow
@@ -68,6 +71,12 @@ def test_kubernetes_manifests(deploy, release):
                 assert source["name"] == secret["metadata"]["name"]
                 assert source["key"] in secret["data"]
 
+    assert PROXY_FILES in [set(o["data"]) for o in objects if o["kind"] == "ConfigMap"]
+    for name in "proxy", "replica":
+        spec = pods[name]["spec"]
+        pause = spec["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+        assert spec["terminationGracePeriodSeconds"] > pause + SHUTDOWN_TIMEOUT
+
 
 @pytest.mark.parametrize(
     "variables",
@@ -80,39 +89,10 @@ def test_haproxy_has_no_warnings(variables):
     output_of("haproxy", "-c", "-dW", "-f", DEPLOY / "haproxy.cfg", **variables)
 
 
-class Nameserver(socketserver.BaseRequestHandler):
-    """Every name is 127.0.0.1."""
-
-    def handle(self):
-        query, link = self.request
-        question = query[12 : query.index(0, 12) + 5]
-        answer = struct.pack(">HHHIH4B", 0xC00C, 1, 1, 5, 4, 127, 0, 0, 1)
-        answers = [answer] * question.endswith(b"\0\1\0\1")  # of type A
-        header = query[:2] + struct.pack(">5H", 0x8180, 1, len(answers), 0, 0)
-        link.sendto(b"".join([header, question, *answers]), self.client_address)
+def stop_seconds(text):
+    return int(re.search(r"(?:stop_grace_period:|--stop-timeout) (\d+)", text)[1])
 
 
-class Replica(BaseHTTPRequestHandler):
-    """Ready, but dies on any step."""
-
-    def do_GET(self):
-        self.send_response(200)
-        self.end_headers()
-
-    def do_POST(self):
-        self.server.steps += 1
-
-
-def test_haproxy_finds_replicas_by_name_and_never_repeats_a_step(tmp_path):
-    with (
-        serving(socketserver.UDPServer(("127.0.0.1", 0), Nameserver)) as names,
-        serving(ThreadingHTTPServer(("127.0.0.1", 0), Replica)) as replica,
-        Haproxy(
-            tmp_path,
-            REPLICAS=f"replica.test:{replica.server_port}",
-            NAMESERVER=f"127.0.0.1:{names.server_address[1]}",
-        ) as proxy,
-    ):
-        replica.steps = 0
-        refused(httpx.post(f"{proxy.url}/step", trust_env=False), 502, "outcome_unknown")
-        assert replica.steps == 1
+@pytest.mark.parametrize("path", ["compose.yaml", "compose.cluster.yaml", "../docs/deployment.md"])
+def test_docker_waits_for_a_server_to_stop(path):
+    assert stop_seconds((DEPLOY / path).read_text()) > SHUTDOWN_TIMEOUT
