@@ -1,7 +1,8 @@
 """Rows of numbers that one worker adds to and every worker reads.
 
 prometheus_client's own counters, shared between processes, take a lock and microseconds for each
-update. Here a worker has a mapped file to itself, so an update is a store to memory.
+update. Here a worker has a mapped file to itself, so an update is a write to memory.
+The file is an array of entries. Each holds its labels as text, and then its row.
 """
 
 import fcntl
@@ -16,48 +17,53 @@ from typing import TypeAlias
 WIDTH = 18  # numbers in a row
 CAPACITY = 8192  # rows of one worker
 
-Labels = tuple[str, ...]  # none has a space
+Labels = tuple[str, ...]  # a row's name; no label may hold a space
 Row: TypeAlias = "memoryview[float]"
 
-_LABELS_SIZE = 192
-_ENTRY = struct.Struct(f"{_LABELS_SIZE}s{WIDTH}d")
-_SIZE = CAPACITY * _ENTRY.size
+_LABELS_BYTES = 192
+_ENTRY = struct.Struct(f"{_LABELS_BYTES}s{WIDTH}d")
+_FILE_BYTES = CAPACITY * _ENTRY.size
+_NO_FILE = -1  # for which mmap gives plain memory
 
 
-class Tallies:
+class Counters:
+    """One worker's rows. Several workers share a `folder`, and a lone one needs none."""
+
     def __init__(self, folder: Path | None) -> None:
-        """Workers share `folder`. One that starts takes over the rows of one that has ended."""
         self._folder = folder
-        self._file = -1 if folder is None else _claim(folder)
-        self._memory = memoryview(mmap.mmap(self._file, _SIZE))
+        self._file = _NO_FILE if folder is None else _claim_file(folder)
+        self._memory = memoryview(mmap.mmap(self._file, _FILE_BYTES))
         self.rows: dict[Labels, Row] = {}
-        for labels, _ in _entries(self._memory):
+        for labels, _ in _entries(self._memory):  # left by a worker that has ended
             self.add(labels)
 
     def add(self, labels: Labels) -> Row:
         start = len(self.rows) * _ENTRY.size
+        entry = self._memory[start : start + _ENTRY.size]
         text = " ".join(labels).encode()
-        # The first byte goes last, since it tells readers that the entry is there.
-        self._memory[start + 1 : start + len(text)] = text[1:]
-        self._memory[start] = text[0]
-        row = self.rows[labels] = self._memory[start + _LABELS_SIZE : start + _ENTRY.size].cast("d")
-        return row
+        entry[1 : len(text)] = text[1:]
+        entry[0] = text[0]  # last, since this byte tells readers that the entry is there
+        self.rows[labels] = entry[_LABELS_BYTES:].cast("d")
+        return self.rows[labels]
 
     def of_all_workers(self) -> Iterator[tuple[Labels, list[float]]]:
         if self._folder is None:
             yield from _entries(self._memory)
             return
         for path in self._folder.iterdir():
-            if len(data := path.read_bytes()) == _SIZE:
+            data = path.read_bytes()
+            if len(data) == _FILE_BYTES:  # a shorter one is still being made
                 yield from _entries(memoryview(data))
 
     def close(self) -> None:
-        if self._file >= 0:
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # the map has a descriptor of its own
+        if self._file != _NO_FILE:
+            # Closing is not enough to unlock it, because the map holds the file open too.
+            fcntl.flock(self._file, fcntl.LOCK_UN)
             os.close(self._file)
 
 
-def _claim(folder: Path) -> int:
+def _claim_file(folder: Path) -> int:
+    """Open and lock the first of the files 0, 1, 2... that no running worker holds."""
     numbers = count()
     while True:
         file = os.open(folder / str(next(numbers)), os.O_RDWR | os.O_CREAT, 0o600)
@@ -66,8 +72,9 @@ def _claim(folder: Path) -> int:
         except BlockingIOError:
             os.close(file)
             continue
-        if os.fstat(file).st_size < _SIZE:
-            os.write(file, bytes(_SIZE))  # on a full disk, a sparse map would end in SIGBUS
+        if os.fstat(file).st_size < _FILE_BYTES:
+            # Real zeros: writing to a sparse map on a full disk would end in SIGBUS.
+            os.write(file, bytes(_FILE_BYTES))
         return file
 
 
@@ -75,4 +82,5 @@ def _entries(memory: memoryview) -> Iterator[tuple[Labels, list[float]]]:
     for text, *numbers in _ENTRY.iter_unpack(memory):
         if not text[0]:
             return
-        yield tuple(text.rstrip(b"\0").decode().split(" ")), numbers
+        labels = text.rstrip(b"\0").decode().split(" ")
+        yield tuple(labels), numbers

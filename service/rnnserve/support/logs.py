@@ -20,22 +20,23 @@ class JsonFormatter(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
-        if id := request_id.get():
-            entry["request_id"] = id.decode()
+        current_request = request_id.get()
+        if current_request:
+            entry["request_id"] = current_request.decode()
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return json.dumps(entry)
 
 
-def _has_no_query(record: logging.LogRecord) -> bool:
-    """uvicorn logs each WebSocket's query, where a caller may have put a key."""
+def _drop_handshakes(record: logging.LogRecord) -> bool:
+    """uvicorn logs each WebSocket's URL, and a caller may have put a key in its query."""
     return '"WebSocket %s"' not in str(record.msg)
 
 
 def configuration(level: str) -> dict[str, Any]:
     """For `logging.config.dictConfig`."""
-    # Below INFO, the libraries log headers, and so keys.
-    of_server = "INFO" if level == "debug" else level.upper()
+    # Libraries never log at DEBUG, where they would show headers, and so keys.
+    uvicorn_level = "INFO" if level == "debug" else level.upper()
     return {
         "version": 1,
         "disable_existing_loggers": False,
@@ -44,6 +45,6 @@ def configuration(level: str) -> dict[str, Any]:
         "root": {"handlers": ["stderr"], "level": "WARNING"},
         "loggers": {
             "rnnserve": {"level": level.upper()},
-            "uvicorn.error": {"level": of_server, "filters": [_has_no_query]},
+            "uvicorn.error": {"level": uvicorn_level, "filters": [_drop_handshakes]},
         },
     }

@@ -1,4 +1,13 @@
-"""What the service counts, and its form for Prometheus."""
+"""What the service counts, and its form for Prometheus.
+
+Each series is a row of `Counters`, whose first label says what it is:
+
+    request CELL ROUTE STATUS   a histogram of seconds
+    batch CELL                  a histogram of streams
+    steps CELL, jobs            a gauge, in the row's first number
+
+A histogram's row has a count for each bound, then one for larger values. It ends with the sum.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -15,34 +24,38 @@ from prometheus_client.core import (
     Metric,
 )
 
-from rnnserve.support.counters import CAPACITY, WIDTH, Labels, Row, Tallies
+from rnnserve.support.counters import CAPACITY, WIDTH, Labels, Row, Counters
 from rnnserve.wire.tensors import Array
 
-# A histogram's row is a count for each bound and one for the rest, and ends with the sum.
-_SECONDS = 1e-4, 25e-5, 5e-4, 1e-3, 25e-4, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60
-_STREAMS = 1, 2, 4, 8, 16, 32, 64, 128
+_LATENCY_BOUNDS = (
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025,
+    0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60,
+)  # fmt: skip
+_BATCH_BOUNDS = 1, 2, 4, 8, 16, 32, 64, 128
 
 # Only these routes have a latency for each cell: a histogram is 19 lines of the text.
 _RUN_A_MODEL = {"forward", "backward", "step", "step_many", "socket_step", "infer"}
 
-_RESERVED = 1024  # rows kept for those without a cell, which are routes times statuses at most
+# Kept for the series without a cell, of which there is at most one for each route and status.
+_RESERVED_ROWS = 1024
 
 
 class Metrics:
     def __init__(self, folder: Path | None, cells: Container[str]) -> None:
         """Only `cells` become labels, so that callers cannot make up new series."""
-        self._tallies, self._cells = Tallies(folder), cells
-        self._rows = self._tallies.rows
+        self._cells = cells
+        self._counters = Counters(folder)
+        self._rows = self._counters.rows
 
     def request(self, cell: str, route: str, status: int, seconds: float) -> None:
         labels = "request", cell, route, str(status)
-        row = self._rows.get(labels) or self._row(labels)
-        row[bisect_left(_SECONDS, seconds)] += 1
+        row = self._row(labels)
+        row[bisect_left(_LATENCY_BOUNDS, seconds)] += 1
         row[-1] += seconds
 
     def batch(self, cell: str, streams: int) -> None:
-        row = self._rows.get(("batch", cell)) or self._row(("batch", cell))
-        row[bisect_left(_STREAMS, streams)] += 1
+        row = self._row(("batch", cell))
+        row[bisect_left(_BATCH_BOUNDS, streams)] += 1
         row[-1] += streams
 
     def queues(self, steps: Mapping[str, int], jobs: int) -> None:
@@ -56,33 +69,42 @@ class Metrics:
     def text(self, streams: Mapping[str, int]) -> bytes:
         """All workers' figures, with the open streams of each cell, which the store counts."""
         totals: dict[Labels, Array] = defaultdict(lambda: np.zeros(WIDTH))
-        for labels, numbers in self._tallies.of_all_workers():
+        for labels, numbers in self._counters.of_all_workers():
             totals[labels] += numbers
             if labels[0] == "request":
                 _, cell, route, _ = labels
-                totals["latency", cell if route in _RUN_A_MODEL else "", route] += numbers
+                if route not in _RUN_A_MODEL:
+                    cell = ""
+                totals["latency", cell, route] += numbers
         registry = CollectorRegistry()
         registry.register(_Snapshot(totals, streams))
         return generate_latest(registry)
 
     def close(self) -> None:
-        self._tallies.close()
+        self._counters.close()
 
     def _row(self, labels: Labels) -> Row:
-        if row := self._rows.get(labels):
+        """The series' row. An unknown cell, or a new one when rows run out, counts as no cell."""
+        row = self._rows.get(labels)
+        if row is not None:
             return row
         kind, cell, *rest = labels
-        if cell and (cell not in self._cells or len(self._rows) >= CAPACITY - _RESERVED):
+        is_full = len(self._rows) >= CAPACITY - _RESERVED_ROWS
+        if cell and (is_full or cell not in self._cells):
             return self._row((kind, "", *rest))
-        return self._tallies.add(labels)
+        return self._counters.add(labels)
 
 
 class _Snapshot:
+    """A Prometheus collector of totals that were read already."""
+
     def __init__(self, totals: Mapping[Labels, Array], streams: Mapping[str, int]) -> None:
-        self._totals, self._streams = totals, streams
+        self._totals = totals
+        self._streams = streams
 
     def collect(self) -> Iterable[Metric]:
-        by_cell, by_route = ["cell"], ["cell", "route"]
+        by_cell = ["cell"]
+        by_route = ["cell", "route"]
         requests = CounterMetricFamily(
             "rnnserve_requests", "Requests and WebSocket messages.", labels=[*by_route, "status"]
         )
@@ -100,17 +122,19 @@ class _Snapshot:
                 case "request":
                     requests.add_metric(labels, row[:-1].sum())
                 case "latency":
-                    latency.add_metric(labels, _buckets(_SECONDS, row), row[-1])
+                    latency.add_metric(labels, _buckets(_LATENCY_BOUNDS, row), row[-1])
                 case "batch":
-                    batch.add_metric(labels, _buckets(_STREAMS, row), row[-1])
+                    batch.add_metric(labels, _buckets(_BATCH_BOUNDS, row), row[-1])
                 case "jobs":
                     jobs.add_metric([], row[0])
         for cell, count in self._streams.items():
-            steps.add_metric([cell], self._totals.get(("steps", cell), [0])[0])
+            queued = self._totals.get(("steps", cell))
+            steps.add_metric([cell], 0 if queued is None else queued[0])
             streams.add_metric([cell], count)
         return requests, latency, batch, steps, jobs, streams
 
 
 def _buckets(bounds: tuple[float, ...], row: Array) -> list[tuple[str, float]]:
-    names = [*(str(float(bound)) for bound in bounds), "+Inf"]
+    """Each of Prometheus' buckets counts all the values up to its bound."""
+    names = [str(float(bound)) for bound in bounds] + ["+Inf"]
     return list(zip(names, accumulate(row), strict=False))
