@@ -9,7 +9,7 @@ from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, m
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from rnnserve.support import machine
-from rnnserve.support.keys import Caller, Key, check_distinct, parse_keys
+from rnnserve.support.keys import Key, read_keys
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 ENV_PREFIX = "RNNSERVE_"
@@ -30,7 +30,7 @@ class Settings(BaseSettings):
     ssl_keyfile: FilePath | None = None  # unless the certificate's file holds the key too
 
     admin_key: SecretStr | None = None
-    keys: SecretStr | None = None  # see `parse_keys`
+    keys: SecretStr | None = None  # entries of NAME:ROLE:SECRET
     keys_file: Path | None = None
     allow_keyless: bool = False  # listen beyond loopback without any key
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()  # names of a server without keys
@@ -81,20 +81,9 @@ class Settings(BaseSettings):
         return len({caller.name for _, caller in self.all_keys()}) or 1
 
     def all_keys(self) -> list[Key]:
-        found = []
-        if self.admin_key is not None:
-            if not (secret := self.admin_key.get_secret_value().strip()):
-                raise ValueError(f"{ENV_PREFIX}ADMIN_KEY is blank")
-            found.append((secret.encode(), Caller("admin", is_admin=True)))
-        if self.keys is not None:
-            found += parse_keys(self.keys.get_secret_value(), f"{ENV_PREFIX}KEYS")
-        if self.keys_file is not None:
-            try:
-                found += parse_keys(self.keys_file.read_text("utf-8-sig"), str(self.keys_file))
-            except (OSError, UnicodeError) as error:
-                raise ValueError(f"{ENV_PREFIX}KEYS_FILE cannot be read: {error}") from None
-        check_distinct(found)
-        return found
+        admin_key = None if self.admin_key is None else self.admin_key.get_secret_value()
+        keys = None if self.keys is None else self.keys.get_secret_value()
+        return read_keys(admin_key, keys, self.keys_file)
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod
