@@ -12,7 +12,7 @@ from rnnserve.cli.text import print_table, printable, summary
 
 if TYPE_CHECKING:
     from rnnserve.client import Client
-    from rnnserve.client.connection import Progress
+    from rnnserve.client.transport import Progress
 
 Url = Annotated[
     str | None, typer.Option(envvar="RNNSERVE_URL", help="http://127.0.0.1:8000 by default.")

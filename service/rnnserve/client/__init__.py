@@ -2,9 +2,9 @@
 
 from rnnserve.client.blocking import Client, Stream
 from rnnserve.client.cells import AsyncClient
+from rnnserve.client.errors import ClientError as Error
 from rnnserve.client.errors import (
     Conflict,
-    Error,
     Gone,
     Invalid,
     NotFound,
@@ -12,7 +12,9 @@ from rnnserve.client.errors import (
     Unauthorized,
     Unavailable,
 )
-from rnnserve.client.messages import Gradients, Result, State
+from rnnserve.client.messages import BackwardResult as Gradients
+from rnnserve.client.messages import ForwardResult as Result
+from rnnserve.client.messages import State
 from rnnserve.client.streams import AsyncStream
 from rnnserve.wire.tensors import Quantized
 

@@ -1,4 +1,4 @@
-"""The blocking client: the async one's coroutines, over a connection that never suspends them."""
+"""The blocking client: the async one's coroutines, over a transport that never suspends them."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
-from rnnserve.client.blocking_connection import BlockingConnection
+from rnnserve.client.blocking_transport import BlockingTransport
 from rnnserve.client.cells import AsyncClient, Tensor
 from rnnserve.client.messages import OutputDType
 from rnnserve.client.streams import AsyncStream
@@ -18,17 +18,20 @@ Value = TypeVar("Value")
 
 
 def _finish(operation: Awaitable[Value]) -> Value:
+    """Run a coroutine that never suspends, and return its result."""
     try:
         next(operation.__await__())
     except StopIteration as done:
         value: Value = done.value
         return value
-    raise AssertionError("an operation waited for something other than its connection")
+    raise AssertionError("an operation waited for something other than its transport")
 
 
 def _blocking(
     method: Callable[Concatenate[Any, Arguments], Awaitable[Value]],
 ) -> Callable[Concatenate[Any, Arguments], Value]:
+    """The blocking form of an async method."""
+
     @wraps(method)
     def call(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
         return _finish(method(self._async, *args, **kwargs))
@@ -39,6 +42,8 @@ def _blocking(
 def _opening(
     method: Callable[Concatenate[Any, Arguments], Awaitable[AsyncStream]],
 ) -> Callable[Concatenate[Any, Arguments], "Stream"]:
+    """The blocking form of an async method that opens a stream."""
+
     @wraps(method)
     def call(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> "Stream":
         return Stream(_finish(method(self._async, *args, **kwargs)))
@@ -46,18 +51,18 @@ def _opening(
     return call
 
 
-def _shown(attribute: str) -> Any:
+def _delegated(attribute: str) -> Any:
     return property(attrgetter(f"_async.{attribute}"))
 
 
 class Stream:
     """A live stream. As a context manager, it is closed at the end of the block."""
 
-    cell: str = _shown("cell")
-    id: str = _shown("id")
-    version: str = _shown("version")
-    seq: int = _shown("seq")
-    epoch: int | str = _shown("epoch")
+    cell: str = _delegated("cell")
+    id: str = _delegated("id")
+    version: str = _delegated("version")
+    seq: int = _delegated("seq")
+    epoch: int | str = _delegated("epoch")
 
     def __init__(self, stream: AsyncStream) -> None:
         self._async = stream
@@ -72,10 +77,12 @@ class Stream:
         return self
 
 
-class _Operations(AsyncClient):
+class _BlockingCalls(AsyncClient):
+    """The async client, on the blocking transport."""
+
     @staticmethod
-    def _connection_type() -> type[BlockingConnection]:
-        return BlockingConnection
+    def _transport_type() -> type[BlockingTransport]:
+        return BlockingTransport
 
 
 class Client:
@@ -89,7 +96,7 @@ class Client:
         timeout: float = 300,
         retry_for: float = 30,
     ) -> None:
-        self._async = _Operations(url, key, timeout=timeout, retry_for=retry_for)
+        self._async = _BlockingCalls(url, key, timeout=timeout, retry_for=retry_for)
 
     cells = _blocking(AsyncClient.cells)
     cell = _blocking(AsyncClient.cell)
@@ -113,15 +120,16 @@ class Client:
     @contextmanager
     def streams(self, name: str, count: int, *, ttl: float | None = None) -> Iterator[list[Stream]]:
         """This many streams, for the length of a `with` block."""
-        opening, failure = self._async.streams(name, count, ttl=ttl), None
-        streams = _finish(opening.__aenter__())
+        opener = self._async.streams(name, count, ttl=ttl)
+        streams = _finish(opener.__aenter__())
+        failure = None
         try:
-            yield list(map(Stream, streams))
+            yield [Stream(stream) for stream in streams]
         except BaseException as error:
             failure = type(error)
             raise
         finally:
-            _finish(opening.__aexit__(failure))
+            _finish(opener.__aexit__(failure))
 
     def step(
         self,
@@ -133,7 +141,7 @@ class Client:
         output_dtype: OutputDType = None,
     ) -> Any:
         """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
-        own = [stream._async for stream in streams]
+        inner = [stream._async for stream in streams]
         return _finish(
-            self._async.step(own, x, lengths, attention=attention, output_dtype=output_dtype)
+            self._async.step(inner, x, lengths, attention=attention, output_dtype=output_dtype)
         )

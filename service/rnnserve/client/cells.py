@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 from rnnserve.client import messages
-from rnnserve.client.connection import Body, Connection, Progress
-from rnnserve.client.messages import Gradients, OutputDType, Result, path
-from rnnserve.client.streams import AsyncStream, Opening, close_after, open_stream, step_together
+from rnnserve.client.messages import BackwardResult, ForwardResult, OutputDType, path
+from rnnserve.client.streams import AsyncStream, Opener, close_after, open_stream, step_together
+from rnnserve.client.transport import Body, Progress, Transport
 from rnnserve.wire import archives
 from rnnserve.wire.requests import Naming
 from rnnserve.wire.tensors import Array
@@ -40,18 +40,18 @@ class AsyncClient:
         timeout: float = 300,
         retry_for: float = 30,
     ) -> None:
-        self._connection = self._connection_type()(url, key, timeout, retry_for)
-        self._call = self._connection.call
+        self._transport = self._transport_type()(url, key, timeout, retry_for)
+        self._call = self._transport.call
 
     @staticmethod
-    def _connection_type() -> type[Connection]:
-        from rnnserve.client.async_connection import AsyncConnection  # slow to import
+    def _transport_type() -> type[Transport]:
+        from rnnserve.client.async_transport import AsyncTransport  # slow to import
 
-        return AsyncConnection
+        return AsyncTransport
 
     async def close(self) -> None:
         """Close the connections. Streams stay open on the server."""
-        await self._connection.close()
+        await self._transport.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -98,7 +98,7 @@ class AsyncClient:
             key: np.ascontiguousarray(messages.as_tensor(key, value), np.float32)
             for key, value in weights.items()
         }
-        file = Body(archives.write(arrays, "safetensors"))  # a message has a lower limit
+        file = Body(archives.write(arrays, "safetensors"))  # a file may be larger than a message
         info: CellInfo = await self._call("PUT", path(name, "weights"), file)
         return info
 
@@ -125,7 +125,7 @@ class AsyncClient:
         outputs: Sequence[str] | None = None,
         output_dtype: OutputDType = None,
         version: str | None = None,
-    ) -> Result:
+    ) -> ForwardResult:
         """Run a batch of sequences. `outputs` picks among y, out, h_n, c_n and the gates."""
         message = messages.arrays(x=x, h0=h0, c0=c0, lengths=lengths, attention=attention)
         message |= messages.given(outputs=outputs, output_dtype=output_dtype, version=version)
@@ -147,7 +147,7 @@ class AsyncClient:
         dc_n: Tensor = None,
         kind: Literal["all", "data", "weights"] = "all",
         naming: Naming = "native",
-    ) -> Gradients:
+    ) -> BackwardResult:
         """The gradients through a forward, given its inputs and the `version` that it gave."""
         message = messages.arrays(x=x, h0=h0, c0=c0, lengths=lengths, attention=attention)
         message |= messages.arrays(dy=dy, dout=dout, dh_n=dh_n, dc_n=dc_n)
@@ -163,14 +163,14 @@ class AsyncClient:
         c0: Tensor = None,
         version: str | None = None,
         ttl: float | None = None,
-    ) -> Opening[AsyncStream]:
+    ) -> Opener[AsyncStream]:
         """Open a stream, from zero or from a state. `ttl` is how many seconds it may stay idle."""
         fields = messages.arrays(h0=h0, c0=c0) | messages.given(version=version, ttl=ttl)
-        return Opening(open_stream(self._connection, name, id, fields), AsyncStream.close)
+        return Opener(open_stream(self._transport, name, id, fields), AsyncStream.close)
 
     def streams(
         self, name: str, count: int, *, ttl: float | None = None
-    ) -> Opening[list[AsyncStream]]:
+    ) -> Opener[list[AsyncStream]]:
         """Open this many streams, or none."""
 
         async def open_all() -> list[AsyncStream]:
@@ -187,16 +187,16 @@ class AsyncClient:
             for stream in streams:
                 await stream.close()
 
-        return Opening(open_all(), close_all)
+        return Opener(open_all(), close_all)
 
-    def resume(self, name: str, id: str) -> Opening[AsyncStream]:
+    def resume(self, name: str, id: str) -> Opener[AsyncStream]:
         """Take over a stream that is open already, at the `seq` that it has reached."""
 
         async def read() -> AsyncStream:
             info = await self._call("GET", path(name, "streams", id))
-            return AsyncStream(self._connection, name, info)
+            return AsyncStream(self._transport, name, info)
 
-        return Opening(read(), AsyncStream.close)
+        return Opener(read(), AsyncStream.close)
 
     async def step(
         self,
@@ -210,7 +210,7 @@ class AsyncClient:
         """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
         message = messages.arrays(x=x, lengths=lengths, attention=attention)
         message |= messages.given(output_dtype=output_dtype)
-        return await step_together(self._connection, streams, message)
+        return await step_together(self._transport, streams, message)
 
     async def list_streams(self, name: str) -> list["StreamInfo"]:
         found: list[StreamInfo] = []

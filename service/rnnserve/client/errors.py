@@ -6,8 +6,11 @@ from typing import Any
 from rnnserve.wire.tensors import Array
 
 
-class Error(Exception):
-    """`problem` has the server's problem details, and is empty where the server gave none."""
+class ClientError(Exception):
+    """The base of them all, exported as `Error`.
+
+    `problem` has the server's problem details, and is empty where the server gave none.
+    """
 
     def __init__(self, message: str, problem: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
@@ -22,44 +25,48 @@ class Error(Exception):
         return self.problem.get("status")
 
 
-class Invalid(Error):
+class Invalid(ClientError):
     """The request is wrong or past a limit, and would be refused again."""
 
 
-class Unauthorized(Error):
+class Unauthorized(ClientError):
     """The key is missing, wrong, or not allowed to do this."""
 
 
-class NotFound(Error):
+class NotFound(ClientError):
     """There is no such cell, tensor or open stream."""
 
 
-class Conflict(Error):
+class Conflict(ClientError):
     """The name is taken, or the weights, `seq` or epoch are not what the request expects."""
 
 
-class Gone(Error):
+class Gone(ClientError):
     """The stream has expired or was lost."""
 
 
-class Unavailable(Error):
+class Unavailable(ClientError):
     """The server stayed out of reach or overloaded. The request may have taken effect."""
 
 
-class StepsFailed(Error):
-    """Of a step on many streams: those in `errors`, by index, have not moved. The others have."""
+class StepsFailed(ClientError):
+    """Some streams of a step on many have not advanced. `errors` says why, by their index.
 
-    def __init__(self, out: Array, errors: dict[int, Error]) -> None:
+    The other streams have advanced, and `out` holds their outputs.
+    """
+
+    def __init__(self, out: Array, errors: dict[int, ClientError]) -> None:
         index, first = next(iter(errors.items()))
         super().__init__(f"{len(errors)} of {out.shape[1]} streams failed; at {index}: {first}")
-        self.out, self.errors = out, errors
+        self.out = out
+        self.errors = errors
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.out, self.errors)
 
 
 _STATUSES_OF_ERROR = {
-    Invalid: (400, 413, 415, 422),
+    Invalid: (400, 413, 415, 422, 431),
     Unauthorized: (401, 403),
     NotFound: (404,),
     Conflict: (409,),
@@ -68,6 +75,8 @@ _STATUSES_OF_ERROR = {
 }
 
 
-def from_problem(problem: Mapping[str, Any]) -> Error:
-    kinds = (kind for kind, each in _STATUSES_OF_ERROR.items() if problem["status"] in each)
-    return next(kinds, Error)(problem["detail"], problem)
+def from_problem(problem: Mapping[str, Any]) -> ClientError:
+    for kind, statuses in _STATUSES_OF_ERROR.items():
+        if problem["status"] in statuses:
+            return kind(problem["detail"], problem)
+    return ClientError(problem["detail"], problem)

@@ -1,4 +1,4 @@
-"""Between a caller's values and messages."""
+"""Turns a caller's values into messages, and replies into results."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _SENT_AS_THEY_ARE = set(DTYPES.values()) - {DTYPES["float64"]}
 
 
 @dataclass(slots=True, eq=False)
-class Result:
+class ForwardResult:
     """A tensor is None where the reply has none. `out` is `y` where there are no output layers."""
 
     y: Any
@@ -32,7 +32,7 @@ class Result:
 
 
 @dataclass(slots=True, eq=False)
-class Gradients:
+class BackwardResult:
     """A tensor is None, and `weights` empty, where the kind or the cell has none."""
 
     dx: Any
@@ -44,14 +44,14 @@ class Gradients:
 
 
 class State(NamedTuple):
-    """A stream's, each (layers, width). Only an LSTM has `c`."""
+    """A stream's state. Each tensor is (layers, width). Only an LSTM has `c`."""
 
     h: Array
     c: Array | None
 
 
 def path(cell: str, *rest: str) -> str:
-    """A name such as "a/weights" or ".." would reach another route."""
+    """A cell's path. Names are checked, since "a/weights" or ".." would reach another route."""
     for name in cell, *rest:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise Invalid(f"names and ids must match {NAME_PATTERN}, got {name!r:.200}")
@@ -59,6 +59,7 @@ def path(cell: str, *rest: str) -> str:
 
 
 def given(**fields: object) -> Message:
+    """The fields that are not None, with numpy's scalars as plain numbers."""
     return {
         name: value.item() if isinstance(value, np.generic) else value
         for name, value in fields.items()
@@ -67,7 +68,7 @@ def given(**fields: object) -> Message:
 
 
 def arrays(**values: object) -> Message:
-    """Those that are given, in types that a message can hold."""
+    """The values that are not None, as tensors that a message can hold."""
     return {name: as_tensor(name, value) for name, value in values.items() if value is not None}
 
 
@@ -98,13 +99,22 @@ def named_tensors(fields: Message) -> dict[str, Array]:
     return {name: tensor(each) for name, each in fields.items()}
 
 
-def result(reply: Message) -> Result:
+def result(reply: Message) -> ForwardResult:
     version = reply.pop("version")
-    y, out, h_n, c_n = (tensor(reply.pop(name, None)) for name in ("y", "out", "h_n", "c_n"))
-    return Result(y, y if out is None else out, h_n, c_n, named_tensors(reply), version)
+    found = named_tensors(reply)
+    y = found.pop("y", None)
+    out = found.pop("out", y)
+    h_n = found.pop("h_n", None)
+    c_n = found.pop("c_n", None)
+    return ForwardResult(y, out, h_n, c_n, gates=found, version=version)
 
 
-def gradients(reply: Message) -> Gradients:
-    dx, dh0, dc0, dattention = (tensor(reply.get(n)) for n in ("dx", "dh0", "dc0", "dattention"))
-    weights = named_tensors(reply.get("weights", {}))
-    return Gradients(dx, dh0, dc0, dattention, weights, reply["version"])
+def gradients(reply: Message) -> BackwardResult:
+    return BackwardResult(
+        dx=tensor(reply.get("dx")),
+        dh0=tensor(reply.get("dh0")),
+        dc0=tensor(reply.get("dc0")),
+        dattention=tensor(reply.get("dattention")),
+        weights=named_tensors(reply.get("weights", {})),
+        version=reply["version"],
+    )

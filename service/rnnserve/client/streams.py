@@ -10,10 +10,9 @@ from urllib.parse import urlencode
 from numpy.typing import ArrayLike
 
 from rnnserve.client import messages
-from rnnserve.client.connection import Connection
 from rnnserve.client.errors import (
+    ClientError,
     Conflict,
-    Error,
     Gone,
     Invalid,
     NotFound,
@@ -21,6 +20,7 @@ from rnnserve.client.errors import (
     from_problem,
 )
 from rnnserve.client.messages import Message, OutputDType, State
+from rnnserve.client.transport import Transport
 
 if TYPE_CHECKING:
     from rnnserve.wire.replies import StreamInfo
@@ -28,13 +28,14 @@ if TYPE_CHECKING:
 Resource = TypeVar("Resource")
 
 
-class Opening(Generic[Resource]):
-    """Await it for the resource, or enter it with `async with` to have that closed too."""
+class Opener(Generic[Resource]):
+    """Await it to open the resource. With `async with`, the resource is also closed at the end."""
 
     def __init__(
         self, opening: Coroutine[Any, Any, Resource], close: Callable[[Resource], Awaitable[None]]
     ) -> None:
-        self._opening, self._close = opening, close
+        self._opening = opening
+        self._close = close
 
     def __await__(self) -> Generator[Any, None, Resource]:
         return self._opening.__await__()
@@ -48,17 +49,25 @@ class Opening(Generic[Resource]):
 
 
 async def close_after(failure: type[BaseException] | None, closing: Awaitable[None]) -> None:
-    """An error in closing must not hide the one that ended the block."""
-    with suppress(*[Error] if failure else []):
+    """Close at the end of a block. If the block failed, an error here must not hide that one."""
+    try:
         await closing
+    except ClientError:
+        if failure is None:
+            raise
 
 
 class AsyncStream:
-    def __init__(self, connection: Connection, cell: str, info: "StreamInfo") -> None:
-        self.cell, self.id, self.version = cell, info["id"], info["version"]
-        self.seq, self.epoch = info["seq"], info["epoch"]
-        self._connection, self._path = connection, messages.path(cell, "streams", self.id)
-        self._own_path = f"{self._path}?{urlencode({'epoch': self.epoch})}"
+    def __init__(self, transport: Transport, cell: str, info: "StreamInfo") -> None:
+        self.cell = cell
+        self.id = info["id"]
+        self.version = info["version"]
+        self.seq = info["seq"]
+        self.epoch = info["epoch"]
+        self._transport = transport
+        self._path = messages.path(cell, "streams", self.id)
+        # With the epoch, a request cannot reach a later stream that has taken the same id.
+        self._path_with_epoch = f"{self._path}?{urlencode({'epoch': self.epoch})}"
         self._stepping = threading.Lock()
 
     async def step(
@@ -73,25 +82,25 @@ class AsyncStream:
         self._begin_step()
         try:
             message["seq"] = self.seq + 1
-            reply = await self._connection.call("POST", f"{self._path}/step", message)
+            reply = await self._transport.call("POST", f"{self._path}/step", message)
             self.seq = reply["seq"]
         finally:
             self._stepping.release()
         return _output(reply)
 
     async def state(self) -> State:
-        info = await self._connection.call("GET", self._own_path)
+        info = await self._transport.call("GET", self._path_with_epoch)
         return State(messages.tensor(info["h_n"]), messages.tensor(info.get("c_n")))
 
-    def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opening["AsyncStream"]:
+    def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opener["AsyncStream"]:
         """A new stream that begins with this one's state and version."""
         fields = messages.given(fork_of=self.id, fork_epoch=self.epoch, ttl=ttl)
-        return Opening(open_stream(self._connection, self.cell, id, fields), AsyncStream.close)
+        return Opener(open_stream(self._transport, self.cell, id, fields), AsyncStream.close)
 
     async def close(self) -> None:
         """A stream that has ended already, or whose id another has taken, needs no closing."""
         with suppress(NotFound, Gone, Conflict):
-            await self._connection.call("DELETE", self._own_path)
+            await self._transport.call("DELETE", self._path_with_epoch)
 
     async def __aenter__(self) -> Self:
         return self
@@ -106,18 +115,19 @@ class AsyncStream:
 
 
 async def open_stream(
-    connection: Connection, cell: str, id: str | None, fields: Message
+    transport: Transport, cell: str, id: str | None, fields: Message
 ) -> AsyncStream:
     path = messages.path(cell, "streams", secrets.token_hex(12) if id is None else id)
-    epoch = secrets.randbits(53)  # ours, so that the server knows a repeat of this request
-    info = await connection.call("PUT", path, {**fields, "epoch": epoch})
-    return AsyncStream(connection, cell, info)
+    epoch = secrets.randbits(53)  # chosen here, so that the server can recognise a retry
+    info = await transport.call("PUT", path, {**fields, "epoch": epoch})
+    return AsyncStream(transport, cell, info)
 
 
 async def step_together(
-    connection: Connection, streams: Sequence[AsyncStream], message: Message
+    transport: Transport, streams: Sequence[AsyncStream], message: Message
 ) -> Any:
-    if len(cells := {stream.cell for stream in streams}) != 1:
+    cells = {stream.cell for stream in streams}
+    if len(cells) != 1:
         raise Invalid(f"a step takes streams of one cell, got streams of {len(cells)}")
     with ExitStack() as stepping:
         for stream in streams:
@@ -126,10 +136,12 @@ async def step_together(
         message["streams"] = [stream.id for stream in streams]
         message["seq"] = [stream.seq + 1 for stream in streams]
         message["epoch"] = [stream.epoch for stream in streams]
-        reply = await connection.call("POST", messages.path(cells.pop(), "step"), message)
+        reply = await transport.call("POST", messages.path(cells.pop(), "step"), message)
         for stream, seq in zip(streams, reply["seq"], strict=True):
-            stream.seq = seq or stream.seq
-    if errors := {int(index): from_problem(each) for index, each in reply["errors"].items()}:
+            if seq is not None:  # None marks a stream that failed
+                stream.seq = seq
+    errors = {int(index): from_problem(problem) for index, problem in reply["errors"].items()}
+    if errors:
         raise StepsFailed(_output(reply), errors)
     return _output(reply)
 

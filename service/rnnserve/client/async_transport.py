@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 import aiohttp
 from yarl import URL
 
-from rnnserve.client.connection import KEPT_SECONDS, Body, Connection, NeverSent, NoReply, Response
+from rnnserve.client.transport import KEPT_SECONDS, Body, NeverSent, NoReply, Response, Transport
 
 MAX_IN_FLIGHT = 128
 
 
-class AsyncConnection(Connection):
+class AsyncTransport(Transport):
     def __init__(self, url: str | None, key: str | None, timeout: float, retry_for: float) -> None:
         super().__init__(url, key, timeout, retry_for)
         self._origin = f"{'https' if self._tls else 'http'}://{self._host}"
@@ -19,7 +19,9 @@ class AsyncConnection(Connection):
 
     async def _send(self, method: str, path: str, body: Body, once: bool) -> Response:
         loop = asyncio.get_running_loop()
-        session = self._sessions.get(loop) or self._sessions.setdefault(loop, self._new_session())
+        if loop not in self._sessions:  # a session works only on the loop that made it
+            self._sessions[loop] = self._new_session()
+        session = self._sessions[loop]
         limit = asyncio.timeout(self._timeout)
         try:
             async with (
@@ -40,7 +42,7 @@ class AsyncConnection(Connection):
             raise NoReply from error
 
     async def _streamed(self, body: Body, limit: asyncio.Timeout) -> AsyncIterator[bytes]:
-        """An upload may take any time, for as long as it moves."""
+        """Restart the time-out after each piece, so that a long upload is not cut short."""
         for piece in body.pieces():
             yield piece
             limit.reschedule(asyncio.get_running_loop().time() + self._timeout)
@@ -60,13 +62,14 @@ class AsyncConnection(Connection):
 
     async def close(self) -> None:
         while self._sessions:
-            await self._sessions.popitem()[1].close()
+            _, session = self._sessions.popitem()
+            await session.close()
 
 
 async def _never_repeated(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """aiohttp would repeat a DELETE whose connection broke."""
+    """Hide a broken connection from aiohttp, which would repeat a DELETE by itself."""
     try:
         return await send(request)
     except aiohttp.ClientConnectorError:
