@@ -24,7 +24,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from rnnserve.support.counters import CAPACITY, WIDTH, Labels, Row, Counters
+from rnnserve.support.counters import CAPACITY, WIDTH, Counters, Labels, Row
 from rnnserve.wire.tensors import Array
 
 _LATENCY_BOUNDS = (
