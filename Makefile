@@ -43,8 +43,8 @@ peers: .venv/peers.installed ## install PyTorch and the rest that benchmarks and
 image-check: ## build the image without Docker and serve from it (root, buildah, debootstrap)
 	scripts/check-image
 
-pin: ## rewrite constraints.txt with the newest versions that pyproject.toml allows
-	$(PYTHON) scripts/pin.py
+pin: ## rewrite constraints.txt with the newest versions allowed; ARGS=--keep upgrades nothing
+	$(PYTHON) scripts/pin.py $(ARGS)
 
 clean: ## remove the environment, build outputs and the tools' caches
 	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache build dist

@@ -32,14 +32,17 @@ def resolve(requirements: list[str]) -> list[str]:
     return sorted(pin(package["name"], package["version"]) for package in packages)
 
 
-def rewrite() -> None:
+def rewrite(keep: bool) -> None:
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
     oldest = settings["project"]["requires-python"].removeprefix(">=")
     if not sys.version.startswith(f"{oldest}."):
         sys.exit(f"pins must install on Python {oldest}, so use it: make pin PYTHON=python{oldest}")
     extras = ",".join(settings["project"]["optional-dependencies"])
     groups = [f"--group={group}" for group in settings["dependency-groups"]]
-    PINS.write_text(HEADER + "\n".join(resolve(["pip", f".[{extras}]", *groups])) + "\n")
+    requirements = ["pip", f".[{extras}]", *groups]
+    if keep:
+        requirements.append(f"--constraint={PINS}")
+    PINS.write_text(HEADER + "\n".join(resolve(requirements)) + "\n")
 
 
 def check() -> None:
@@ -52,7 +55,9 @@ def check() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if an installed one is unpinned")
-    if parser.parse_args().check:
+    parser.add_argument("--keep", action="store_true", help="add and drop pins, but upgrade none")
+    options = parser.parse_args()
+    if options.check:
         check()
     else:
-        rewrite()
+        rewrite(options.keep)
