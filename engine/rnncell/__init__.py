@@ -1,9 +1,11 @@
 """Recurrent cells (RNN, LSTM, GRU) on compiled, blocked kernels."""
 
-from rnncell.cell import Cell, is_compiled, load_cached, precompile
-from rnncell.cpu.binding import Binding
-from rnncell.cpu.planning.memory import Region
+import importlib
+from typing import TYPE_CHECKING
+
+from rnncell.cell import Cell
 from rnncell.cpu.runtime.threads import available_cpus, get_num_threads, set_num_threads
+from rnncell.devices import is_compiled, load_cached, precompile
 from rnncell.errors import (
     BlockingWarning,
     DescriptorError,
@@ -26,6 +28,19 @@ from rnncell.model.weights.saved import dump as dump_saved
 from rnncell.model.weights.saved import is_saved_cell
 from rnncell.model.weights.saved import parse as parse_saved
 from rnncell.results import Gradients, Result
+
+if TYPE_CHECKING:
+    from rnncell.cpu.binding import Binding
+    from rnncell.cpu.planning.memory import Region
+else:
+    # Their modules import numba, which reading a model does not need.
+    _IMPORTED_ON_USE = {"Binding": "rnncell.cpu.binding", "Region": "rnncell.cpu.planning.memory"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module 'rnncell' has no attribute {name!r}")
+        return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)
+
 
 __all__ = [
     "Binding",

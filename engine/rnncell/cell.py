@@ -3,46 +3,31 @@
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cache, cached_property
-from typing import Any, Literal, Self
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
 
-from rnncell.cpu.binding import Binding
-from rnncell.cpu.execution import Packed
-from rnncell.cpu.planning.memory import Region
-from rnncell.cpu.planning.needs import Needs
-from rnncell.cpu.planning.planner import Kind, check_kind
+import numpy as np
+
 from rnncell.cpu.runtime import threads as cpus
-from rnncell.devices import Backend, Feature, backend_type
+from rnncell.devices import Backend, DeviceWeights, Dispatcher, Feature, backend_type
 from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
-from rnncell.model import cell_signature
+from rnncell.model.calls import signatures
+from rnncell.model.calls.arguments import Tensors, gate_names
+from rnncell.model.calls.kinds import KIND_THAT_GIVES, Kind, WantedGradients, check_kind
+from rnncell.model.calls.shapes import binding_sizes
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import Layout, blocking_warnings, layout, layouts
 from rnncell.model.number_types import Floats, OutputDType, narrow
-from rnncell.model.shapes import call_sizes
-from rnncell.model.signature import Array, Cost, Signature, StreamSignature
-from rnncell.model.tensors import tensor_table
+from rnncell.model.signature import Array, Cost, Signature
+from rnncell.model.tensors import OUTPUT_GRADIENTS, STATES, tensor_table
 from rnncell.model.weights import saved
 from rnncell.model.weights.files import write_atomically
 from rnncell.model.weights.native import Naming, Weights
 from rnncell.results import Gradients, Result
 
-_UPSTREAM = ("dy", "dout", *("d" + state for state in cell_signature.STATES.values()))
-_BACKWARD_KINDS = {"data": "backward_data", "weights": "backward_weights", "all": "backward"}
-
-
-def precompile(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> None:
-    """Compile every kernel that such a cell needs, or load it from the disk cache."""
-    backend_type(descriptor, device)(descriptor).compile(backward)
-
-
-def load_cached(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> bool:
-    """Load such a cell's CPU kernels from the disk cache, without compiling. True if it has all."""
-    return backend_type(descriptor, device)(descriptor).load_cached(backward)
-
-
-def is_compiled(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> bool:
-    """Whether this process has every kernel that such a cell needs."""
-    return backend_type(descriptor, device)(descriptor).is_compiled(backward)
+if TYPE_CHECKING:
+    from rnncell.cpu.binding import Binding
+    from rnncell.cpu.planning.memory import Region
 
 
 class Cell:
@@ -53,11 +38,11 @@ class Cell:
     def __init__(
         self, descriptor: Descriptor, threads: int | None = None, device: str = "cpu"
     ) -> None:
-        self._backend = cache(backend_type(descriptor, device))
+        self._dispatcher_of = cache(partial(Dispatcher, backend_type(descriptor, device)))
         tensor_table(descriptor)  # refuses layers whose tensors' names clash
         self._descriptor = descriptor
         self._threads = None if threads is None else cpus.checked(threads)
-        self._packed: Packed | None = None
+        self._packed: DeviceWeights | None = None
         self.device = device
         self.warnings = blocking_warnings(descriptor)
         for warning in self.warnings:
@@ -72,23 +57,29 @@ class Cell:
         return self._threads or cpus.default
 
     @cached_property
-    def _passes(self) -> Backend:
-        return self._backend(self._descriptor)
+    def _dispatcher(self) -> Dispatcher:
+        return self._dispatcher_of(self._descriptor)
 
     @cached_property
-    def _time_major(self) -> Backend:
+    def _stream_dispatcher(self) -> Dispatcher:
         self.require("streams")
         # The packed weights do not depend on the fields that change here.
-        return self._backend(self._descriptor.replace(activation_format="tnc", max_batch=None))
+        changes = {"activation_format": "tnc", "max_batch": None, "needs_lengths": False}
+        return self._dispatcher_of(self._descriptor.replace(**changes))
 
-    def _current(self) -> Packed:
-        if (packed := self._packed) is None:
+    @property
+    def _backend(self) -> Backend:
+        return self._dispatcher.backend
+
+    def _current(self) -> DeviceWeights:
+        packed = self._packed
+        if packed is None:
             raise StateError("this cell has no weights yet: call set_weights first")
         return packed
 
     def require(self, feature: Feature) -> None:
         """Raise UnsupportedError unless this cell has the feature on its device."""
-        self._passes.require(feature)
+        self._backend.require(feature)
 
     @property
     def has_weights(self) -> bool:
@@ -97,13 +88,13 @@ class Cell:
     @property
     def version(self) -> str | None:
         """A hash of the descriptor and the weights."""
-        return packed.weights.version if (packed := self._packed) else None
+        return self._current().weights.version if self.has_weights else None
 
     def set_weights(self, arrays: Mapping[str, object]) -> None:
         """Replace all weights, given by native or by PyTorch's names. A refusal changes nothing."""
         weights = Weights(self._descriptor, arrays)
-        self._passes.compile(backward=False)
-        self._packed = self._passes.pack(weights)
+        self._backend.compile(backward=False)
+        self._packed = self._backend.pack(weights)
 
     def with_weights(self, arrays: Mapping[str, object]) -> Self:
         """Another cell, with these weights. It shares this one's plans, so it starts as quickly."""
@@ -136,19 +127,18 @@ class Cell:
         `train` keeps what `backward` needs, and `gates` returns every step's activations, or those
         that it names.
         """
-        if type(gates) is not bool:
-            gates = [gates] if isinstance(gates, str) else gates
-            gates = list(gates) if isinstance(gates, Iterable) else bool(gates)
-        packed, threads = self._packed or self._current(), self._threads or cpus.default
-        result = self._passes.forward(
-            packed, threads, x, h0, c0, lengths, attention, bool(train), gates
+        result = self._dispatcher.forward(
+            self._packed or self._current(),
+            self._threads or cpus.default,
+            x,
+            _given(h0, c0, lengths, attention),
+            bool(train),
+            () if gates is False else gate_names(self._descriptor, gates),
         )
         if output_dtype is not None:
-            y = narrow(result.y, output_dtype)
-            result.y, result.out = (
-                y,
-                y if result.out is result.y else narrow(result.out, output_dtype),
-            )
+            out_is_y = result.out is result.y
+            result.y = narrow(result.y, output_dtype)
+            result.out = result.y if out_is_y else narrow(result.out, output_dtype)
         return result
 
     def forward_time_major(
@@ -159,23 +149,22 @@ class Cell:
         lengths: object = None,
         attention: object = None,
     ) -> Result:
-        """`forward` for batches of streams: always `tnc`, and not bound by `max_batch`."""
-        return self._time_major.forward(
-            self._current(), self.threads, x, h0, c0, lengths, attention, False, False
-        )
+        """`forward` for batches of streams: `tnc`, without `max_batch` or `needs_lengths`."""
+        inputs = _given(h0, c0, lengths, attention)
+        return self._stream_dispatcher.forward(self._current(), self.threads, x, inputs)
 
     @cached_property
     def signature(self) -> Signature:
-        return cell_signature.signature(self._descriptor)
+        return signatures.signature(self._descriptor)
 
     @cached_property
-    def stream_signature(self) -> StreamSignature:
+    def stream_signature(self) -> signatures.CellStreamSignature:
         self.require("streams")
-        return cell_signature.stream_signature(self._descriptor, self._costs)
+        return signatures.stream_signature(self._descriptor, self._costs)
 
     @cached_property
-    def _costs(self) -> cell_signature.CellCosts:
-        return cell_signature.CellCosts(self._descriptor, self.work(1, 1))
+    def _costs(self) -> signatures.CellCosts:
+        return signatures.CellCosts(self._descriptor, self.work(1, 1))
 
     def cost(
         self, shapes: Mapping[str, tuple[int, ...]], outputs: Collection[str] | None = None
@@ -205,22 +194,22 @@ class Cell:
 
         Inputs and the result are (steps, streams, ...). `lengths` are the streams' real steps.
         """
-        views = self.stream_signature.state_views(states)
-        before = {name: view.swapaxes(0, 1).copy() for name, view in views.items()}
-        result = self.forward_time_major(**inputs, **before, lengths=lengths)
-        for name, last in self.signature.states.items():
-            views[name][...] = getattr(result, last).swapaxes(0, 1)
+        views = self.stream_signature.states_by_layer(states)
+        arguments = dict(inputs)
+        for name, view in views.items():
+            arguments[name] = np.ascontiguousarray(view)
+        result = self.forward_time_major(lengths=lengths, **arguments)
+        for name, view in views.items():
+            view[...] = getattr(result, STATES[name])
         return result.out
 
     def backward_cost(self, shapes: Mapping[str, tuple[int, ...]]) -> Cost:
         """Of `differentiate` on tensors of these shapes."""
         return self._costs.backward(shapes, self.threads)
 
-    def differentiate(
-        self, tensors: Mapping[str, Any], kind: Literal["data", "weights", "all"] = "all"
-    ) -> Gradients:
+    def differentiate(self, tensors: Mapping[str, Any], kind: WantedGradients = "all") -> Gradients:
         """A training forward and its backward. The tensors are the arguments of both, by name."""
-        upstream = {name: tensors[name] for name in _UPSTREAM if name in tensors}
+        upstream = {name: tensors[name] for name in OUTPUT_GRADIENTS if name in tensors}
         inputs = {name: tensor for name, tensor in tensors.items() if name not in upstream}
         self.signature.check_inputs(inputs)
         return self.backward(self.forward(**inputs, train=True), kind=kind, **upstream)
@@ -231,7 +220,7 @@ class Cell:
         dy: object = None,
         dh_n: object = None,
         dc_n: object = None,
-        kind: Literal["data", "weights", "all"] = "all",
+        kind: WantedGradients = "all",
         *,
         dout: object = None,
         accumulate: Gradients | None = None,
@@ -243,9 +232,9 @@ class Cell:
         """
         self.require("backward")
         tape = result.tape if isinstance(result, Result) else None
-        if tape is None or tape.passes.descriptor != self._descriptor:
+        if tape is None or tape.descriptor != self._descriptor:
             raise StateError("backward needs the result of this cell's forward(..., train=True)")
-        check_kind(kind, _BACKWARD_KINDS)
+        check_kind(kind, KIND_THAT_GIVES)
         if dy is not None and dout is not None:
             raise TensorError("pass the output's gradient once, as dy or as dout")
         if accumulate is not None and not (
@@ -256,18 +245,16 @@ class Cell:
             raise TensorError("accumulate must be earlier gradients of this cell's weights")
         name = "dout" if self._descriptor.output_layers else "dy"
         given = {name: dout if dy is None else dy, "dh_n": dh_n, "dc_n": dc_n}
+        upstream = tape.checker.checked_gradients(given)
         earlier = accumulate.native if accumulate else None
-        return tape.passes.backward(tape, given, _BACKWARD_KINDS[kind], earlier)
+        return tape.backward(upstream, KIND_THAT_GIVES[kind], earlier)
 
     def binding(
         self, batch: int | None = None, max_steps: int | None = None, *, train: bool = True
-    ) -> Binding:
+    ) -> "Binding":
         """A way to run in the caller's memory. Without `train` it needs no workspace."""
-        return Binding(self._needs(max_steps, batch), self._current, train)
-
-    def _needs(self, steps: int | None, batch: int | None) -> Needs:
-        steps, batch = call_sizes(self._descriptor, steps, batch)
-        return self._passes.needs(steps, batch, self.threads)
+        steps, batch = binding_sizes(self._descriptor, max_steps, batch)
+        return self._backend.binding(steps, batch, self.threads, self._current, train)
 
     def layout(self, name: str, steps: int | None = None, batch: int | None = None) -> Layout:
         return layout(self._descriptor, name, steps, batch)
@@ -279,31 +266,34 @@ class Cell:
         self, kind: Kind = "forward", steps: int | None = None, batch: int | None = None
     ) -> int:
         """The bytes that a pass uses while it runs."""
-        return self._needs(steps, batch).scratch_size(kind)
+        return self.binding(batch, steps).scratch_size(kind)
 
     def scratch_regions(
         self, kind: Kind = "forward", steps: int | None = None, batch: int | None = None
-    ) -> list[Region]:
-        return self._needs(steps, batch).scratch_regions(kind)
+    ) -> list["Region"]:
+        return self.binding(batch, steps).scratch_regions(kind)
 
     def workspace_size(self, steps: int | None = None, batch: int | None = None) -> int:
         """The bytes that pass from forward to backward; 0 for a cell that has no backward."""
-        return self._needs(steps, batch).workspace_size()
+        return self.binding(batch, steps).workspace_size()
 
-    def workspace_regions(self, steps: int | None = None, batch: int | None = None) -> list[Region]:
-        return self._needs(steps, batch).workspace_regions()
+    def workspace_regions(
+        self, steps: int | None = None, batch: int | None = None
+    ) -> list["Region"]:
+        return self.binding(batch, steps).workspace_regions()
 
     def work(self, steps: int, batch: int) -> int:
         """About how many multiply-adds a forward of this size takes."""
-        return steps * batch * self._passes.work
+        return steps * batch * self._backend.work
 
     @property
     def packed_nbytes(self) -> int:
         """The size of the weights as forward reads them."""
-        return self._passes.packed_nbytes
+        return self._backend.packed_nbytes
 
     def to_bytes(self) -> bytes:
-        return saved.dump(self._descriptor, packed.weights if (packed := self._packed) else None)
+        weights = self._current().weights if self.has_weights else None
+        return saved.dump(self._descriptor, weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
@@ -321,3 +311,17 @@ class Cell:
         if arrays is not None:
             cell.set_weights(arrays)
         return cell
+
+
+def _given(h0: object, c0: object, lengths: object, attention: object) -> Tensors:
+    """The inputs that are not None, by name. A comprehension would slow a small step by a tenth."""
+    inputs = {}
+    if h0 is not None:
+        inputs["h0"] = h0
+    if c0 is not None:
+        inputs["c0"] = c0
+    if lengths is not None:
+        inputs["lengths"] = lengths
+    if attention is not None:
+        inputs["attention"] = attention
+    return inputs

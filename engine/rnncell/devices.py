@@ -1,26 +1,45 @@
 """Where a cell runs. Everything that differs by device is behind `Backend`."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from rnncell.cpu.passes import Passes
-from rnncell.cpu.planning.needs import Needs
 from rnncell.errors import TensorError, UnsupportedError
+from rnncell.model.calls.arguments import CallChecker, Converters, Tensors
+from rnncell.model.calls.shapes import ShapeFinder
 from rnncell.model.descriptor import Descriptor
+from rnncell.model.tensors import Shape
 from rnncell.model.weights.native import Weights
 from rnncell.results import Result
 
+if TYPE_CHECKING:
+    from rnncell.cpu.binding import Binding
+
 Feature = Literal["backward", "streams"]
+
+
+class DeviceWeights(Protocol):
+    """One set of weights, in the form that a device's kernels read."""
+
+    @property
+    def weights(self) -> Weights: ...
+
+
+class ForwardPlan(Protocol):
+    """A forward pass of one size."""
+
+    def run(self, packed: Any, x: Any, inputs: Tensors, gates: tuple[str, ...]) -> Result:
+        """`packed` is from the same back end. `inputs` holds the others that were given.
+
+        Types and shapes have been checked. The values of lengths and ids have not.
+        """
 
 
 class Backend(Protocol):
     """One descriptor's passes on one device."""
 
-    def require(self, feature: Feature) -> None: ...
-    def compile(self, backward: bool) -> None: ...
-    def load_cached(self, backward: bool) -> bool: ...
-    def is_compiled(self, backward: bool) -> bool: ...
-    def needs(self, steps: int, batch: int, threads: int) -> Needs: ...
+    @property
+    def converters(self) -> Converters: ...
 
     @property
     def work(self) -> int:
@@ -29,31 +48,81 @@ class Backend(Protocol):
     @property
     def packed_nbytes(self) -> int: ...
 
-    def pack(self, weights: Weights) -> Any:
-        """What `forward` takes first. It keeps `.weights`."""
+    def require(self, feature: Feature) -> None: ...
+    def compile(self, backward: bool) -> None: ...
+    def load_cached(self, backward: bool) -> bool: ...
+    def is_compiled(self, backward: bool) -> bool: ...
+    def pack(self, weights: Weights) -> DeviceWeights: ...
 
-    def forward(
-        self,
-        packed: Any,
-        threads: int,
-        x: Any,
-        h0: Any,
-        c0: Any,
-        lengths: Any,
-        attention: Any,
-        train: bool,
-        gates: bool | list[str],
-    ) -> Result: ...
+    def plan(self, call: CallChecker, threads: int, train: bool, observe: bool) -> ForwardPlan:
+        """`observe` says that per-step activations will be asked for."""
+
+    def binding(
+        self, steps: int, batch: int, threads: int, weights: Callable[[], Any], train: bool
+    ) -> "Binding":
+        """`weights` gives the cell's current ones."""
 
 
 def backend_type(descriptor: Descriptor, device: str) -> Callable[[Descriptor], Backend]:
-    """Refuses a device that is absent, or that cannot run such a cell."""
+    """Refuses a device that is absent, or that cannot run such a cell.
+
+    A back end is imported only here, since it brings its compiler with it.
+    """
     if not isinstance(descriptor, Descriptor):
         raise TensorError(f"expected a Descriptor, got {type(descriptor).__name__}")
     if device == "cpu":
-        return Passes
+        from rnncell.cpu.passes import CpuBackend
+
+        return CpuBackend
     if device == "cuda":
         from rnncell import cuda
 
         return cuda.backend_type(descriptor)
     raise UnsupportedError(f"device must be 'cpu' or 'cuda', got {device!r}")
+
+
+def precompile(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> None:
+    """Compile every kernel that such a cell needs, or load it from the disk cache."""
+    backend_type(descriptor, device)(descriptor).compile(backward)
+
+
+def load_cached(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> bool:
+    """Load such a cell's CPU kernels from the disk cache, without compiling. True if it has all."""
+    return backend_type(descriptor, device)(descriptor).load_cached(backward)
+
+
+def is_compiled(descriptor: Descriptor, backward: bool = False, device: str = "cpu") -> bool:
+    """Whether this process has every kernel that such a cell needs."""
+    return backend_type(descriptor, device)(descriptor).is_compiled(backward)
+
+
+class Dispatcher:
+    """The one way into a back end's forward: it checks the arguments, and keeps the plans."""
+
+    def __init__(
+        self, new_backend: Callable[[Descriptor], Backend], descriptor: Descriptor
+    ) -> None:
+        self.backend = new_backend(descriptor)
+        self._convert_x = self.backend.converters.for_tensor(descriptor, "x")
+        self._plan = lru_cache(512)(partial(_plan, self.backend, ShapeFinder(descriptor)))
+
+    def forward(
+        self,
+        packed: DeviceWeights,
+        threads: int,
+        x: object,
+        inputs: Tensors,
+        train: bool = False,
+        gates: tuple[str, ...] = (),
+    ) -> Result:
+        array = self._convert_x("x", x)
+        checker, plan = self._plan(array.shape, threads, train, gates != ())
+        checker.check_inputs(inputs)
+        return plan.run(packed, array, inputs, gates)
+
+
+def _plan(
+    backend: Backend, finder: ShapeFinder, x_shape: Shape, threads: int, train: bool, observe: bool
+) -> tuple[CallChecker, ForwardPlan]:
+    checker = CallChecker(finder, backend.converters, x_shape)
+    return checker, backend.plan(checker, threads, train, observe)

@@ -66,7 +66,7 @@ def test_arrays_that_the_machine_holds_are_neither_moved_nor_changed(monkeypatch
     made, inputs = cell(descriptor), factories.inputs(descriptor, 2, 2, ragged=True)
     expected = outputs(made.forward(**inputs))
     held = {name: np.array(array) for name, array in inputs.items()}
-    monkeypatch.setattr(simulator, "holds", lambda value: True)
+    monkeypatch.setattr(simulator, "holds", lambda value: any(value is a for a in held.values()))
     moves = Mock(side_effect=np.copy)
     monkeypatch.setattr(simulator, "upload", moves)
     monkeypatch.setattr(simulator, "download", moves)

@@ -10,21 +10,31 @@ from numpy.typing import NDArray
 from rnncell.cpu.execution import Arrays, Packed, in_slots, run, store_gradient
 from rnncell.cpu.planning.memory import SLOTS, Bytes, Region, aligned
 from rnncell.cpu.planning.needs import Needs
-from rnncell.cpu.planning.planner import BACKWARD_KINDS, Kind
 from rnncell.cpu.planning.program import Program
 from rnncell.errors import StateError, TensorError
+from rnncell.model.calls.arguments import MASKS_ITS_PADDING, fits
+from rnncell.model.calls.kinds import BACKWARD_KINDS, Kind
 from rnncell.model.layouts import Layout, layout
 from rnncell.model.number_types import Floats
-from rnncell.model.tensors import weight_shapes
+from rnncell.model.tensors import (
+    INPUT_GRADIENTS,
+    INPUTS,
+    OUTPUT_GRADIENTS,
+    OUTPUTS,
+    STATES,
+    all_step_tensors,
+    required_inputs,
+    weight_shapes,
+)
 
 _BUFFERS = ("scratch", "workspace")
-_INPUTS = ("x", "attention", "lengths", "h0", "c0")
-_OUTPUTS = ("y", "out", "h_n", "c_n")
-_INCOMING = ("dy", "dout", "dh_n", "dc_n")
-_OUTGOING = ("dx", "dattention", "dh0", "dc0")
+_READ_ONLY = (*INPUTS, *OUTPUT_GRADIENTS)
+_BINDABLE = (*INPUTS, *OUTPUTS, *INPUT_GRADIENTS, *OUTPUT_GRADIENTS)
+# Backward finds the initial states in the workspace, and reads the other inputs again.
+_READ_AGAIN = tuple(name for name in INPUTS if name not in STATES)
 
 
-class _Ready(NamedTuple):
+class _ReadyPass(NamedTuple):
     """A pass whose tensors have been checked together."""
 
     packed: Packed
@@ -34,23 +44,27 @@ class _Ready(NamedTuple):
 
 
 class Binding:
-    """One thread's tensors for one batch size. Unbound states and gradients count as zero, and
-    unbound outputs are left out. Backward reads x and attention again."""
+    """One thread's tensors for one batch size.
+
+    Unbound states and gradients count as zero, and unbound outputs are left out. Backward reads x
+    and attention again.
+    """
 
     def __init__(self, needs: Needs, current_weights: Callable[[], Packed], train: bool) -> None:
-        network = needs.planner.network
-        self._descriptor = descriptor = network.descriptor
-        self._needs, self._current_weights = needs, current_weights
+        descriptor = needs.planner.network.descriptor
+        self._descriptor = descriptor
+        self._needs = needs
+        self._current_weights = current_weights
         self._train = train and needs.can_train
         self._steps = needs.steps
         self._weight_gradients = {f"d{name}": name for name in weight_shapes(descriptor)}
-        self._step_tensors = network.slots[len(SLOTS) :]
+        self._step_tensors = all_step_tensors(descriptor)
         self._bound: dict[str, NDArray[Any]] = {}
-        self._own: dict[str, Bytes] = {}
-        self._ready: dict[str, _Ready] = {}
+        self._own: dict[str, Bytes] = {}  # the buffers that the caller has not bound
+        self._ready: dict[str, _ReadyPass] = {}  # by kind
         self._layouts: dict[str, Layout] = {}
         # The forward that the workspace holds, with its steps and lengths.
-        self._taped: _Ready | None = None
+        self._taped: _ReadyPass | None = None
         self._taped_steps = 0
         self._lengths: NDArray[np.int64] | None = None  # a copy, as they shape the workspace
 
@@ -94,14 +108,12 @@ class Binding:
         """The name under which a tensor is bound; refuses those that cannot be."""
         if name in _BUFFERS:
             return name
-        self.layout(name)
+        self.layout(name)  # refuses a name that the cell does not have
         if not self._descriptor.output_layers:
             name = {"out": "y", "dout": "dy"}.get(name, name)
         elif name == "dy":
             raise TensorError("with output layers, backward takes dout in place of dy")
-        if name in (*_INPUTS, *_OUTPUTS, *_INCOMING, *_OUTGOING, *self._step_tensors):
-            return name
-        if name in self._weight_gradients:
+        if name in _BINDABLE or name in self._step_tensors or name in self._weight_gradients:
             return name
         raise TensorError(
             f"{name} cannot be bound: weights come from the cell's set_weights, and its "
@@ -114,27 +126,34 @@ class Binding:
             raise TensorError(f"{name} must be a numpy array, got {type(array).__name__}")
         if not (array.flags.c_contiguous and array.flags.aligned):
             raise TensorError(f"{name} must be C-contiguous and aligned, since it is used in place")
-        if key not in (*_INPUTS, *_INCOMING) and not array.flags.writeable:
+        if key not in _READ_ONLY and not array.flags.writeable:
             raise TensorError(f"{name} is written to, but this array is read-only")
         if key in _BUFFERS:
-            if array.dtype.hasobject:
-                raise TensorError(f"{name} must hold bytes or numbers, got {array.dtype}")
-            kinds = ("forward", *(BACKWARD_KINDS if self._train else ()))
-            sizes = map(self._needs.scratch_size, kinds)
-            _check_size(name, array, min(sizes) if key == "scratch" else self.workspace_size())
+            self._check_buffer(name, array)
         else:
-            form = self.layout(name)
-            shapes = (form.shape, form.shape[:-1]) if "attention" in key else (form.shape,)
-            if array.shape not in shapes or array.dtype != form.dtype:
-                raise TensorError(
-                    f"{name} must be {form.dtype} of shape {form.shape}, with axes "
-                    f"({', '.join(form.axes)}), got {array.dtype} of shape {array.shape}"
-                )
+            self._check_tensor(name, array)
         self.release(name)
         self._bound[key] = array
         self._own.pop(key, None)
         if key == "lengths":
             self._lengths = array.copy()
+
+    def _check_buffer(self, name: str, array: NDArray[Any]) -> None:
+        if array.dtype.hasobject:
+            raise TensorError(f"{name} must hold bytes or numbers, got {array.dtype}")
+        if name == "workspace":
+            _check_size(name, array, self.workspace_size())
+        else:  # scratch must do for some kind of pass
+            kinds = ["forward", *BACKWARD_KINDS] if self._train else ["forward"]
+            _check_size(name, array, min(map(self._needs.scratch_size, kinds)))
+
+    def _check_tensor(self, name: str, array: NDArray[Any]) -> None:
+        form = self.layout(name)
+        if array.dtype != form.dtype or not fits(self._descriptor, name, array.shape, form.shape):
+            raise TensorError(
+                f"{name} must be {form.dtype} of shape {form.shape}, with axes "
+                f"({', '.join(form.axes)}), got {array.dtype} of shape {array.shape}"
+            )
 
     def get(self, name: str) -> NDArray[Any] | None:
         return self._bound.get(self._key(name))
@@ -154,16 +173,16 @@ class Binding:
         ready = self._ready.get(kind)
         if ready is None or ready.packed is not packed:
             ready = self._ready[kind] = self._prepare(kind, packed)
-        needs, (_, program, arrays, gradients) = self._needs, ready
         if forward:
             self._taped = None
             if self._lengths is not None:
                 self._lengths[:] = self._bound["lengths"]
-        run(program, arrays, self._steps, needs.steps, needs.batch)
+        run(ready.program, ready.arrays, self._steps, self._needs.steps, self._needs.batch)
         if forward:
-            self._taped, self._taped_steps = ready, self._steps
+            self._taped = ready
+            self._taped_steps = self._steps
         else:
-            for parts, target, form in gradients:
+            for parts, target, form in ready.gradients:
                 store_gradient(parts, target, form, accumulate)
 
     def _taped_weights(self, kind: str) -> Packed:
@@ -177,26 +196,29 @@ class Binding:
 
     def _roles(self, kind: str) -> tuple[list[str], list[str]]:
         """The bound tensors that a pass reads, and those that it writes."""
-        required: list[tuple[str, ...]] = [("x",)]  # one of each must be bound
-        if self._descriptor.attention:
-            required.append(("attention",))
-        reads: tuple[str, ...]
+        for name in required_inputs(self._descriptor):
+            self._require_one_of(kind, [name])
         if kind == "forward":
-            reads, writes = _INPUTS, (*_OUTPUTS, *self._step_tensors)
-            required.append(writes)
+            reads = [*INPUTS]
+            writes = [*OUTPUTS, *self._step_tensors]
         else:
-            data, weights = BACKWARD_KINDS[kind]
-            reads = (*_INPUTS[:3], *_INCOMING)
-            writes = (*(_OUTGOING if data else ()), *(self._weight_gradients if weights else ()))
-            required += [_INCOMING, writes]
-        for choice in required:
-            if self._bound.keys().isdisjoint(choice):
-                raise StateError(f"{kind} needs {' or '.join(choice[:4])} to be bound")
+            self._require_one_of(kind, [*OUTPUT_GRADIENTS])
+            wants_data, wants_weights = BACKWARD_KINDS[kind]
+            reads = [*_READ_AGAIN, *OUTPUT_GRADIENTS]
+            writes = [*INPUT_GRADIENTS] if wants_data else []
+            if wants_weights:
+                writes += self._weight_gradients
+        self._require_one_of(kind, writes)
         return [n for n in reads if n in self._bound], [n for n in writes if n in self._bound]
+
+    def _require_one_of(self, kind: str, names: list[str]) -> None:
+        if self._bound.keys().isdisjoint(names):
+            cause = f": {MASKS_ITS_PADDING}" if names == ["lengths"] else ""
+            raise StateError(f"{kind} needs {' or '.join(names[:4])} to be bound{cause}")
 
     def _check_same_inputs(self, kind: str, named: dict[str, NDArray[Any]]) -> None:
         assert self._taped
-        for name in named.keys() & {"x", "attention"}:
+        for name in named.keys() & _READ_AGAIN:
             if named[name].ctypes.data != self._taped.arrays[SLOTS.index(name)].ctypes.data:
                 raise StateError(f"{kind} needs the {name} of its forward, but another is bound")
 
@@ -208,7 +230,7 @@ class Binding:
             self._own[name] = np.empty(size, np.uint8)
         return self._own[name]
 
-    def _prepare(self, kind: str, packed: Packed) -> _Ready:
+    def _prepare(self, kind: str, packed: Packed) -> _ReadyPass:
         reads, writes = self._roles(kind)
         buffers = {"scratch": self._buffer("scratch", self._needs.scratch_size(kind))}
         if self._train:
@@ -233,9 +255,10 @@ class Binding:
             named["transposed"] = packed.transposed
         gradients = []
         for weight, parts in program.gradient_parts(named["scratch"], self.batch).items():
-            if (name := f"d{weight}") in writes:
+            name = f"d{weight}"
+            if name in writes:
                 gradients.append((parts, named[name], self.layout(name)))
-        return _Ready(packed, program, in_slots(program, named), gradients)
+        return _ReadyPass(packed, program, in_slots(program, named), gradients)
 
 
 def _check_size(name: str, buffer: NDArray[Any], size: int) -> None:

@@ -14,9 +14,9 @@ from rnncell.cpu.runtime import runner
 from rnncell.cpu.runtime.pool import TEAM
 from rnncell.cpu.runtime.threads import available_cpus
 from rnncell.errors import TensorError
+from rnncell.model.calls.arguments import check_lengths
 from rnncell.model.layouts import Layout
 from rnncell.model.number_types import Floats
-from rnncell.model.shapes import check_lengths
 from rnncell.model.weights.native import Weights
 
 Arrays = tuple[Any, ...]  # an array or None for each of a network's slots

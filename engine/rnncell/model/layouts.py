@@ -5,6 +5,7 @@ reshape and one transposition convert any tensor, and both are views.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -15,9 +16,11 @@ from numpy.typing import ArrayLike, NDArray
 from rnncell.errors import TensorError
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.number_types import as_array
-from rnncell.model.tensors import Axis, Tensor, tensor_table
+from rnncell.model.tensors import Axis, Shape, Tensor, tensor_table
 
 Sizes = dict[str, int]  # of axes, outermost first
+BATCH_AXES = ("N", "Nb", "bn")  # the batch, or in the packed format its blocks and their size
+OPEN_AXES = ("T", *BATCH_AXES)  # whose sizes come with each call
 _ARGUMENTS = {"T": "steps", "N": "batch"}
 
 
@@ -71,7 +74,8 @@ def layout(
     if name not in table:
         raise TensorError(f"this cell has no tensor {name!r}; it has {', '.join(table):.600}")
     call = _call_sizes(descriptor, steps, batch)
-    if missing := _missing(table[name], call):
+    missing = _missing(table[name], call)
+    if missing:
         raise TensorError(
             f"the layout of {name} depends on the call: pass {' and '.join(missing)}, or give "
             f"the descriptor {' and '.join('max_' + argument for argument in missing)}"
@@ -92,32 +96,45 @@ def layouts(
 
 
 def blocking_warnings(descriptor: Descriptor) -> list[str]:
-    """The blocks that the packed formats replace, whatever the batch."""
+    """A warning for each block that does not divide its axis, but for the batch's."""
     if "packed" not in (descriptor.activation_format, descriptor.weight_format):
         return []
     every = layouts(descriptor, steps=0, batch=0).values()  # any block divides 0
     return list(dict.fromkeys(warning for each in every for warning in each.warnings))
 
 
+def sizes_of(axes: Sequence[object], shape: Shape) -> tuple[int, int]:
+    """The steps and the batch of a sequence with these axes and this shape."""
+    sizes = dict(zip(axes, shape, strict=True))
+    return sizes["T"], math.prod(sizes.get(axis, 1) for axis in BATCH_AXES)
+
+
+def check_limit(name: str, size: int, limit: int | None) -> None:
+    if limit is not None and size > limit:
+        raise TensorError(f"{name} is {size}, but max_{name} is {limit}")
+
+
 def _call_sizes(descriptor: Descriptor, steps: object, batch: object) -> Sizes:
+    """The sizes of the axes T and N, as far as they are known."""
     call = {}
-    for axis, size, limit in (
+    for axis, given, limit in (
         ("T", steps, descriptor.max_steps),
         ("N", batch, descriptor.max_batch),
     ):
-        argument = _ARGUMENTS[axis]
-        if size is None and (size := limit) is None:
+        size = limit if given is None else given
+        if size is None:
             continue
         if not isinstance(size, Integral) or int(size) < 0:
-            raise TensorError(f"{argument} must be an integer of 0 or more, got {size!r}")
+            raise TensorError(f"{_ARGUMENTS[axis]} must be an integer of 0 or more, got {size!r}")
         call[axis] = int(size)
-        if limit is not None and call[axis] > limit:
-            raise TensorError(f"{argument} is {size}, but max_{argument} is {limit}")
+        check_limit(_ARGUMENTS[axis], call[axis], limit)
     return call
 
 
 def _missing(tensor: Tensor, call: Sizes) -> list[str]:
-    return [_ARGUMENTS[a.name] for a in tensor.axes if a.size is None and a.name not in call]
+    """The arguments that the tensor's layout needs, and that the call lacks."""
+    open_axes = [axis.name for axis in tensor.axes if axis.size is None]
+    return [_ARGUMENTS[name] for name in open_axes if name not in call]
 
 
 def _format(descriptor: Descriptor, tensor: Tensor) -> str:
@@ -132,9 +149,10 @@ def _format(descriptor: Descriptor, tensor: Tensor) -> str:
 
 def _derive(descriptor: Descriptor, name: str, tensor: Tensor, call: Sizes) -> Layout:
     sizes = {axis: call[axis.name] if axis.size is None else axis.size for axis in tensor.axes}
-    plain = {("G" if a.gates > 1 else "") + a.name: a.gates * size for a, size in sizes.items()}
+    plain = {_plain_name(axis): axis.gates * size for axis, size in sizes.items()}
     format = _format(descriptor, tensor)
-    split, order = plain, list(plain)
+    split = plain  # the axes in their plain order, some of them split in two
+    order = list(plain)  # the same axes in the order of memory
     blocks: Sizes = {}
     warnings: list[str] = []
     if format == "ntc":
@@ -147,7 +165,8 @@ def _derive(descriptor: Descriptor, name: str, tensor: Tensor, call: Sizes) -> L
             if split[rows] % 2:
                 warnings.append(f"a block of {split[rows]} rows is odd, so it is not paired")
             else:
-                split, order = _paired(split, rows), [*order[:-2], f"{rows}/2", order[-1], "pair"]
+                split = _paired(split, rows)
+                order = [*order[:-2], f"{rows}/2", order[-1], "pair"]
     return Layout(
         name=name,
         shape=tuple(split[axis] for axis in order),
@@ -163,6 +182,10 @@ def _derive(descriptor: Descriptor, name: str, tensor: Tensor, call: Sizes) -> L
     )
 
 
+def _plain_name(axis: Axis) -> str:
+    return f"G{axis.name}" if axis.gates > 1 else axis.name
+
+
 def _block_names(axis: Axis) -> tuple[str, str]:
     """The axis that counts the blocks, and the axis within one."""
     return f"{axis.name}b", f"b{axis.name.lower()}"
@@ -171,7 +194,10 @@ def _block_names(axis: Axis) -> tuple[str, str]:
 def _split_into_blocks(
     descriptor: Descriptor, sizes: dict[Axis, int]
 ) -> tuple[Sizes, Sizes, list[str]]:
-    split, blocks, warnings = {}, {}, []
+    """The split axes, the sizes of the blocks, and a warning for each block that was replaced."""
+    split = {}
+    blocks = {}
+    warnings = []
     for axis, size in sizes.items():
         if axis.gates > 1:
             split["G"] = axis.gates
@@ -183,21 +209,28 @@ def _split_into_blocks(
         if block != wanted:
             warnings.append(f"{axis.block}={wanted} does not divide {size}, so {size} is used")
         outer, inner = _block_names(axis)
-        split[outer], split[inner], blocks[inner] = size // block, block, block
+        split[outer] = size // block
+        split[inner] = blocks[inner] = block
     return split, blocks, warnings
 
 
 def _packed_order(tensor: Tensor, split: Sizes) -> list[str]:
     """A sequence's blocks run along its rows, and a weight's down its columns."""
-    (row_blocks, rows), (column_blocks, columns) = map(_block_names, tensor.axes[-2:])
+    row_blocks, rows = _block_names(tensor.axes[-2])
+    column_blocks, columns = _block_names(tensor.axes[-1])
     if tensor.role == "sequence":
         return ["T", row_blocks, column_blocks, rows, columns]
-    return [*(["G"] if "G" in split else []), column_blocks, row_blocks, rows, columns]
+    gates = ["G"] if "G" in split else []
+    return [*gates, column_blocks, row_blocks, rows, columns]
 
 
 def _paired(split: Sizes, rows: str) -> Sizes:
     """Join neighbours along the axis that a product sums over, as `vdpbf16ps` reads them."""
     paired: Sizes = {}
     for axis, size in split.items():
-        paired |= {f"{axis}/2": size // 2, "pair": 2} if axis == rows else {axis: size}
+        if axis == rows:
+            paired[f"{axis}/2"] = size // 2
+            paired["pair"] = 2
+        else:
+            paired[axis] = size
     return paired

@@ -31,6 +31,7 @@ class Signature:
     extra_outputs: Mapping[str, TensorSpec] = field(default_factory=dict)  # given only if named
     answers: Collection[str] = ()  # the outputs that are neither states nor inner activations
     absent_inputs: Collection[str] = ()  # that other models of this type take
+    why_needed: Mapping[str, str] = field(default_factory=dict)  # refusals of missing inputs
 
     @property
     def main_input(self) -> str:
@@ -47,7 +48,7 @@ class Signature:
                 raise self.refusal_of(name, self.inputs)
         for name, spec in self.inputs.items():
             if not spec.is_optional and name not in names:
-                raise TensorError(f"this model needs {name}")
+                raise TensorError(self.why_needed.get(name, f"this model needs {name}"))
 
     def check_outputs(self, names: Collection[str]) -> None:
         for name in names:

@@ -10,6 +10,16 @@ from rnncell.errors import DescriptorError
 from rnncell.model.descriptor import Descriptor, Scan
 from rnncell.model.layers import Shapes
 
+# What forward takes and gives in any cell. `tensor_table` has those of one cell.
+STATES = {"h0": "h_n", "c0": "c_n"}  # each initial state, and the final one
+INPUTS = ("x", "attention", *STATES, "lengths")
+OUTPUTS = ("y", "out", *STATES.values())
+# Each gradient, and the tensor that it is of.
+INPUT_GRADIENTS = {"d" + name: name for name in INPUTS if name != "lengths"}
+OUTPUT_GRADIENTS = {"d" + name: name for name in OUTPUTS}
+
+Shape = tuple[int, ...]
+
 TORCH_STEMS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 TORCH_NAME = re.compile(rf"({'|'.join(TORCH_STEMS)})(_l\d+(_reverse)?)?")
 _OTHER_USES = ("scratch", "workspace", "__metadata__")  # in a binding, and in a saved cell
@@ -19,7 +29,7 @@ class Axis(NamedTuple):
     name: str
     size: int | None = None  # steps and batch come with the call
     block: str | None = None  # the descriptor's field that blocks it in a packed format
-    gates: int = 1  # how many runs of `size` lie side by side
+    gates: int = 1  # how many gates lie side by side, each of `size`
 
 
 class Tensor(NamedTuple):
@@ -29,6 +39,7 @@ class Tensor(NamedTuple):
     axes: tuple[Axis, ...]
     gates: tuple[str, ...] = ()
     dtype: str = "float32"
+    last_axis_is_optional: bool = False  # it has size 1, and a caller may leave it out
 
 
 STEPS = Axis("T")
@@ -51,17 +62,29 @@ def _data(descriptor: Descriptor) -> Iterator[tuple[str, Tensor]]:
     else:
         yield "out", ids if descriptor.gives_ids else _sequence(descriptor.out_size)
     if descriptor.attention:
-        yield "attention", Tensor("sequence", (STEPS, BATCH, Axis("A", 1)))
+        axes = STEPS, BATCH, Axis("A", 1)
+        yield "attention", Tensor("sequence", axes, last_axis_is_optional=True)
     yield "lengths", per_row
     scans = Axis("LD", descriptor.num_layers * descriptor.directions)
-    widths = {"h": descriptor.state_size, "c": descriptor.hidden_size}
-    for state in "hc" if descriptor.kind == "lstm" else "h":
-        for name in (f"{state}0", f"{state}_n"):
-            yield name, Tensor("plain", (scans, BATCH, Axis("K", widths[state])))
+    widths = {"h0": descriptor.state_size}
+    if descriptor.kind == "lstm":
+        widths["c0"] = descriptor.hidden_size
+    for initial, width in widths.items():
+        state = Tensor("plain", (scans, BATCH, Axis("K", width)))
+        yield initial, state
+        yield STATES[initial], state
+
+
+def required_inputs(descriptor: Descriptor) -> list[str]:
+    """Those without a default. States default to zero, and lengths to the steps of x."""
+    table = tensor_table(descriptor)
+    optional = [*STATES] if descriptor.needs_lengths else [*STATES, "lengths"]
+    return [name for name in INPUTS if name in table and name not in optional]
 
 
 def _scan_weights(descriptor: Descriptor, scan: Scan) -> Iterator[tuple[str, Tensor]]:
-    size, gates = descriptor.hidden_size, descriptor.gates
+    size = descriptor.hidden_size
+    gates = descriptor.gates
     units = Axis("K", size, "block_k", len(gates))
     state = Axis("P", descriptor.state_size, "block_k")
     yield "w", Tensor("matrix", (Axis("C", scan.input_size, "block_c"), units), gates)
@@ -85,6 +108,13 @@ def step_tensors(descriptor: Descriptor) -> tuple[str, ...]:
     return ("h", *gates, "recurrent_n" if descriptor.linear_before_reset else "reset_h")
 
 
+@lru_cache(maxsize=64)
+def all_step_tensors(descriptor: Descriptor) -> tuple[str, ...]:
+    """Those of every scan, with its suffix."""
+    names = step_tensors(descriptor)
+    return tuple(name + scan.suffix for scan in descriptor.scans for name in names)
+
+
 def layer_shapes(descriptor: Descriptor) -> Shapes:
     """The tensors that the layers around the cell name."""
     shapes: Shapes = {}
@@ -102,7 +132,9 @@ def layer_shapes(descriptor: Descriptor) -> Shapes:
 
 
 def _with_gradient(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    return dict.fromkeys((name, "d" + name) if tensor.dtype == "float32" else (name,), tensor)
+    if tensor.dtype != "float32":
+        return {name: tensor}
+    return {name: tensor, "d" + name: tensor}
 
 
 @lru_cache(maxsize=64)

@@ -46,9 +46,7 @@ def _outputs(model: Model, wanted: list[str] | None) -> list[str]:
     states = ["h_n", "c_n"] if descriptor.kind == "lstm" else ["h_n"]
     if wanted is None:
         return [model.output_name, *states]
-    gates = [
-        gate + sweep.suffix for sweep in descriptor.scans for gate in step_tensors(descriptor)
-    ]
+    gates = [gate + sweep.suffix for sweep in descriptor.scans for gate in step_tensors(descriptor)]
     known = ["y", "out", *states, *gates]
     for output in wanted:
         if output not in known:

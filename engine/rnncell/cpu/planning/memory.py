@@ -8,14 +8,17 @@ from numpy.typing import NDArray
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.targets import CACHE_LINE, LANES
+from rnncell.model.tensors import INPUT_GRADIENTS, INPUTS, OUTPUT_GRADIENTS, OUTPUTS
 
 Bytes = NDArray[np.uint8]
 
 # The arrays of a call, in the order in which they are passed. Per-step activations follow.
 SLOTS = (
     *("program", "team", "scratch", "lengths"),  # as the runner has them
-    *("workspace", "weights", "x", "attention", "h0", "c0", "y", "out", "h_n", "c_n"),
-    *("transposed", "dy", "dout", "dh_n", "dc_n", "dx", "dattention", "dh0", "dc0"),
+    *("workspace", "weights"),
+    *(name for name in INPUTS if name != "lengths"),
+    *OUTPUTS,
+    *("transposed", *OUTPUT_GRADIENTS, *INPUT_GRADIENTS),
 )
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rnncell.cpu.planning.memory import Region
-from rnncell.cpu.planning.planner import BACKWARD_KINDS, Planner, check_kind
+from rnncell.cpu.planning.planner import Planner
 from rnncell.cpu.planning.program import Program
 from rnncell.cpu.targets import CACHE_LINE
+from rnncell.model.calls.kinds import BACKWARD_KINDS, check_kind
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """A network's programs, made as calls need them."""
 
-from collections.abc import Collection
 from functools import lru_cache, partial
-from typing import Literal
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.kernels import halves
@@ -12,22 +10,9 @@ from rnncell.cpu.planning.program import Program
 from rnncell.cpu.planning.scheduling.schedule import schedule
 from rnncell.cpu.runtime import pipeline as relay
 from rnncell.cpu.runtime import pool as team
-from rnncell.errors import TensorError, UnsupportedError
+from rnncell.errors import UnsupportedError
+from rnncell.model.calls.kinds import BACKWARD_KINDS
 from rnncell.model.descriptor import Descriptor
-
-Kind = Literal["forward", "backward_data", "backward_weights", "backward"]
-
-# Whether each kind of backward takes the gradients of the data, and of the weights.
-BACKWARD_KINDS = {
-    "backward_data": (True, False),
-    "backward_weights": (False, True),
-    "backward": (True, True),
-}
-
-
-def check_kind(kind: object, known: Collection[str]) -> None:
-    if not isinstance(kind, str) or kind not in known:
-        raise TensorError(f"kind must be one of {', '.join(known)}, got {kind!r}")
 
 
 def _coarse(size: int) -> int:

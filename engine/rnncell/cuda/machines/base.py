@@ -35,7 +35,7 @@ class Machine(Protocol):
         """A caller's array on the machine, as one of `arrays`. Our work will wait for theirs."""
 
     def adopt(self, name: str, value: object) -> Array:
-        """The same as C-contiguous float32, copied only if it is not that already."""
+        """The same as C-contiguous float32, copied only if need be. It needs no `current`."""
 
     def has_loaded(self, kernel: KernelSpec) -> bool: ...
 

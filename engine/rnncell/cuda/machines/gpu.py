@@ -73,13 +73,14 @@ class Gpu:
         return value if type(value) is cupy.ndarray else _view(name, value)
 
     def adopt(self, name: str, value: Any) -> Array:
-        array = self.view(name, value)
-        if array.data.device_id != 0 and array.size:
-            raise TensorError(f"{name} must be on GPU 0, and is on GPU {array.data.device_id}")
-        if array.dtype == np.float32 and array.flags.c_contiguous:
-            return array
-        as_float32(name, np.empty(0, array.dtype))  # refuses the types that the CPU refuses
-        return array.astype(np.float32, order="C")
+        if type(value) is cupy.ndarray and _is_ready(name, value):
+            return value
+        with self.current():
+            array = self.view(name, value)
+            if _is_ready(name, array):
+                return array
+            as_float32(name, np.empty(0, array.dtype))  # refuses the types that the CPU refuses
+            return array.astype(np.float32, order="C")
 
     def upload(self, array: Any) -> Array:
         return cupy.asarray(array, blocking=True)
@@ -154,6 +155,13 @@ class Gpu:
             cublas.CUBLAS_COMPUTE_32F if exact else cublas.CUBLAS_COMPUTE_32F_FAST_TF32,
             cublas.CUBLAS_GEMM_DEFAULT,
         )
+
+
+def _is_ready(name: str, array: Array) -> bool:
+    """Whether kernels can read the array as it is. Refuses one on another GPU."""
+    if array.data.device_id != 0 and array.size:
+        raise TensorError(f"{name} must be on GPU 0, and is on GPU {array.data.device_id}")
+    return bool(array.dtype == np.float32 and array.flags.c_contiguous)
 
 
 def _lacks_memory(error: Any) -> bool:

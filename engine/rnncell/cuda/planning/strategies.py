@@ -20,7 +20,7 @@ class GpuCall(NamedTuple):
     steps: int
     batch: int
     frame_strides: tuple[int, int]  # of a step and of a row
-    tensors: Mapping[str, Array | None]  # the optional inputs and the final states, by name
+    tensors: Mapping[str, Array]  # the inputs beside x that were given, and the final states
 
 
 def resident_kernel(spec: CellSpec, tiling: Tiling) -> KernelSpec:
@@ -52,8 +52,8 @@ class Resident:
         clusters = min(ceil_div(call.batch, self._tiling.rows), self._clusters)
         grid = self._tiling.blocks, clusters, self._spec.directions
         weights = layer.step_matrices[0], layer.step_matrices[-1], layer.constants
-        inputs = [call.tensors[name] for name in resident.INPUTS]
-        states = [call.tensors[name] for name in resident.FINAL_STATES]
+        inputs = [call.tensors.get(name) for name in resident.INPUTS]
+        states = [call.tensors.get(name) for name in resident.FINAL_STATES]
         sizes = layer.scan.layer, call.steps, call.batch, *call.frame_strides, clusters
         self._launch(grid, (z, *weights, *inputs, y, *states, *sizes))
 
@@ -84,13 +84,13 @@ class Stepwise:
             final[scans] = 0 if initial is None else initial[scans]
             return final[scans]
 
-        h = running_state(call.tensors["h0"], call.tensors["h_n"])
+        h = running_state(call.tensors.get("h0"), call.tensors["h_n"])
         if spec.kind == "lstm":
-            carry = running_state(call.tensors["c0"], call.tensors["c_n"])
+            carry = running_state(call.tensors.get("c0"), call.tensors["c_n"])
         else:
             carry = empty(spec.hidden_size)
         between = empty(spec.hidden_size)  # from the first phase to the second
-        inputs = [call.tensors[name] for name in stepwise.INPUTS]
+        inputs = [call.tensors.get(name) for name in stepwise.INPUTS]
         sizes = call.steps, call.batch, *call.frame_strides
 
         phases = []

@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from rnncell.errors import TensorError, UnsupportedError
+from rnncell.model.calls.arguments import MASKS_ITS_PADDING
 from rnncell.model.descriptor import Descriptor
-from rnncell.model.layouts import layout
+from rnncell.model.layouts import BATCH_AXES, OPEN_AXES, layout, sizes_of
 from rnncell.model.signature import Array, Cost, Signature, StreamSignature, TensorSpec
-from rnncell.model.tensors import step_tensors, tensor_table, weight_shapes
-
-INPUTS = ("x", "attention", "h0", "c0", "lengths")
-STATES = {"h0": "h_n", "c0": "c_n"}
+from rnncell.model.tensors import (
+    INPUTS,
+    STATES,
+    all_step_tensors,
+    required_inputs,
+    tensor_table,
+    weight_shapes,
+)
 
 _STATES_IN_ROW = ("c0", "h0")  # their order within each layer of a stream's state
-_BATCH_AXES = ("N", "Nb", "bn")
-_OPEN_AXES = ("T", *_BATCH_AXES)
 _WORK_OF_STEP = 4096  # what a row's step through one layer costs, however small the cell
 _VECTOR = 16  # the kernels fill each row up to a multiple of at most this many values
 
@@ -27,11 +30,11 @@ def signature(descriptor: Descriptor) -> Signature:
     states = {first: last for first, last in STATES.items() if first in table}
     inputs = {name: _spec(descriptor, name) for name in INPUTS if name in table}
     inputs["x"] = replace(inputs["x"], vocabulary_size=descriptor.vocabulary_size or None)
-    for name in states if descriptor.needs_lengths else (*states, "lengths"):
+    for name in inputs.keys() - required_inputs(descriptor):
         inputs[name] = replace(inputs[name], is_optional=True)
 
     main, other = ("out", "y") if descriptor.output_layers else ("y", "out")
-    gates = [gate + scan.suffix for scan in descriptor.scans for gate in step_tensors(descriptor)]
+    gates = all_step_tensors(descriptor)
     return Signature(
         inputs=inputs,
         outputs={name: _spec(descriptor, name) for name in (main, *states.values())},
@@ -39,13 +42,14 @@ def signature(descriptor: Descriptor) -> Signature:
         extra_outputs={name: _spec(descriptor, name) for name in (other, *gates)},
         answers=(main, other),
         absent_inputs=[name for name in INPUTS if name not in table],
+        why_needed={"lengths": MASKS_ITS_PADDING},
     )
 
 
 def _spec(descriptor: Descriptor, name: str) -> TensorSpec:
     form = layout(descriptor, name, 1, 1)
     sizes = zip(form.axes, form.shape, strict=True)
-    return TensorSpec(form.dtype, tuple(a if a in _OPEN_AXES else size for a, size in sizes))
+    return TensorSpec(form.dtype, tuple(a if a in OPEN_AXES else size for a, size in sizes))
 
 
 class CellCosts:
@@ -103,8 +107,7 @@ class CellCosts:
         axes = self._signature.inputs["x"].shape
         if len(x_shape) != len(axes):
             return 0, 0
-        sizes = dict(zip(axes, x_shape, strict=True))
-        return sizes["T"], math.prod(sizes.get(axis, 1) for axis in _BATCH_AXES)
+        return sizes_of(axes, x_shape)
 
 
 def _padded(width: int) -> int:
@@ -122,6 +125,11 @@ class CellStreamSignature(StreamSignature):
 
     def state_views(self, rows: Array) -> dict[str, Array]:
         layers = rows.reshape(len(rows), self.descriptor.num_layers, -1)
+        return {name: layers[:, :, columns] for name, columns in self.columns.items()}
+
+    def states_by_layer(self, rows: Array) -> dict[str, Array]:
+        """The same views as (layers, streams, width), which is how forward takes states."""
+        layers = rows.reshape(len(rows), self.descriptor.num_layers, -1).swapaxes(0, 1)
         return {name: layers[:, :, columns] for name, columns in self.columns.items()}
 
     def from_batch_of_one(self, name: str, tensor: Array) -> Array:
@@ -157,7 +165,7 @@ def _without_batch(axes: tuple[str, ...], shape: tuple[int, ...]) -> tuple[int, 
     if len(shape) != len(axes):
         return None
     sizes = dict(zip(axes, shape, strict=True))
-    if any(sizes.pop(axis, 1) != 1 for axis in _BATCH_AXES):
+    if any(sizes.pop(axis, 1) != 1 for axis in BATCH_AXES):
         return None
     first, *blocks = sizes.values()  # steps or layers, then the width in any blocks
     return (first, math.prod(blocks)) if blocks else (first,)
