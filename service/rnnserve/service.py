@@ -16,7 +16,6 @@ from rnnserve.stores.base import StandbyStore, Store
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.steps import Steps
 from rnnserve.support.budget import MemoryBudget
-from rnnserve.support.buffers import Buffers
 from rnnserve.support.metrics import Metrics
 from rnnserve.support.offload import Offload
 from rnnserve.support.problems import Problem
@@ -28,18 +27,19 @@ CHORE_INTERVAL = 2.0  # seconds
 
 
 class Service:
-    def __init__(self, settings: Settings, store: Store, tallies: Path | None = None) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, metrics_folder: Path | None = None
+    ) -> None:
         compiler = Compiler(settings.device)
         self.settings, self.store = settings, store
         self.offload = Offload(
             rnncell.get_num_threads(), settings.max_queued_jobs, settings.max_request_bytes
         )
         self.catalogue = Catalogue(store, compiler, settings)
-        self.metrics = Metrics(tallies, self.catalogue.names)
+        self.metrics = Metrics(metrics_folder, self.catalogue.names)
         self.inference = Inference(self.catalogue, compiler, self.offload)
         self.steps = Steps(store, self.catalogue, self.offload, self.metrics, settings)
         self.streams = Streams(store, self.catalogue, self.steps, settings)
-        self.buffers = Buffers(settings.max_buffered_bytes or 2**30)
         self.budget = MemoryBudget(settings)
         self.ready = False  # until every stored cell has been loaded once
 
@@ -67,14 +67,15 @@ class Service:
 
 
 @asynccontextmanager
-async def running(settings: Settings, tallies: Path | None = None) -> AsyncIterator[Service]:
-    """`tallies` is the folder in which several workers keep their metrics."""
+async def running(settings: Settings, metrics_folder: Path | None = None) -> AsyncIterator[Service]:
+    """Several workers share their metrics through `metrics_folder`."""
     rnncell.set_num_threads(
         settings.threads or max(1, rnncell.available_cpus() // settings.workers)
     )
     warnings.simplefilter("ignore", rnncell.BlockingWarning)  # callers get them in replies
     async with AsyncExitStack() as stack:
-        service = Service(settings, await stack.enter_async_context(open_store(settings)), tallies)
+        store = await stack.enter_async_context(open_store(settings))
+        service = Service(settings, store, metrics_folder)
         stack.callback(service.metrics.close)
         stack.push_async_callback(service.offload.close)
         stack.push_async_callback(service.catalogue.close)

@@ -70,14 +70,14 @@ def test_beyond_loopback_needs_a_key_or_leave(host, monkeypatch):
 
 
 def test_one_comparison_in_constant_time_decides_among_many_keys(monkeypatch):
-    gate = access.Access(Settings(keys=",".join(f"k{i}:admin:secret-{i}" for i in range(100))))
+    guard = access.Access(Settings(keys=",".join(f"k{i}:admin:secret-{i}" for i in range(100))))
     monkeypatch.setattr(access, "compare_digest", compare := Mock(wraps=access.compare_digest))
-    assert gate.identify("GET", "/metrics", {b"authorization": b"Bearer secret-7"}).name == "k7"
+    assert guard.identify({b"authorization": b"Bearer secret-7"}).name == "k7"
     compare.assert_called_once_with(b"secret-7", b"secret-7")
     for given, is_equal in (b"secret-7", False), (b"secret-", True), (b"", True):
         compare.return_value = is_equal
         with pytest.raises(Problem, match="valid key"):
-            gate.identify("GET", "/metrics", {b"authorization": b"Bearer " + given})
+            guard.identify({b"authorization": b"Bearer " + given})
 
 
 def test_a_file_of_keys_as_people_save_it(tmp_path):

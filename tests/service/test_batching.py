@@ -174,6 +174,8 @@ async def test_a_socket_is_not_read_while_its_unread_replies_are_large(service, 
     replies, reads = [], asyncio.Event()
 
     async def receive():
+        while len(events) == 1 and len(replies) < 50:  # a close would drop the unanswered steps
+            await asyncio.sleep(0.01)
         return events.pop(0)
 
     async def send(event):

@@ -96,10 +96,13 @@ def test_endless_headers_and_trailers_are_refused(strict):
 
 def test_a_head_counts_without_its_body_and_past_the_limit_has_no_effect(strict):
     def opened(id, padding):
-        head = b"PUT /v1/cells/a/streams/%s HTTP/1.1\r\nContent-Length: 5000\r\nX-Long: " % id
+        head = (
+            b"PUT /v1/cells/a/streams/%s HTTP/1.1\r\nHost: localhost\r\nContent-Length: 5000\r\nX-Long: "
+            % id
+        )
         return linked(strict, head + b"x" * padding + b"\r\n\r\n" + b"{}".ljust(5000))
 
-    with opened(b"within", 1900) as link:
+    with opened(b"within", 1880) as link:
         assert link.recv(12) == b"HTTP/1.1 201"
     with opened(b"beyond", 2000) as link:
         assert problem_on(link) == (431, "head_too_large")
@@ -110,7 +113,12 @@ def test_a_head_counts_without_its_body_and_past_the_limit_has_no_effect(strict)
 
 
 @pytest.mark.parametrize(
-    "text", [b"\x16\x03\x01", b"GET /\xff HTTP/1.1\r\n\r\n", HEAD + b"Content-Length: x\r\n\r\n"]
+    "text",
+    [
+        b"\x16\x03\x01",
+        b"GET /\xff HTTP/1.1\r\nHost: localhost\r\n\r\n",
+        HEAD + b"Content-Length: x\r\n\r\n",
+    ],
 )
 def test_what_is_not_http_gets_a_problem(strict, text):
     with linked(strict, text) as link:
@@ -133,13 +141,13 @@ def test_a_request_that_offers_http2_keeps_its_body(strict, connection):
         ok(strict.api.http.put("/v1/cells/a/streams/h2c", content=content, headers=offer))
         assert ok(strict.api.get("a/streams/h2c"))["h_n"].tolist() == state
         strict.api.delete("a/streams/h2c")
-    head = b"PUT /v1/cells/a/streams/h2c HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+    head = b"PUT /v1/cells/a/streams/h2c HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
     with linked(strict, head + b"Content-Length: 2\r\n\r\n[]") as link:  # in one read
         assert problem_on(link) == (422, "invalid_request")
 
 
 def test_pipelined_offers_of_http2_are_all_answered(strict):
-    offer = b"GET /healthz HTTP/1.1\r\nConnection: %s\r\nUpgrade: h2c\r\n\r\n"
+    offer = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: %s\r\nUpgrade: h2c\r\n\r\n"
     with linked(strict, offer % b"Upgrade" * 999 + offer % b"close, Upgrade" + b"ignored") as link:
         replies = b"".join(iter(lambda: link.recv(2**16), b""))
     assert replies.count(b"HTTP/1.1 200") == 1000
@@ -153,9 +161,11 @@ def test_surplus_connections_are_told_so_and_probes_pass(start_server):
             url = f"ws://127.0.0.1:{server.port}/v1/cells/a/ws"
             stack.enter_context(connect(url, proxy=None))
         for _ in range(2):
-            link = stack.enter_context(linked(server, b"GET /healthz HTTP/1.1\r\n\r\n"))
+            link = stack.enter_context(
+                linked(server, b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            )
             assert link.recv(12) == b"HTTP/1.1 200"
-        with linked(server, b"GET /v1/cells HTTP/1.1\r\n\r\n") as link:
+        with linked(server, b"GET /v1/cells HTTP/1.1\r\nHost: localhost\r\n\r\n") as link:
             assert problem_on(link) == (503, "overloaded")
             assert link.recv(1) == b""
     wait_until(lambda: server.api.http.get("/v1/cells").is_success)

@@ -3,7 +3,7 @@ import re
 import pytest
 from pydantic import TypeAdapter
 
-from rnnserve.http.app import CELL_ROUTERS
+from rnnserve.http.routes import openapi, table
 from tests.service.api import JSON, MSGPACK, ok, pack, refused
 from tests.service.servers import wait_until
 
@@ -64,7 +64,9 @@ def test_the_examples_run_from_the_top_and_replies_match_their_models(api):
     for name in re.findall(r"#/components/schemas/([^']+)", str(document)):
         assert name in document["components"]["schemas"]
     models = {
-        route.name: route.response_model for router in CELL_ROUTERS for route in router.routes
+        route.label: openapi.description_of(route.handler).get("response_model")
+        for route in table.ROUTES
+        if route.path.startswith("/v1") and route.method != "WEBSOCKET"
     }
     sections = {tag["name"]: [] for tag in document["tags"]}  # as the page shows them
     for path, methods in document["paths"].items():

@@ -166,7 +166,7 @@ def test_logs_are_json_lines_with_ids_and_without_keys(start_server):
     assert socket_id in by_id
     assert given.headers["x-request-id"] == "mine-1"
     assert (by_id["mine-1"]["caller"], by_id["mine-1"]["status"]) == ("admin", 422)
-    assert forged in by_id["mine-1"]["detail"]
+    assert "forged" not in text
     assert re.fullmatch(r"[\w-]+", made.headers["x-request-id"])
     assert by_id[made.headers["x-request-id"]]["path"] == '/\n"'
 

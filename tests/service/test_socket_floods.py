@@ -2,99 +2,112 @@
 
 import asyncio
 import tracemalloc
-from types import SimpleNamespace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import uvicorn
-from uvicorn.server import ServerState
-from websockets.frames import Frame, Opcode
+from websockets.frames import Opcode
 
 from rnnserve.http import websocket
-from rnnserve.http.connections import MAX_UNREAD_PONGS, SocketConnection
+from rnnserve.http.connections.protocols import MAX_UNREAD_PONGS
 from rnnserve.service import running
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.settings import Settings
 from tests import factories
 from tests.service.api import ok, pack, unpack
-from tests.service.test_supervision import HANDSHAKE, open_socket
+from tests.service.links import HANDSHAKE, Link, frame
+from tests.service.test_supervision import open_socket
 
-
-def frame(opcode, data=b"", fin=True):
-    return Frame(opcode, data, fin).serialize(mask=True)
+TIMEOUT = 0.02
 
 
 @pytest.fixture
-async def link():
-    """An open connection on a mock transport, and the events that its application gets."""
-    events = asyncio.Queue()
+async def link(request):
+    """An open WebSocket. Its application takes each event once the one before has been got."""
+    events = asyncio.Queue(1)
 
     async def app(scope, receive, send):
         await send({"type": "websocket.accept"})
-        while True:
-            events.put_nowait(event := await receive())
-            if event["type"] == "websocket.disconnect":
-                return
+        while (event := await receive())["type"] != "websocket.disconnect":
+            if not link.is_closed:
+                await events.put(event)
 
-    state, transport = ServerState(), Mock(asyncio.Transport)
-    transport.is_closing.return_value, transport.get_extra_info.return_value = False, None
-    connection = SocketConnection(uvicorn.Config(app, log_config=None), state, {"service": Mock()})
-    connection.connection_made(transport)
-    connection.data_received(HANDSHAKE)
+    link = Link(app, client_timeout=getattr(request, "param", 60))
+    link.events = events
+    link.send(HANDSHAKE)
     await events.get()
-    yield SimpleNamespace(connection=connection, transport=transport, events=events)
-    connection.connection_lost(None)
-    await asyncio.gather(*state.tasks)
+    yield link
+    link.close()
+    while not events.empty():
+        events.get_nowait()
+    await link.idle()
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("piece", [b"", b"ab"])
 async def test_tiny_fragments_hold_no_more_than_their_bytes(link, piece):
     fragments = frame(Opcode.CONT, piece, fin=False) * 10_000
-    link.connection.data_received(frame(Opcode.BINARY, b"<", fin=False))
+    link.send(frame(Opcode.BINARY, b"<", fin=False))
     tracemalloc.start()
     try:
         for _ in range(5):
-            link.connection.data_received(fragments)
+            link.send(fragments)
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
     assert held < 50_000 * (len(piece) + 1)
-    link.connection.data_received(frame(Opcode.CONT, b">"))
+    link.send(frame(Opcode.CONT, b">"))
     assert (await link.events.get())["bytes"] == b"<" + piece * 50_000 + b">"
 
 
 @pytest.mark.anyio
 async def test_a_client_that_pings_and_does_not_read_is_dropped(link):
-    connection, pings = link.connection, frame(Opcode.PING) * MAX_UNREAD_PONGS
+    pings = frame(Opcode.PING) * MAX_UNREAD_PONGS
     for _ in range(2):
-        connection.resume_writing()
-        connection.data_received(pings)
-        connection.pause_writing()
-        connection.data_received(pings)
-    link.transport.abort.assert_not_called()
-    connection.data_received(frame(Opcode.PING))
-    link.transport.abort.assert_called_once()
+        link.connection.resume_writing()
+        link.send(pings)
+        link.connection.pause_writing()
+        link.send(pings)
+    assert not link.is_closed
+    link.send(frame(Opcode.PING))
+    assert link.is_aborted
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("messages", [0, 2])
-async def test_others_get_a_turn_after_a_full_read(link, messages):
-    link.connection.data_received(frame(Opcode.PONG) * 40_000 + frame(Opcode.BINARY) * messages)
-    link.transport.pause_reading.assert_called_once()
-    link.transport.resume_reading.assert_not_called()
+async def test_others_get_a_turn_after_a_full_read(link):
+    link.send(frame(Opcode.PONG) * 40_000)
+    assert link.is_paused
     await asyncio.sleep(0)
-    link.transport.resume_reading.assert_called_once()
+    assert not link.is_paused
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("link", [TIMEOUT], indirect=True)
+async def test_a_pong_is_not_awaited_while_the_server_does_not_read(link):
+    for _ in range(4):
+        link.send(frame(Opcode.BINARY))
+    assert link.is_paused
+    await asyncio.sleep(10 * TIMEOUT)
+    assert b"\x89\x04" in link.written  # a ping
+    assert not link.is_closed
+
+    for _ in range(4):
+        await link.events.get()
+    assert not link.is_paused
+    async with asyncio.timeout(10):
+        while not link.is_aborted:
+            await asyncio.sleep(TIMEOUT)
 
 
 @pytest.mark.anyio
 async def test_others_get_a_turn_among_bad_messages(data_dir):
     count, replies = 3 * websocket.MAX_UNANSWERED, []
     events = [{"type": "websocket.disconnect"}]
-    events += [{"type": "websocket.receive", "bytes": b"\x01"}] * count + [{}]
+    events += [{"type": "websocket.receive", "bytes": b"\x01"} for _ in range(count)]
+    events += [{"type": "websocket.connect"}]
 
     async def receive():
+        while len(events) == 1 and len(replies) < count:
+            await asyncio.sleep(0)
         return events.pop()
 
     async def send(event):

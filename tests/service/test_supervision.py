@@ -1,19 +1,20 @@
 """What must hold across workers, connections and a stop."""
 
+import json
+import os
+import resource
 import signal
 import socket
 import struct
 import subprocess
+import time
 
 import pytest
 
-from tests.service.servers import SERVE, environment, wait_until
-
-HANDSHAKE = (
-    b"GET /v1/cells/a/ws HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\n"
-    b"Connection: Upgrade\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
-    b"Sec-WebSocket-Version: 13\r\n\r\n"
-)
+from rnnserve.http.server import connection_pool
+from tests.service.api import Api
+from tests.service.links import HANDSHAKE
+from tests.service.servers import SERVE, environment, new_http, wait_until
 
 
 def connect(server):
@@ -77,15 +78,86 @@ def test_a_websocket_closes_for_bad_text_and_for_a_message_past_the_limit(start_
             assert close_code(link) == code
 
 
+def logged(server, message):
+    lines = [line for line in server.log.read_text().splitlines() if message in line]
+    return [json.loads(line)["pid"] for line in lines]
+
+
+def started_workers(server):
+    return logged(server, "Application startup complete")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_closed_terminal_stops_the_server_cleanly(start_server, workers):
+    server = start_server(workers=workers)
+    wait_until(lambda: len(started_workers(server)) == workers)
+    os.killpg(server.process.pid, signal.SIGHUP)
+    assert server.process.wait(30) == 0
+    assert sorted(logged(server, "Application shutdown complete")) == sorted(
+        started_workers(server)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_under_nohup_a_closed_terminal_changes_nothing(start_server, workers):
+    server = start_server(workers=workers, command=["nohup", *SERVE])
+    wait_until(lambda: len(started_workers(server)) == workers)
+    os.killpg(server.process.pid, signal.SIGHUP)
+    time.sleep(1.5)  # the supervisor looks at its signals twice a second
+    assert server.api.http.get("/healthz").is_success
+    assert len(logged(server, "Started server process")) == workers
+    assert not logged(server, "SIGHUP") + logged(server, "Shutting down")
+
+
+@pytest.mark.parametrize(
+    ("limits", "most", "granted"),
+    [
+        pytest.param((256, resource.RLIM_INFINITY), 61_440, 40_960, id="macOS"),
+        pytest.param((256, resource.RLIM_INFINITY), 10_240, 10_240, id="older macOS"),
+        pytest.param((1024, 4096), 4096, 4096, id="a hard limit"),
+    ],
+)
+def test_the_limit_on_open_files_is_raised_as_far_as_it_may(monkeypatch, limits, most, granted):
+    accepted = []
+
+    def setrlimit(_, new):
+        if not 0 <= new[0] <= most:
+            raise ValueError("current limit exceeds maximum limit")
+        accepted.append(new[0])
+
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits)
+    monkeypatch.setattr(resource, "setrlimit", setrlimit)
+    pool = connection_pool(max_connections=16_384)
+    assert accepted == [granted]
+    for _ in range(granted):
+        pool.add(Idle())
+    assert granted // 4 < pool.size < granted
+
+
+class Idle:
+    def evict(self):
+        pass
+
+
 @pytest.mark.slow
 def test_workers_keep_the_keys_of_the_start_and_the_port_closes_at_a_stop(start_server, tmp_path):
     (keys := tmp_path / "keys").write_text("ops:admin:first-secret")
-    server = start_server(workers=2, keys_file=keys)
+    (temporary := tmp_path / "temporary").mkdir()
+    server = start_server(workers=2, keys_file=keys, env={"TMPDIR": str(temporary)})
     keys.write_text("ops:admin:second-secret")
 
-    wait_until(lambda: server.log.read_text().count("Application startup complete") == 2)
-    server.process.send_signal(signal.SIGHUP)  # replaces every worker
-    wait_until(lambda: server.log.read_text().count("Finished server process") == 2)
+    wait_until(lambda: len(started_workers(server)) == 2)
+    files = [path for path in temporary.rglob("*") if path.is_file()]
+    assert files  # the workers' metrics
+    assert not any(b"first-secret" in file.read_bytes() for file in files)
+
+    for pid in started_workers(server):
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: len(started_workers(server)) == 4)
+    server.api.http.close()
+    server.api = Api(new_http(server.url))
     headers = {"authorization": "Bearer first-secret", "connection": "close"}
     assert all(server.api.http.get("/v1/cells", headers=headers).is_success for _ in range(8))
 

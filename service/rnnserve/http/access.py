@@ -1,6 +1,6 @@
-"""Who may ask for what. The gate puts every request and WebSocket through this."""
+"""Who may ask for what. The dispatcher puts every request and WebSocket through this."""
 
-import re
+from enum import Enum, auto
 from functools import lru_cache
 from hashlib import sha256
 from ipaddress import ip_address
@@ -11,18 +11,16 @@ from rnnserve.support.keys import ANYONE, Caller
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import ENV_PREFIX, Settings, is_loopback
 
-ASSETS = "/docs/assets"
-PUBLIC = re.compile(
-    rf"/|/healthz|/readyz|/v2/health/(?:live|ready)|/openapi\.json|/docs|{ASSETS}/[^/]+"
-)
 
-# All that the role `inference` may do. So a new route is an admin's until it is added here.
-_INFERENCE = re.compile(
-    r"\w+ /v1/cells/[^/]+/(?:streams(?:/.*)?|step|forward|ws|layouts(?:/.*)?)"
-    r"|GET /v1/cells(?:/[^/]+)?"
-    r"|\w+ /v2(?:/.*)?"
-    r"|GET /metrics"
-)
+class Role(Enum):
+    """The least that a route asks of its caller."""
+
+    PUBLIC = auto()  # no key
+    INFERENCE = auto()
+    ADMIN = auto()
+
+
+PUBLIC, INFERENCE, ADMIN = Role
 
 
 class Access:
@@ -33,15 +31,11 @@ class Access:
         self._names = {settings.host.lower(), *settings.allowed_hosts}
         self._is_our_host = lru_cache(64)(self._judge_host)
 
-    def identify(self, method: str, path: str, headers: dict[bytes, bytes]) -> Caller:
-        """The caller, if it may make this request."""
-        if not self._keys:
-            self._keep_web_pages_out(headers)
-            return ANYONE
-        caller = self._holder(headers.get(b"authorization", b""))
-        if not caller.is_admin and not _INFERENCE.fullmatch(f"{method} {path}"):
-            raise Problem("forbidden", f"this needs an admin key, which {caller.name!r} is not")
-        return caller
+    def identify(self, headers: dict[bytes, bytes]) -> Caller:
+        if self.needs_key:
+            return self._holder(headers.get(b"authorization", b""))
+        self._keep_web_pages_out(headers)
+        return ANYONE
 
     def _holder(self, authorization: bytes) -> Caller:
         scheme, _, given = authorization.partition(b" ")
@@ -60,9 +54,11 @@ class Access:
                 f"a server without keys does not answer to {host.decode('latin-1')!r:.80}: "
                 f"set a key, or add that name to {ENV_PREFIX}ALLOWED_HOSTS",
             )
-        if (site := headers.get(b"sec-fetch-site")) is not None:
+        site = headers.get(b"sec-fetch-site")
+        origin = headers.get(b"origin")
+        if site is not None:
             is_foreign = site not in (b"same-origin", b"none")
-        elif (origin := headers.get(b"origin")) is not None:
+        elif origin is not None:
             # A proxy may have put our own address in Host, so the two need not be the same.
             authority = origin.partition(b"://")[2]
             is_foreign = authority != host and not self._is_local(_name_in(authority))

@@ -6,13 +6,13 @@ import math
 import multiprocessing
 import os
 import resource
-import shutil
 import signal
 import socket
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -23,13 +23,15 @@ from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from rnnserve.http.app import create_app
-from rnnserve.http.connections import HttpConnection, SocketConnection
+from rnnserve.http.connections.pool import ConnectionPool
+from rnnserve.http.connections.protocols import WebSocketProtocol, new_connection
 from rnnserve.support import logs
-from rnnserve.support.settings import ENV_PREFIX, MIB, Settings
+from rnnserve.support.settings import MIB, Settings
 
 log = logging.getLogger(__name__)
 
-_TALLIES = "_RNNSERVE_TALLIES"  # the variable that names the workers' folder of metrics
+_SPARE_CONNECTIONS = 1024  # beyond `max_connections`, for probes and for those yet to show a key
+_OPEN_MAX = 10_240  # the limit on open files that macOS always accepts
 _REUSED_BYTES = 30 * MIB  # glibc ignores a block of 32 MiB or more
 
 
@@ -49,44 +51,76 @@ def listen(settings: Settings) -> socket.socket:
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
-    """Serve until a signal comes. Each worker reads the settings from the environment."""
+    """Serve until a signal comes."""
     # Once it has stopped, uvicorn raises the signal again, which by default is no clean end.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    _allow_open_files(2 * settings.max_connections + 4096)
-    with ExitStack() as stack:
-        if settings.workers > 1:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rnnserve-"))
-            os.environ[_TALLIES] = folder
-            if settings.keys_file:  # a worker that is replaced must have the keys of the others
-                secrets = stack.enter_context(tempfile.TemporaryDirectory(prefix="rnnserve-"))
-                os.environ[f"{ENV_PREFIX}KEYS_FILE"] = shutil.copy(settings.keys_file, secrets)
-        config = _configuration(settings)
-        log.info("listening on %s port %d", *listener.getsockname()[:2])
-        with suppress(KeyboardInterrupt):
-            if settings.workers > 1:
-                _Supervisor(config, [listener]).run()
-            else:
-                uvicorn.Server(config).run([listener])
+    _stop_at_hangup()
+    os.environ["PYTHONSAFEPATH"] = "1"  # child processes must not import from the working directory
+    log.info("listening on %s port %d", *listener.getsockname()[:2])
+    log_config = logs.configuration(settings.log_level)
+    with suppress(KeyboardInterrupt):
+        if settings.workers == 1:
+            config = configuration(settings, partial(_worker_app, settings, None), log_config)
+            uvicorn.Server(config).run([listener])
+            return
+        with tempfile.TemporaryDirectory(prefix="rnnserve-") as folder:
+            # Workers get the settings, and with them the keys, through a pipe.
+            config = configuration(
+                settings, partial(_worker_app, settings, Path(folder)), log_config
+            )
+            on_hangup = signal.getsignal(signal.SIGHUP)
+            supervisor = _Supervisor(config, [listener])
+            signal.signal(signal.SIGHUP, on_hangup)  # the supervisor would restart its workers
+            supervisor.run()
 
 
-def _allow_open_files(wanted: int) -> None:
+def _stop_at_hangup() -> None:
+    """A terminal that closes stops the server as SIGTERM does, except under nohup."""
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+
+
+def _allow_open_files(wanted: int) -> int:
+    """Raises the limit towards `wanted`, and returns how many files may be open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower limit than it tells
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else hard, hard))
+    if soft == resource.RLIM_INFINITY:
+        return wanted
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    # macOS reports no hard limit, but rejects one that is unlimited or past its own.
+    for limit in wanted, min(wanted, _OPEN_MAX):
+        if limit > soft:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+                return limit
+    return soft
 
 
-def _configuration(settings: Settings) -> uvicorn.Config:
+def connection_pool(max_connections: int) -> ConnectionPool:
+    """One that fits the limit on open files, past which no newcomer could be heard."""
+    files = _allow_open_files(2 * max_connections + 8 * _SPARE_CONNECTIONS)
+    spare = min(_SPARE_CONNECTIONS, files // 8)
+    limit = min(max_connections, files - 2 * spare)  # as many again for the store and for cells
+    if limit < max_connections:
+        log.warning("only %d files may be open, so a worker takes %d connections", files, limit)
+    return ConnectionPool(limit, spare)
+
+
+def configuration(
+    settings: Settings, make_app: Callable[[], ASGIApp], log_config: dict[str, Any] | None = None
+) -> uvicorn.Config:
+    """Each worker gets a copy of it, and so a pool of its own."""
+    pool = connection_pool(settings.max_connections)
     return uvicorn.Config(
-        f"{__name__}:worker_app",
+        make_app,
         factory=True,
         workers=settings.workers,
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
-        http=cast(Any, partial(HttpConnection, settings)),
-        ws=SocketConnection,
+        http=cast(Any, partial(new_connection, settings, pool)),
+        ws=WebSocketProtocol,
         lifespan="on",
-        log_config=logs.configuration(settings.log_level),
+        log_config=log_config,
         access_log=False,
         server_header=False,
         proxy_headers=False,
@@ -94,17 +128,19 @@ def _configuration(settings: Settings) -> uvicorn.Config:
         timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
         timeout_worker_healthcheck=60,  # a worker that imports on busy CPUs is not hung
         ws_ping_interval=settings.client_timeout,
-        ws_ping_timeout=settings.client_timeout,
+        ws_ping_timeout=None,  # `WebSocketProtocol` has its own
         ws_max_size=settings.max_body_bytes,
         ws_per_message_deflate=False,  # floats do not compress
     )
 
 
-def worker_app() -> ASGIApp:
-    if supervisor := multiprocessing.parent_process():
+def _worker_app(settings: Settings, metrics_folder: Path | None) -> ASGIApp:
+    supervisor = multiprocessing.parent_process()
+    if supervisor is not None:
+        _stop_at_hangup()  # a terminal sends it to every process
         threading.Thread(target=_stop_after, args=[supervisor], daemon=True).start()
-    tallies = os.environ.get(_TALLIES)
-    app = create_app(Settings(), Path(tallies) if tallies else None)
+    app = create_app(settings, metrics_folder)
+    sys.setswitchinterval(0.00025)  # seconds for which a thread keeps the GIL from the event loop
     # glibc keeps freed memory up to twice the largest block that it has unmapped (mallopt(3)).
     # Until then each large request faults its pages in afresh, for up to a third of its time.
     bytes(_REUSED_BYTES)

@@ -1,23 +1,26 @@
 """Steps over a WebSocket: text frames are JSON and binary ones MessagePack."""
 
 import asyncio
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import Any, cast
 
 import msgspec
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rnnserve.http.eager import EagerTasks
-from rnnserve.http.journal import REQUEST_ID
-from rnnserve.http.protocol import LISTENERS
+from rnnserve.http.access_log import REQUEST_ID
+from rnnserve.http.connections.connection import RESTART, UNCOUNTED_BYTES, Connection
+from rnnserve.http.request import HttpRequest
 from rnnserve.service import Service
 from rnnserve.streams.tickets import Ticket
 from rnnserve.support import logs
+from rnnserve.support.budget import Reservation
 from rnnserve.support.failures import as_problem
 from rnnserve.support.keys import Caller
 from rnnserve.support.problems import Problem
+from rnnserve.support.requester import Requester
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
 from rnnserve.wire.requests import SocketStep, StepMany
@@ -25,10 +28,15 @@ from rnnserve.wire.requests import SocketStep, StepMany
 # Past either, the connection is not read until replies have left.
 MAX_UNANSWERED = 1024
 MAX_UNANSWERED_BYTES = 2**24  # of the messages and of their replies' tensors
+
 _ID_TYPES = int | str | None
 _ERROR_BYTES = 256  # what a stream's refusal may take in a reply
-_SMALL_BYTES = 2**14  # of a message, for which `Offload` never waits
-RESTART = 1012  # the code with which a server that is stopping closes
+_CLOSED = OSError, RuntimeError  # what `send` raises once either side has closed
+
+
+async def open_socket(request: HttpRequest, name: str) -> ASGIApp:
+    await request.service.catalogue.record(name)
+    return StepSocket(request.service, name, request.caller, request.connection)
 
 
 def _parse(
@@ -50,120 +58,162 @@ def _parse(
         return id, problem.detached()
 
 
-class _Message(msgspec.Struct):
-    encoding: Encoding
+class _Message(msgspec.Struct, eq=False):
+    requester: Requester
     arrival: float
     size: int  # the bytes that it and its reply may hold
-    id: Any
-    ticket: Ticket | Problem
+    id: Any = None
+    step: Ticket | None = None
+    problem: Problem | None = None
 
 
 class StepSocket:
-    """Its task reads and queues steps. Each is answered by whoever settles it."""
+    """One task reads messages and queues their steps. Another answers them as they are settled."""
 
-    def __init__(self, service: Service, cell: str, caller: Caller) -> None:
-        self._steps, self._offload, self._cell = service.steps, service.offload, cell
-        self._metrics, self._caller = service.metrics, caller
-        self._catalogue, self._max_nesting = service.catalogue, service.settings.max_nesting
-        self._eager = EagerTasks()
-        self._unanswered = self._held = 0
-        self._answered = asyncio.Event()
+    def __init__(
+        self, service: Service, cell: str, caller: Caller, connection: Connection | None = None
+    ) -> None:
+        self._service = service
+        self._cell = cell
+        self._caller = caller
+        self._connection = connection
+        self._max_nesting = service.settings.max_nesting
+        self._loop = asyncio.get_running_loop()
+        self._unanswered: set[_Message] = set()
+        self._unanswered_bytes = 0
+        self._settled: deque[_Message] = deque()
+        # What each task waits for, while it does. An asyncio.Event costs several times as much.
+        self._next_settled: asyncio.Future[None] | None = None
+        self._next_answered: asyncio.Future[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
-        await send({"type": "websocket.accept", "headers": [(REQUEST_ID, logs.request_id.get())]})
-        listeners = scope["state"].get(LISTENERS, [])
-        while True:
-            await self._room()
-            listeners.append(partial(self._take_at_once, send))
-            try:
-                event = await receive()
-            finally:
-                listeners.clear()
-            if event["type"] != "websocket.receive":
-                break
-            await self._room()  # what was taken at once may have filled it meanwhile
-            if (text := event.get("text")) is None:
-                await self._take(send, MSGPACK, event["bytes"])
-            else:
-                await self._take(send, JSON, text.encode())
-        while self._unanswered:
-            await self._next_answer()
-        if event.get("code") == RESTART:
-            with suppress(OSError, RuntimeError):
-                await send({"type": "websocket.close", "code": RESTART})
-
-    async def _next_answer(self) -> None:
-        self._answered.clear()
-        await self._answered.wait()
-
-    async def _room(self) -> None:
-        while self._is_full():
-            await self._next_answer()
-
-    def _is_full(self) -> bool:
-        return self._unanswered >= MAX_UNANSWERED or self._held >= MAX_UNANSWERED_BYTES
-
-    def _take_at_once(self, send: Send, body: bytes) -> bool:
-        """A small message is queued without a wait, so it need not wake the task."""
-        if len(body) > _SMALL_BYTES or self._is_full():
-            return False
-        self._eager.start(self._take(send, MSGPACK, body))
-        return True
-
-    async def _take(self, send: Send, encoding: Encoding, body: bytes) -> None:
-        """Queue a message before the next is read, so that a stream's steps keep their order."""
-        arrival, id, size = perf_counter(), None, len(body)
-        ticket: Ticket | Problem
+        with suppress(*_CLOSED):
+            headers = [(REQUEST_ID, logs.request_id.get())]
+            await send({"type": "websocket.accept", "headers": headers})
+        if self._connection:
+            self._connection.count_incoming(Reservation(self._service.budget, self._caller.name))
+        writer = asyncio.create_task(self._write(send))
         try:
-            id, request = await self._offload.parse(_parse, encoding, body, self._max_nesting)
+            if await self._read(receive) != RESTART:
+                return
+            while self._unanswered:
+                await self._wait_for_an_answer()
+        except asyncio.CancelledError:
+            pass  # the client has hung up, or shutdown_timeout is over
+        finally:
+            writer.cancel()
+            self._drop_unanswered()
+        with suppress(*_CLOSED):
+            await send({"type": "websocket.close", "code": RESTART})
+
+    async def _read(self, receive: Receive) -> int | None:
+        """Returns the code with which the socket closed."""
+        while True:
+            while (
+                len(self._unanswered) >= MAX_UNANSWERED
+                or self._unanswered_bytes >= MAX_UNANSWERED_BYTES
+            ):
+                await self._wait_for_an_answer()
+            event = await receive()
+            if event["type"] != "websocket.receive":
+                return event.get("code")
+            if event.get("text") is None:
+                await self._take(MSGPACK, event.pop("bytes"))
+            else:
+                await self._take(JSON, event.pop("text").encode())
+
+    async def _take(self, encoding: Encoding, body: bytes) -> None:
+        """Queue a message before the next is read, so that a stream's steps keep their order."""
+        service = self._service
+        if self._connection:
+            self._connection.take_incoming(len(body))
+        memory = Reservation(service.budget, self._caller.name)
+        memory.keep(len(body))  # it has arrived, so it cannot be refused for its own size
+        message = _Message(Requester(self._caller, memory, encoding), perf_counter(), len(body))
+        self._unanswered.add(message)
+        try:
+            message.id, request = await service.offload.parse(
+                _parse, encoding, body, self._max_nesting
+            )
             if type(request) is SocketStep:  # pydantic makes `isinstance` slow
-                ticket = await self._steps.submit(self._cell, request.stream, request, self._caller)
+                step = await service.steps.submit(self._cell, request.stream, request, self._caller)
             elif type(request) is StepMany:
-                ticket = await self._steps.submit_many(self._cell, request, self._caller)
+                step = await service.steps.submit_many(self._cell, request, self._caller)
             else:
                 raise cast(Problem, request).detached()
-            size += self._reply_bytes(ticket)
         except Exception as error:
-            ticket = as_problem(error).detached()
-        self._unanswered += 1
-        self._held += size
-        answer = partial(self._start_answer, send, _Message(encoding, arrival, size, id, ticket))
-        if isinstance(ticket, Problem):
-            answer()
+            message.problem = as_problem(error).detached()
+            self._on_settled(message)
         else:
-            self._steps.watch(ticket, answer)
+            message.step = step
+            message.size += self._reply_bytes(step)
+            service.steps.watch(step, partial(self._on_settled, message))
+        self._unanswered_bytes += message.size
 
-    def _reply_bytes(self, ticket: Ticket) -> int:
+    def _reply_bytes(self, step: Ticket) -> int:
         """Counted ahead: once replies pile up, the steps of many more have been taken."""
-        if (model := self._catalogue.likely_model(self._cell)) is None:
+        model = self._service.catalogue.likely_model(self._cell)
+        if model is None:
             return MAX_UNANSWERED_BYTES  # unknown, until this step has loaded one
-        return len(ticket.ids) * (len(ticket.x) * model.output_frame.itemsize + _ERROR_BYTES)
+        return len(step.ids) * (len(step.x) * model.output_frame.itemsize + _ERROR_BYTES)
 
-    def _start_answer(self, send: Send, message: _Message) -> None:
-        self._eager.start(self._answer(send, message))
+    def _on_settled(self, message: _Message) -> None:
+        self._settled.append(message)
+        _wake(self._next_settled)
+
+    def _wait_for_an_answer(self) -> asyncio.Future[None]:
+        self._next_answered = self._loop.create_future()
+        return self._next_answered
+
+    async def _write(self, send: Send) -> None:
+        while True:
+            if not self._settled:
+                self._next_settled = self._loop.create_future()
+                await self._next_settled
+            await self._answer(send, self._settled.popleft())
+            _wake(self._next_answered)
 
     async def _answer(self, send: Send, message: _Message) -> None:
-        encoding, id, status = message.encoding, message.id, 200
+        service = self._service
+        encoding = message.requester.encoding
+        memory = message.requester.memory
         try:
-            if isinstance(message.ticket, Problem):
-                await asyncio.sleep(0)  # or a flood of bad messages would never fill the queue
-                raise message.ticket.detached()
-            if message.ticket.errors:
-                await asyncio.sleep(0)  # its reply may ask the store, which takes a task
-            reply = await self._steps.reply(message.ticket)
-            body = await self._offload.encode(encoding, {"id": id, **reply})
+            if message.step is None:
+                raise cast(Problem, message.problem).detached()
+            reply = await service.steps.reply(message.step)
+            body = await service.offload.encode(encoding, {"id": message.id, **reply})
+            status = 200
         except Exception as error:
-            details = as_problem(error).details()
-            body, status = encoding.encode({"id": id, "error": details}), details["status"]
-        self._metrics.request(self._cell, "socket_step", status, perf_counter() - message.arrival)
+            problem = as_problem(error).detached()
+            body = encoding.encode({"id": message.id, "error": problem.details()})
+            status = problem.status
+        message.step = None
+        service.metrics.request(self._cell, "socket_step", status, perf_counter() - message.arrival)
+
+        is_large = len(body) > UNCOUNTED_BYTES
+        if is_large:
+            memory.keep(2 * len(body))  # with the frame that is made of it
         try:
             if encoding is JSON:
                 await send({"type": "websocket.send", "text": body.decode()})
             else:
                 await send({"type": "websocket.send", "bytes": body})
-        except (OSError, RuntimeError):
-            pass  # the client has gone, or the server has closed the socket on its way down
-        self._unanswered -= 1
-        self._held -= message.size
-        self._answered.set()
+        except _CLOSED:
+            pass
+        if is_large and self._connection:
+            await self._connection.drain()
+        memory.release()
+        self._unanswered.remove(message)
+        self._unanswered_bytes -= message.size
+
+    def _drop_unanswered(self) -> None:
+        for message in self._unanswered:
+            message.requester.memory.release()
+        self._unanswered.clear()
+        self._settled.clear()
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)

@@ -27,11 +27,3 @@ def as_problem(error: Exception) -> Problem:
         return Problem("overloaded", "the server has too little memory for this request now")
     log.error("a request failed unexpectedly", exc_info=error)
     return Problem("internal_error", "the server failed unexpectedly; its log has the cause")
-
-
-def cut_off(method: str, path: str) -> Problem:
-    """For a request that is cancelled, which only the end of `shutdown_timeout` does."""
-    detail = "the server stopped before it had answered (shutdown_timeout)"
-    if method == "GET" or (method == "POST" and path.endswith(("/forward", "/backward"))):
-        return Problem("not_ready", detail)
-    return Problem("outcome_unknown", f"{detail}, and the request may have taken effect")

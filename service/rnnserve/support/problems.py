@@ -61,6 +61,14 @@ class Problem(Exception):
     def is_temporary(self) -> bool:
         return self.status in (429, 503)
 
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        """Those that HTTP sends with it."""
+        if self.is_temporary:
+            return [(b"retry-after", b"1")]
+        if self.status == 401:
+            return [(b"www-authenticate", b"Bearer")]
+        return []
+
     def details(self) -> dict[str, Any]:
         """The members of RFC 9457, with `code` and the facts as extensions."""
         return {

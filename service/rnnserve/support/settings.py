@@ -68,6 +68,8 @@ class Settings(BaseSettings):
     max_queued_steps: PositiveInt = 65_536  # in one worker
     max_queued_jobs: PositiveInt = 64  # large requests in one worker
 
+    _all_keys: list[Key] | None = None
+
     def memory_budget(self) -> int:
         """The bytes that one worker may spend on weights and requests."""
         if self.max_memory_bytes is not None:
@@ -81,9 +83,12 @@ class Settings(BaseSettings):
         return len({caller.name for _, caller in self.all_keys()}) or 1
 
     def all_keys(self) -> list[Key]:
-        admin_key = None if self.admin_key is None else self.admin_key.get_secret_value()
-        keys = None if self.keys is None else self.keys.get_secret_value()
-        return read_keys(admin_key, keys, self.keys_file)
+        """As they were at the start. A worker gets them with its copy of the settings."""
+        if self._all_keys is None:
+            admin_key = None if self.admin_key is None else self.admin_key.get_secret_value()
+            keys = None if self.keys is None else self.keys.get_secret_value()
+            self._all_keys = read_keys(admin_key, keys, self.keys_file)
+        return self._all_keys
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod

@@ -15,6 +15,8 @@ from rnnserve.wire import tensors
 
 Message = TypeVar("Message", bound=BaseModel)
 
+PROBLEM_JSON = "application/problem+json"
+
 # What pydantic puts in a field's path to name the member of a union that it tried: a type.
 _UNION_MEMBER = re.compile(r"(?:constrained-)?(?:int|float|str)|[a-z-]+\[.*\]|[A-Z][a-z]\w*")
 

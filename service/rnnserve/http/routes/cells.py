@@ -5,22 +5,19 @@ import secrets
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Query, Response
+from fastapi import Path, Query, Response
 from pydantic import BaseModel, SkipValidation
 
 from rnncell import Descriptor, ModelFileError
-from rnnserve.http import examples
-from rnnserve.http.exchange import OCTET_STREAM, Admitted, Exchange, Reply
-from rnnserve.http.openapi import FILE, CellName, takes
+from rnnserve.http.request import OCTET_STREAM, HttpRequest
+from rnnserve.http.routes import examples
+from rnnserve.http.routes.openapi import FILE, Admitted, CellName, described, takes
 from rnnserve.models import arrays, layouts
 from rnnserve.models.capacity import weight_bytes
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB
 from rnnserve.wire import archives, encodings, replies
 from rnnserve.wire.requests import Name, Naming, Weights
-
-router = APIRouter(tags=["cells"])
-teardown = APIRouter(tags=["destroying cells"])
 
 Size = Annotated[int | None, Query(ge=0, le=2**24)]
 TensorName = Annotated[str, Path(openapi_examples={"w": {"value": "w"}})]
@@ -36,129 +33,126 @@ class _Named(BaseModel):
     name: Name | None
 
 
-def _file_limit(exchange: Exchange) -> int:
-    return 2 * exchange.service.settings.max_weight_bytes + MIB  # float64, and a header
+def _file_limit(request: HttpRequest) -> int:
+    return 2 * request.service.settings.max_weight_bytes + MIB  # float64, and a header
 
 
-async def _read_weights(exchange: Exchange, descriptor: Descriptor) -> Mapping[str, Any]:
+async def _read_weights(request: HttpRequest, descriptor: Descriptor) -> Mapping[str, Any]:
     """From a body that is no longer than this cell's weights could make it."""
-    service, size = exchange.service, weight_bytes(descriptor)
-    file_limit = min(3 * size + MIB, _file_limit(exchange))  # float64, with PyTorch's two biases
+    service, size = request.service, weight_bytes(descriptor)
+    file_limit = min(3 * size + MIB, _file_limit(request))  # float64, with PyTorch's two biases
     message_limit = min(24 * size + MIB, service.settings.max_body_bytes)  # indented JSON
-    if exchange.sent:
-        body = await exchange.body(message_limit)
-    elif b"content-type" in exchange.headers:
-        body = await exchange.body(file_limit)
+    if request.sent:
+        body = await request.body(message_limit)
+    elif b"content-type" in request.headers:
+        body = await request.body(file_limit)
         return await asyncio.to_thread(archives.read, body, file_limit)
     else:
-        body = await exchange.body(max(file_limit, message_limit))
+        body = await request.body(max(file_limit, message_limit))
         if archives.is_binary(body) or len(body) > message_limit:
             return await asyncio.to_thread(archives.read, body, file_limit)
-    return (await exchange.parse(body, Weights)).root
+    return (await request.parse(body, Weights)).root
 
 
-@router.post(
-    "",
+@described(
     status_code=201,
     response_model=replies.CellInfo,
     openapi_extra=takes(NewCell, examples.NEW_CELL),
 )
-async def create_cell(exchange: Admitted) -> Response:
+async def create_cell(request: Admitted) -> Response:
     """Create a cell, which serves once it has weights."""
     try:
-        fields = dict(await exchange.read(NewCell))
+        fields = dict(await request.read(NewCell))
     except Problem as problem:
         if problem.code != "invalid_request":
             raise
         raise Problem("invalid_descriptor", problem.detail) from None
     given = encodings.validate(_Named, {"name": fields.pop("name")})
     name = given.name or f"cell-{secrets.token_hex(6)}"
-    reply = await exchange.reply(
-        await exchange.service.catalogue.create(name, Descriptor(**fields)), 201
+    reply = await request.reply(
+        await request.service.catalogue.create(name, Descriptor(**fields)), 201
     )
     reply.headers["location"] = f"/v1/cells/{name}"
     return reply
 
 
-@router.put(
-    "/{name}/weights",
+@described(
     response_model=replies.CellInfo,
     openapi_extra=takes(Weights, examples.WEIGHTS, file=True),
 )
-async def upload_weights(exchange: Admitted, name: CellName) -> Response:
+async def upload_weights(request: Admitted, name: CellName) -> Response:
     """Replace all weights, from a message, safetensors or npz. Live streams keep theirs."""
-    catalogue = exchange.service.catalogue
-    tensors = await _read_weights(exchange, (await catalogue.outline(name)).descriptor)
+    catalogue = request.service.catalogue
+    tensors = await _read_weights(request, (await catalogue.outline(name)).descriptor)
     weights = {key: arrays.for_engine(tensor) for key, tensor in tensors.items()}
-    return await exchange.reply(await catalogue.set_weights(name, weights))
+    return await request.reply(await catalogue.set_weights(name, weights))
 
 
-@router.get("/{name}/weights", response_model=Weights, responses={200: {"content": FILE}})
+@described(response_model=Weights, responses={200: {"content": FILE}})
 async def download_weights(
-    exchange: Admitted,
+    request: Admitted,
     name: CellName,
     naming: Naming = "native",
     format: archives.Format | None = None,
 ) -> Response:
     """The weights as safetensors, unless `format` or `Accept` asks otherwise."""
-    model = await exchange.service.catalogue.current(name)
+    model = await request.service.catalogue.current(name)
     weights = await asyncio.to_thread(model.cell.weights, naming)
-    if format is None and exchange.accepted:
-        reply = await exchange.reply(weights)
+    if format is None and request.accepted:
+        reply = await request.reply(weights)
     else:
         file = await asyncio.to_thread(archives.write, weights, format or "safetensors")
-        reply = Reply(file, OCTET_STREAM)
+        reply = request.reply_with(file, OCTET_STREAM)
     reply.headers["etag"] = f'W/"{model.version}"'
     return reply
 
 
-@router.put(
-    "/{name}",
+@described(
     response_model=replies.CellInfo,
     responses={201: {"model": replies.CellInfo}},
     openapi_extra=takes(None, file=True),
 )
-async def put_cell(exchange: Admitted, name: CellName) -> Response:
+async def put_cell(request: Admitted, name: CellName) -> Response:
     """Create or replace a cell from the file that `Cell.save` writes."""
-    data = await exchange.body(_file_limit(exchange))
+    data = await request.body(_file_limit(request))
     try:
-        info, is_new = await exchange.service.catalogue.put(name, data)
+        info, is_new = await request.service.catalogue.put(name, data)
     except ModelFileError as error:
         hint = "For an ONNX, Keras or PyTorch file, use `rnnserve push`"
         raise Problem("invalid_file", f"{error}. {hint}") from None
-    return await exchange.reply(info, 201 if is_new else 200)
+    return await request.reply(info, 201 if is_new else 200)
 
 
-@router.get("", response_model=replies.CellList)
-async def list_cells(exchange: Admitted) -> Response:
-    return await exchange.reply({"cells": await exchange.service.catalogue.show_all()})
+@described(response_model=replies.CellList)
+async def list_cells(request: Admitted) -> Response:
+    return await request.reply({"cells": await request.service.catalogue.show_all()})
 
 
-@router.get("/{name}", response_model=replies.CellInfo)
-async def show_cell(exchange: Admitted, name: CellName) -> Response:
-    return await exchange.reply(await exchange.service.catalogue.show(name))
+@described(response_model=replies.CellInfo)
+async def show_cell(request: Admitted, name: CellName) -> Response:
+    return await request.reply(await request.service.catalogue.show(name))
 
 
-@router.get("/{name}/layouts", response_model=replies.Layouts)
+@described(response_model=replies.Layouts)
 async def list_layouts(
-    exchange: Admitted, name: CellName, steps: Size = None, batch: Size = None
+    request: Admitted, name: CellName, steps: Size = None, batch: Size = None
 ) -> Response:
     """Every tensor's layout. Sequences, states and memory sizes need `steps` and `batch`."""
-    cell = await exchange.service.catalogue.outline(name)
-    return await exchange.reply(await asyncio.to_thread(layouts.describe_all, cell, steps, batch))
+    cell = await request.service.catalogue.outline(name)
+    return await request.reply(await asyncio.to_thread(layouts.describe_all, cell, steps, batch))
 
 
-@router.get("/{name}/layouts/{tensor:path}", response_model=replies.LayoutInfo)
+@described(response_model=replies.LayoutInfo)
 async def show_layout(
-    exchange: Admitted, name: CellName, tensor: TensorName, steps: Size = None, batch: Size = None
+    request: Admitted, name: CellName, tensor: TensorName, steps: Size = None, batch: Size = None
 ) -> Response:
-    cell = await exchange.service.catalogue.outline(name)
-    return await exchange.reply(
+    cell = await request.service.catalogue.outline(name)
+    return await request.reply(
         await asyncio.to_thread(layouts.describe, cell, tensor, steps, batch)
     )
 
 
-@teardown.delete("/{name}", status_code=204)
-async def delete_cell(exchange: Admitted, name: CellName) -> None:
+@described(status_code=204)
+async def delete_cell(request: Admitted, name: CellName) -> None:
     """Destroy the cell and end its streams."""
-    await exchange.service.catalogue.delete(name)
+    await request.service.catalogue.delete(name)

@@ -1,18 +1,24 @@
-"""The API's description. Handlers read their own bodies, so their models are declared here."""
+"""What FastAPI is told of the handlers. They read their own bodies, so it cannot see those."""
 
-from typing import Annotated, Any
+from collections.abc import Callable, Container
+from typing import Annotated, Any, TypeVar
 
-from fastapi import FastAPI, Path
+from fastapi import Depends, FastAPI, Path, Request
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from rnnserve.http.access import PUBLIC
-from rnnserve.http.exchange import OCTET_STREAM, PROBLEM_JSON
-from rnnserve.wire.encodings import JSON, MSGPACK
+from rnnserve.http.request import OCTET_STREAM, HttpRequest
+from rnnserve.support.problems import Problem
+from rnnserve.wire.encodings import JSON, MSGPACK, PROBLEM_JSON
 from rnnserve.wire.requests import NAME_PATTERN
+
+Handler = TypeVar("Handler")
+
+REQUEST = "rnnserve.request"  # the key of the `HttpRequest` in a scope that FastAPI gets
 
 _SCHEMAS = "#/components/schemas/"
 _request_models: dict[str, type[BaseModel]] = {}
+_descriptions: dict[object, dict[str, Any]] = {}
 
 FILE: dict[str, Any] = {OCTET_STREAM: {"schema": {"type": "string", "format": "binary"}}}
 
@@ -23,6 +29,31 @@ def _name(example: str) -> Any:
 
 CellName = Annotated[str, _name("example")]
 StreamId = Annotated[str, _name("first")]
+
+
+async def _admitted(fastapi_request: Request) -> HttpRequest:
+    request: HttpRequest = fastapi_request.scope[REQUEST]
+    # The caller's role was checked for the route that the dispatcher found, and for no other.
+    if fastapi_request.scope["route"].name != request.label:
+        raise Problem("not_found", f"nothing answers {request.method} {request.path:.200}")
+    return request
+
+
+Admitted = Annotated[HttpRequest, Depends(_admitted)]
+
+
+def described(**options: Any) -> Callable[[Handler], Handler]:
+    """Gives a handler the options of `FastAPI.add_api_route` that describe its messages."""
+
+    def remember(handler: Handler) -> Handler:
+        _descriptions[handler] = options
+        return handler
+
+    return remember
+
+
+def description_of(handler: object) -> dict[str, Any]:
+    return _descriptions.get(handler, {})
 
 
 def takes(
@@ -38,7 +69,7 @@ def takes(
     return {"requestBody": {"required": True, "content": content | (FILE if file else {})}}
 
 
-def complete(app: FastAPI, *, needs_key: bool) -> None:
+def complete(app: FastAPI, public_paths: Container[str], *, needs_key: bool) -> None:
     """Add what FastAPI cannot see: the requests' models, MessagePack, errors and the key."""
     document = app.openapi()  # FastAPI keeps this very object
     models = [(model, "validation") for model in _request_models.values()]
@@ -48,7 +79,9 @@ def complete(app: FastAPI, *, needs_key: bool) -> None:
     if needs_key:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
-        for operation in operations.values() if not PUBLIC.fullmatch(path) else ():
+        if path in public_paths:
+            continue
+        for operation in operations.values():
             if needs_key:
                 operation["security"] = [{"key": []}]
             for status, response in operation["responses"].items():

@@ -1,0 +1,1 @@
+"""What lies below ASGI: clients' connections, their limits, and uvicorn's protocols."""

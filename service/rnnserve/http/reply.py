@@ -1,0 +1,51 @@
+"""A reply whose body is ready."""
+
+import asyncio
+from collections.abc import Iterator
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from rnnserve.http.connections.connection import UNCOUNTED_BYTES
+
+Body = bytes | list[bytes | memoryview]  # pieces are sent in turn, and never joined
+
+_SLICE_BYTES = 2**18
+
+
+class Reply(Response):
+    """A Starlette response that is cheap to make, and is sent no faster than it is read.
+
+    Sending ends when the bytes have left, so that their memory can be counted until then.
+    """
+
+    def __init__(self, body: Body, media_type: str, status: int = 200) -> None:
+        self.status_code = status
+        self.background = None
+        self.size = sum(map(len, body)) if isinstance(body, list) else len(body)
+        self.raw_headers = [
+            (b"content-type", media_type.encode()),
+            (b"content-length", b"%d" % self.size),
+        ]
+        self._body = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A WebSocket's handshake is refused with the same messages under other names.
+        if scope["type"] == "http":
+            start, part = "http.response.start", "http.response.body"
+        else:
+            start, part = "websocket.http.response.start", "websocket.http.response.body"
+        await send({"type": start, "status": self.status_code, "headers": self.raw_headers})
+        if self.size <= UNCOUNTED_BYTES and not isinstance(self._body, list):
+            await send({"type": part, "body": self._body})
+            return
+        for number, data in enumerate(self._slices()):
+            if number:
+                await asyncio.sleep(0)  # `send` never waits for a client that keeps up
+            await send({"type": part, "body": data, "more_body": True})
+        await send({"type": part, "body": b""})  # waits until the last slice has left
+
+    def _slices(self) -> Iterator[bytes]:
+        for piece in self._body if isinstance(self._body, list) else [self._body]:
+            for start in range(0, len(piece), _SLICE_BYTES):
+                yield bytes(piece[start : start + _SLICE_BYTES])
