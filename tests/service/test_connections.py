@@ -96,10 +96,8 @@ def test_endless_headers_and_trailers_are_refused(strict):
 
 def test_a_head_counts_without_its_body_and_past_the_limit_has_no_effect(strict):
     def opened(id, padding):
-        head = (
-            b"PUT /v1/cells/a/streams/%s HTTP/1.1\r\nHost: localhost\r\nContent-Length: 5000\r\nX-Long: "
-            % id
-        )
+        head = b"PUT /v1/cells/a/streams/%s HTTP/1.1\r\nHost: localhost\r\n" % id
+        head += b"Content-Length: 5000\r\nX-Long: "
         return linked(strict, head + b"x" * padding + b"\r\n\r\n" + b"{}".ljust(5000))
 
     with opened(b"within", 1880) as link:
@@ -141,7 +139,8 @@ def test_a_request_that_offers_http2_keeps_its_body(strict, connection):
         ok(strict.api.http.put("/v1/cells/a/streams/h2c", content=content, headers=offer))
         assert ok(strict.api.get("a/streams/h2c"))["h_n"].tolist() == state
         strict.api.delete("a/streams/h2c")
-    head = b"PUT /v1/cells/a/streams/h2c HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n"
+    head = b"PUT /v1/cells/a/streams/h2c HTTP/1.1\r\nHost: localhost\r\n"
+    head += b"Connection: Upgrade\r\nUpgrade: h2c\r\n"
     with linked(strict, head + b"Content-Length: 2\r\n\r\n[]") as link:  # in one read
         assert problem_on(link) == (422, "invalid_request")
 
@@ -157,7 +156,7 @@ def test_surplus_connections_are_told_so_and_probes_pass(start_server):
     server = start_server(max_connections=8)
     server.api.serve("a")
     with contextlib.ExitStack() as stack:
-        for _ in range(6):
+        for _ in range(7):  # and the connection that uploaded the cell
             url = f"ws://127.0.0.1:{server.port}/v1/cells/a/ws"
             stack.enter_context(connect(url, proxy=None))
         for _ in range(2):
