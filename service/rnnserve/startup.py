@@ -1,29 +1,39 @@
 """What happens once, before any worker starts: checks, and storing the operator's model files."""
 
+import asyncio
+import logging
 import ssl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import rnncell
 from rnnserve.models.capacity import check_room, check_servable
-from rnnserve.stores import open_store
+from rnnserve.stores import embedded, open_store
 from rnnserve.stores.base import CellRecord, Store
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 
+log = logging.getLogger(__name__)
 
-async def prepare(
+_REMEMBERED_FILES = 100  # of one cell
+
+
+@contextmanager
+def prepared(
     settings: Settings, cells: dict[str, rnncell.Cell], *, replace: bool = False
-) -> list[str]:
-    """Returns what the operator should be told."""
+) -> Iterator[None]:
+    """Serve inside this, so that a server that starts later knows of this one."""
     # Fail here, in one line, on what every worker would fail on.
     smallest = rnncell.Descriptor(kind="rnn", input_size=1, hidden_size=1)
     rnncell.Cell(smallest, settings.threads, settings.device)
     _check_certificate(settings)
-    async with open_store(settings) as store:
-        return [
-            f"{await _install(store, settings, name, cell, replace)}; "
-            f"its x is ({', '.join(cell.layout('x', 0, 0).axes)})"
-            for name, cell in cells.items()
-        ]
+    with ExitStack() as lifetime:
+        is_embedded = settings.store == "embedded"
+        start = embedded.starting_server(settings, lifetime) if is_embedded else nullcontext(True)
+        with start as is_shared:
+            asyncio.run(_install_all(settings, cells, replace, is_shared))
+        del cells  # the workers load their own
+        yield
 
 
 def _check_certificate(settings: Settings) -> None:
@@ -36,22 +46,95 @@ def _check_certificate(settings: Settings) -> None:
             raise Problem("invalid_file", f"{detail}, in PEM: {error}") from None
 
 
+async def _install_all(
+    settings: Settings, cells: dict[str, rnncell.Cell], replace: bool, is_shared: bool
+) -> None:
+    async with open_store(settings) as store:
+        # Every file is judged before any is stored, so that a refused start changes nothing.
+        chosen = []
+        for name, cell in cells.items():
+            check_servable(cell.descriptor, settings)
+            stored = await _stored_cell(store, name, replace)
+            if stored is None or replace or _may_become_current(cell, stored, is_shared):
+                chosen.append((name, cell, stored))
+            else:
+                log.warning(
+                    "serving %r as it is stored, at version %s: its file was served before, and "
+                    "has been replaced since. --replace makes the file current again",
+                    name,
+                    stored.version,
+                )
+        for name, cell, stored in chosen:
+            await _install(store, settings, name, cell, stored)
+            axes = ", ".join(cell.layout("x", 0, 0).axes)
+            log.info("serving %r at /v1/cells/%s; its x is (%s)", name, name, axes)
+
+
+async def _stored_cell(store: Store, name: str, replace: bool) -> CellRecord | None:
+    try:
+        return await store.read_cell(name)
+    except Problem as problem:
+        if problem.code != "cell_damaged":
+            raise
+        if not replace:
+            raise Problem("cell_damaged", f"{problem}; pass --replace to store the file") from None
+        return None
+
+
+def _may_become_current(cell: rnncell.Cell, stored: CellRecord, is_shared: bool) -> bool:
+    """Without --replace. False leaves the current version in place; a new file raises instead."""
+    if stored.version in (None, cell.version):
+        return True
+    is_uploaded = stored.file_versions[-1:] != (stored.version,)
+    if not is_shared and not is_uploaded:  # nobody else is affected, and nothing is lost
+        return True
+    if cell.version in stored.file_versions:
+        return False
+    if is_uploaded:
+        cause = f"{stored.name!r} has uploaded weights that differ from the file's"
+    else:
+        cause = f"other servers share this store, and its {stored.name!r} differs from the file"
+    raise Problem(
+        "cell_exists",
+        f"{cause}: pass --replace to serve the file in its place, or --name to serve both",
+    )
+
+
 async def _install(
-    store: Store, settings: Settings, name: str, cell: rnncell.Cell, replace: bool
-) -> str:
-    check_servable(cell.descriptor, settings)
-    earlier = None if replace else await store.read_cell(name)
-    if earlier and earlier.version not in (None, earlier.file_version, cell.version):
-        if earlier.file_version == cell.version:  # a restart, with the same file as before
-            return (
-                f"serving {name!r} with the weights uploaded since; --replace restores the file's"
-            )
-        raise Problem(
-            "cell_exists",
-            f"{name!r} has uploaded weights that differ from the file's: pass --replace to "
-            "discard them, or --name to serve the file beside them",
-        )
-    record = CellRecord(name, cell.descriptor.model_dump_json(), cell.version, cell.version)
-    check_room(record, await store.list_cells(), [], settings)
-    await store.replace_cell(record, cell.to_bytes())
-    return f"serving {name!r} at /v1/cells/{name}"
+    store: Store, settings: Settings, name: str, cell: rnncell.Cell, stored: CellRecord | None
+) -> None:
+    """Writes only what is missing, since a server must restart on a full disk too."""
+    version = cell.version
+    files = [each for each in stored.file_versions if each != version] if stored else []
+    if version is not None:
+        files.append(version)
+    descriptor = cell.descriptor.model_dump_json()
+    record = CellRecord(name, descriptor, version, tuple(files[-_REMEMBERED_FILES:]))
+
+    if stored is None or not await _is_stored(store, record, stored):
+        check_room(record, await store.list_cells(), [], settings)
+        await store.replace_cell(record, cell.to_bytes())
+    elif stored.file_versions != record.file_versions:
+        try:
+            await store.replace_cell(record, None)
+        except Problem as problem:
+            if problem.code != "storage_full":
+                raise
+            log.warning("cannot note that %r now comes from a file: %s", name, problem)
+
+
+async def _is_stored(store: Store, record: CellRecord, stored: CellRecord) -> bool:
+    """Whether the record's version is the current one already, and is intact."""
+    if record.version is None:
+        return record == stored
+    if record.version != stored.version:
+        return False
+    try:
+        data = await store.read_version(record.name, record.version)
+        if data is None:
+            return False
+        rnncell.parse_saved(data)
+    except (Problem, rnncell.Error) as error:
+        log.warning("storing %r again, since its weights cannot be read: %s", record.name, error)
+        return False
+    return True

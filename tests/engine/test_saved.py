@@ -1,4 +1,7 @@
+import errno
+import fcntl
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -76,6 +79,24 @@ def test_a_newer_format_is_refused():
 def test_a_saved_cell_is_told_by_its_header(tmp_path, data, expected):
     (tmp_path / "file").write_bytes(data)
     assert saved.is_saved_cell(tmp_path / "file") is expected
+
+
+@pytest.mark.parametrize("has_full_flush", [True, False])
+def test_on_macos_a_file_and_its_folder_get_past_the_drives_cache(
+    tmp_path, monkeypatch, has_full_flush
+):
+    def full_flush(descriptor, command):
+        if not has_full_flush:
+            raise OSError(errno.ENOTSUP, "as on a network share")
+        calls.append(command)
+
+    calls = []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", full_flush)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
+    write_atomically(tmp_path / "file", b"data")
+    assert calls == ["full" if has_full_flush else "plain"] * 2
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):

@@ -1,8 +1,8 @@
 """rnnserve serve"""
 
-import asyncio
 import logging.config
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,7 +27,7 @@ def serve(
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
-    replace: Annotated[bool, _option("replace", "Let files replace uploaded weights.")] = False,
+    replace: Annotated[bool, _option("replace", "Let files replace what is stored.")] = False,
     host: Annotated[str | None, _option("host", "127.0.0.1 by default.")] = None,
     port: Annotated[int | None, _option("port", "8000 by default.")] = None,
     ssl_certfile: Annotated[Path | None, _option("ssl_certfile", "Serve TLS; in PEM.")] = None,
@@ -42,7 +42,9 @@ def serve(
     threads: Annotated[int | None, _option("threads", "Per worker; its share of CPUs.")] = None,
     store: Annotated[str | None, _option("store", "embedded (default) or redis://...")] = None,
     device: Annotated[str | None, _option("device", "cpu by default, or cuda.")] = None,
-    sync: Annotated[bool | None, _option("sync", "Make steps safe from power loss.")] = None,
+    sync: Annotated[
+        bool | None, _option("sync", "Flush steps, so that they survive a power cut. The default.")
+    ] = None,
 ) -> None:
     """Run the service."""
     settings = _settings(
@@ -75,13 +77,13 @@ def serve(
         listener = server.listen(settings)
     except OSError as error:
         fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
-    try:
-        for note in asyncio.run(startup.prepare(settings, cells, replace=replace)):
-            logging.getLogger(__name__).info("%s", note)
-    except (Problem, rnncell.Error) as error:
-        fail(str(error))
-    del cells  # the workers load their own
-    server.run(settings, listener)
+    with ExitStack() as running:
+        try:
+            running.enter_context(startup.prepared(settings, cells, replace=replace))
+        except (Problem, rnncell.Error) as error:
+            fail(str(error))
+        del cells  # the workers load their own
+        server.run(settings, listener)
 
 
 def _settings(**flags: object) -> "Settings":

@@ -107,12 +107,12 @@ class Catalogue:
         model = await self._build(name, descriptor, arrays) if arrays else None
         try:
             earlier = await self._store.read_cell(name)
-            is_new, file_version = earlier is None, earlier and earlier.file_version
+            is_new, file_versions = earlier is None, earlier.file_versions if earlier else ()
         except Problem as problem:
             if problem.code != "cell_damaged":
                 raise
-            is_new, file_version = False, None
-        record = CellRecord(name, text, model.version if model else None, file_version or None)
+            is_new, file_versions = False, ()
+        record = CellRecord(name, text, model.version if model else None, file_versions)
         async with self._storing:
             await self._check_room(record, listing)
             await self._store.replace_cell(record, data if model else None)

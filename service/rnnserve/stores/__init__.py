@@ -2,9 +2,8 @@
 
 from contextlib import AbstractAsyncContextManager
 
-from rnnserve.stores import redis
+from rnnserve.stores import embedded, redis
 from rnnserve.stores.base import Store
-from rnnserve.stores.embedded import store as embedded
 from rnnserve.support.settings import Settings
 
 

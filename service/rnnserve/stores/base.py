@@ -2,18 +2,24 @@
 
 A call that returns has lasted. One that cannot raises `storage_full` or `store_unavailable`, and
 has changed nothing, or `outcome_unknown` if the store went away before it had answered.
-A stream is a record, whose header `records` describes.
+A full store can still close, expire and delete.
+
+A stream is a record, whose header `records` describes. A store gives a record back as it was
+given, or not at all: it finds damage by checksums of its own, and the stream is then gone.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from rnnserve.support.problems import Problem
 
 REMEMBER_EXPIRED = 3600.0  # seconds for which an expired stream is told from an unknown one
+REMEMBER_DAMAGED = 86_400.0  # the same, for a damaged one
 
-Fate = Literal["expired", "lost"]
-Opening = Literal["opened", "exists", "no_version", "full"]
+# "lost" is said of every unknown id, for a while after the store lost streams that it cannot name.
+Fate = Literal["expired", "damaged", "lost"]
+# "over_share": what is left of `max_streams` is held back for other keys than the record's owner.
+Opening = Literal["opened", "exists", "no_version", "full", "over_share"]
 
 
 class StandbyStore(Problem):
@@ -24,7 +30,21 @@ class CellRecord(NamedTuple):
     name: str
     descriptor: str  # JSON
     version: str | None = None  # None before it has weights
-    file_version: str | None = None  # the latest that came from the operator's command line
+    file_versions: tuple[str, ...] = ()  # that came from the command line, with the latest last
+
+    def fields(self) -> dict[str, Any]:
+        """As they are stored. Replicas of the first release must be able to read them."""
+        return {
+            "name": self.name,
+            "descriptor": self.descriptor,
+            "version": self.version,
+            "file_version": " ".join(self.file_versions) or None,
+        }
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        file_versions = tuple((fields["file_version"] or "").split())
+        return cls(fields["name"], fields["descriptor"], fields["version"], file_versions)
 
 
 class Store(Protocol):
@@ -67,7 +87,7 @@ class Store(Protocol):
         """Add a stream, in place of an expired one if need be. It keeps its version stored."""
 
     async def read_streams(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
-        """A record may be past its deadline."""
+        """A record may be past its deadline. A damaged one is None, and `fates` tells of it."""
 
     async def commit_streams(
         self, cell: str, ids: Sequence[str], before: Sequence[bytes], after: Sequence[bytes]
@@ -81,10 +101,10 @@ class Store(Protocol):
         """Ids in order, with their headers."""
 
     async def count_streams(self) -> dict[str, int]:
-        """Of every cell. One that has expired counts until the sweep."""
+        """Of every cell. One that has expired counts until `expire` removes it."""
 
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
-        """Why streams that have no record are gone, where that is known."""
+        """Why streams that have no record are gone, where that is known. New damage is logged."""
 
     async def expire(self, now: float) -> None:
         """Remove expired streams, and the versions that are neither current nor in use."""

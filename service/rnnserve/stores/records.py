@@ -54,6 +54,15 @@ def header(record: bytes) -> Header:
     return Header(seq, deadline, ttl, version, json.loads(epoch), owner, origin, digest)
 
 
+def has_header(data: bytes) -> bool:
+    """Whether `header` can read it."""
+    try:
+        header(data)
+    except (ValueError, struct.error):
+        return False
+    return True
+
+
 def has_epoch(record: bytes, epoch: int | str) -> bool:
     """1 and "1" are the same, since a URL cannot tell them apart."""
     return record[_EPOCH].strip(b'"\0').decode() == str(epoch)

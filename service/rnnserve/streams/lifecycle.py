@@ -55,6 +55,9 @@ class Streams:
             if outcome == "full":
                 limit = self._settings.max_streams
                 raise Problem("too_many_streams", f"{limit} streams are open (max_streams)")
+            if outcome == "over_share":
+                detail = "this key is over its share, and the rest is held back for other keys"
+                raise Problem("too_many_streams", f"{detail} (max_streams)")
             if outcome == "no_version":
                 await self._catalogue.unload_unused(cell)
 

@@ -19,10 +19,12 @@ async def missing(store: Store, cell: str, ids: Sequence[str]) -> list[Problem]:
 def _gone(id: str, fate: Fate | None) -> Problem:
     if fate == "expired":
         return expired(id)
+    if fate == "damaged":
+        return Problem("stream_lost", f"stream {id!r} is lost: its stored state was damaged")
     if fate == "lost":
         return Problem(
             "stream_lost",
-            f"stream {id!r} is not open: the server recently lost all its streams to a power "
+            f"stream {id!r} is not open: the server recently lost streams to a power "
             "failure or a damaged file",
         )
     return Problem("stream_not_found", f"stream {id!r} is not open")

@@ -41,7 +41,7 @@ class Settings(BaseSettings):
 
     store: str = Field("embedded", repr=False)  # or a Redis URL, which may hold a password
     data_dir: Path = Field(default_factory=lambda: user_data_path("rnnserve"))
-    sync: bool = False  # put each step on the disk before answering it
+    sync: bool = True  # put each step on the disk before answering it
     store_timeout: Seconds = 5  # for Redis to answer
     allow_lossy_store: bool = False  # accept a Redis that acknowledges what is not on its disk
 

@@ -1,8 +1,21 @@
-"""Writing a file that a crash cannot leave half done."""
+"""Putting files on the disk, so that a crash or a power cut cannot leave them half done."""
 
+import errno
 import os
+import sys
 import uuid
 from pathlib import Path
+
+_NO_FULL_FLUSH = errno.ENOTSUP, errno.ENOTTY, errno.EINVAL  # as network file systems answer
+
+
+def flush(path: str | os.PathLike[str]) -> None:
+    """Return once a file's bytes, or the names in a folder, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _flush_open_file(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -13,12 +26,21 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         with temporary.open("xb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            _flush_open_file(file.fileno())
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    flush(target.parent)
+
+
+def _flush_open_file(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the bytes in the drive's cache
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _NO_FULL_FLUSH:
+                raise
+    os.fsync(descriptor)

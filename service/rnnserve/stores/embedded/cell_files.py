@@ -1,47 +1,30 @@
-"""Cells as files, each written whole by fsync and rename: a folder per cell, a file per version."""
+"""Cells as files, each written whole or not at all: a folder per cell, a file per version."""
 
-import fcntl
 import json
 import logging
 import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
-from rnncell import write_atomically
+from rnncell.model.weights.files import flush, write_atomically
 from rnnserve.stores.base import CellRecord
+from rnnserve.stores.embedded.folders import make_folder
 from rnnserve.support.problems import Problem
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_RECORD, _WEIGHTS = "cell.json", ".safetensors"
+_RECORD = "cell.json"
+_WEIGHTS = ".safetensors"
+_REVISION_BYTES = 8
 _FOLDER = re.compile(r"(\w[\w.-]*)-[0-9a-f]{8}", re.ASCII)
 _UNREADABLE = PermissionError, IsADirectoryError  # faults of one file, and not of the disk
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Exclude other threads and processes. The lock ends with its process, however that dies."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 # Paths are text wherever a thousand cells are gone through: `Path` would take most of the time.
@@ -51,16 +34,19 @@ def _entries(folder: str) -> list[str]:
     return []
 
 
-def _checksum(record: CellRecord) -> int:
-    return zlib.crc32(json.dumps(record).encode())
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(list(fields.values())).encode())
 
 
 @lru_cache(maxsize=1024)
 def _parse(data: bytes) -> CellRecord:
     fields = json.loads(data)
-    if (format := fields.pop("format")) != FORMAT:
+    format = fields.pop("format")
+    if format != FORMAT:
         raise ValueError(f"it is in format {format}, and this release reads format {FORMAT}")
-    if fields.pop("checksum") != _checksum(record := CellRecord(**fields)):
+    checksum = fields.pop("checksum")
+    record = CellRecord.from_fields(fields)
+    if checksum != _checksum(record.fields()):
         raise ValueError("its checksum does not match its contents")
     return record
 
@@ -69,8 +55,9 @@ class CellFiles:
     """Reading needs no lock. Whoever changes anything holds `locked(root)`."""
 
     def __init__(self, root: Path) -> None:
-        root.mkdir(mode=0o700, exist_ok=True)
-        self.root, self._revision = root, root.with_name("revision")
+        make_folder(root)
+        self.root = root
+        self._revision = root.with_name("revision")
         self._reported: set[str] = set()
 
     def _folder(self, name: str) -> str:
@@ -84,14 +71,15 @@ class CellFiles:
         return Path(self._folder(name), version + _WEIGHTS)
 
     def revision(self) -> int:
-        """The length of a sparse file, which grows on a full disk too."""
-        with suppress(FileNotFoundError):
-            return self._revision.stat().st_size
+        with suppress(FileNotFoundError), self._revision.open("rb") as file:
+            return int.from_bytes(file.read(_REVISION_BYTES))
         return 0
 
     def _revise(self) -> None:
+        """The number is overwritten in place, which a full disk allows."""
         self._revision.touch(0o600)
-        os.truncate(self._revision, self.revision() + 1)
+        with self._revision.open("r+b") as file:
+            file.write(os.urandom(_REVISION_BYTES))
 
     def exists(self, name: str) -> bool:
         return Path(self._record_path(name)).exists()
@@ -139,13 +127,14 @@ class CellFiles:
 
     def write(self, record: CellRecord, saved: bytes | None) -> None:
         """The record goes last, so a crash leaves the earlier version current."""
-        self._revise()  # so that a sweep removes what a failure leaves
+        self._revise()  # so that expiry removes what a failure leaves
         Path(self._folder(record.name)).mkdir(exist_ok=True)
-        sync_folder(self.root)
+        flush(self.root)
         if saved is not None and record.version is not None:
             write_atomically(self.weights_path(record.name, record.version), saved)
-        fields = {"format": FORMAT, **record._asdict(), "checksum": _checksum(record)}
-        write_atomically(Path(self._record_path(record.name)), json.dumps(fields).encode())
+        fields = record.fields()
+        text = json.dumps({"format": FORMAT, **fields, "checksum": _checksum(fields)})
+        write_atomically(Path(self._record_path(record.name)), text.encode())
         self._revise()
 
     def discard_version(self, name: str, version: str) -> None:
@@ -161,11 +150,12 @@ class CellFiles:
         """Remove the cells that were discarded."""
         for folder in list(self.root.glob(".*")):
             if folder.is_dir():
-                sync_folder(self.root)
+                flush(self.root)
                 shutil.rmtree(folder)
 
     def clean(self, name: str) -> None:
         """Remove the versions that were discarded, and what a crash left half written."""
-        for file in _entries(folder := self._folder(name)):
+        folder = self._folder(name)
+        for file in _entries(folder):
             if file.startswith("."):
                 Path(folder, file).unlink()

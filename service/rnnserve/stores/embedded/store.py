@@ -1,4 +1,4 @@
-"""The store of one machine: cells as files, and streams in LMDB, shared by its workers.
+"""The store's contract, on the data directory.
 
 An open checks that its version's file exists, and a file is discarded, only inside an LMDB write
 transaction. That keeps the two from racing. The lock on the cells is always taken first.
@@ -6,45 +6,69 @@ transaction. That keeps the two from racing. The lock on the cells is always tak
 
 import asyncio
 import errno
+import logging
 import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager
-from typing import Any, TypeVar
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from functools import partial
+from typing import TypeVar
 
 import lmdb
 
 from rnnserve.stores import records
 from rnnserve.stores.base import CellRecord, Fate, Opening, Store
-from rnnserve.stores.embedded.cell_files import CellFiles, locked
-from rnnserve.stores.embedded.stream_file import StreamFile
-from rnnserve.stores.embedded.stream_tables import StreamTables, Txn
+from rnnserve.stores.checksums import report_damage
+from rnnserve.stores.embedded.cell_files import CellFiles
+from rnnserve.stores.embedded.folders import Presence, locked, make_folder
+from rnnserve.stores.embedded.stream_file import StreamFile, open_streams
+from rnnserve.stores.embedded.tables import Txn, key_of
+from rnnserve.stores.embedded.writer import Writer
+from rnnserve.support import shares
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB, Settings
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 # Between a long job's transactions. LMDB's lock is not fair: retaken at once, it starves the steps.
 PAUSE = 0.001  # seconds; uvloop's timers know no less
 
+_DAMAGED_PAGE = lmdb.CorruptedError, lmdb.PageNotFoundError
+
 
 @asynccontextmanager
 async def opened(settings: Settings) -> AsyncIterator[Store]:
-    folder = settings.data_dir
     with ExitStack() as stack:
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            cells = CellFiles(folder / "cells")
-            streams = folder / f"streams-v{records.FORMAT}"
-            file = StreamFile(streams, sync=settings.sync, max_bytes=settings.max_store_bytes)
-            stack.callback(file.close)
-            tables = StreamTables(file.env)
-        except (OSError, lmdb.Error) as error:
-            detail = f"the data directory {folder} cannot be used: {error}"
-            raise Problem("store_unavailable", detail) from None
+        with _using_data_dir(settings):
+            make_folder(settings.data_dir)
+            cells = CellFiles(settings.data_dir / "cells")
+            file = stack.enter_context(open_streams(settings))
+        writer = stack.enter_context(closing(Writer(file)))
         threads = stack.enter_context(ThreadPoolExecutor(thread_name_prefix="rnnserve-store"))
-        yield EmbeddedStore(settings, cells, file, tables, threads)
+        yield EmbeddedStore(settings, cells, file, writer, threads)
+
+
+@contextmanager
+def starting_server(settings: Settings, lifetime: ExitStack) -> Iterator[bool]:
+    """Says whether other servers use the data directory. Those that start meanwhile wait."""
+    with ExitStack() as start:
+        with _using_data_dir(settings):
+            make_folder(settings.data_dir)
+            start.enter_context(locked(settings.data_dir))
+            presence = lifetime.enter_context(closing(Presence(settings.data_dir / "servers")))
+        yield not presence.is_alone()
+
+
+@contextmanager
+def _using_data_dir(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, lmdb.Error) as error:
+        detail = f"the data directory {settings.data_dir} cannot be used: {error}"
+        raise Problem("store_unavailable", detail) from None
 
 
 class EmbeddedStore:
@@ -53,26 +77,33 @@ class EmbeddedStore:
         settings: Settings,
         cells: CellFiles,
         file: StreamFile,
-        tables: StreamTables,
+        writer: Writer,
         threads: ThreadPoolExecutor,
     ) -> None:
-        self._settings, self._threads = settings, threads
-        self._cells, self._file, self._tables = cells, file, tables
-        self._tidied: int | None = None  # the revision that the latest sweep saw
+        self._settings = settings
+        self._key_count = settings.key_count()
+        self._cells = cells
+        self._file = file
+        self._tables = file.tables
+        self._writer = writer
+        self._threads = threads
+        self._tidied: int | None = None  # the revision that the latest expiry saw
         self._retired: list[tuple[str, str]] = []  # the older versions that streams kept then
 
     def now(self) -> float:
         return time.time()
 
     async def revision(self) -> int:
-        return self._attempt(self._cells.revision)
+        with self._failures():
+            return self._cells.revision()
 
     async def create_cell(self, record: CellRecord) -> bool:
         def create() -> bool:
             with locked(self._cells.root):
-                if is_free := not self._cells.exists(record.name):
-                    self._cells.write(record, None)
-                return is_free
+                if self._cells.exists(record.name):
+                    return False
+                self._cells.write(record, None)
+                return True
 
         return await self._in_thread(create)
 
@@ -101,10 +132,11 @@ class EmbeddedStore:
     async def delete_cell(self, name: str) -> bool:
         def delete() -> bool:
             with locked(self._cells.root):
-                existed, turns = self._cells.exists(name), self._turns()
+                existed = self._cells.exists(name)
+                transactions = self._transactions()
                 # The streams go first, so that no crash leaves any for a later cell to inherit.
                 while self._cells.exists(name):
-                    with next(turns) as txn:
+                    with next(transactions) as txn:
                         if not self._tables.remove_some(txn, name):
                             self._cells.discard(name)
                 self._cells.clean_root()
@@ -113,7 +145,7 @@ class EmbeddedStore:
         return await self._in_thread(delete)
 
     async def read_version(self, name: str, version: str) -> bytes | None:
-        return await self._in_thread(self._cells.read_weights, name, version)
+        return await self._in_thread(partial(self._cells.read_weights, name, version))
 
     async def list_versions(self, name: str) -> list[str]:
         return self._cells.versions(name)
@@ -123,105 +155,167 @@ class EmbeddedStore:
         return await self._in_thread(lambda: {name: cells.versions(name) for name in cells.names()})
 
     async def open_stream(self, cell: str, id: str, record: bytes, now: float) -> Opening:
-        def add() -> Opening:
-            tables, limit = self._tables, self._settings.max_streams
-            with tables.writing() as txn:
-                if tables.is_live(txn, cell, id, now):
-                    return "exists"
-                if not self._cells.weights_path(cell, records.header(record).version).exists():
-                    return "no_version"
-                if tables.count(txn) >= limit:
-                    tables.expire_some(txn, now)
-                    if tables.count(txn) >= limit:
-                        return "full"
-                tables.add(txn, cell, id, record)
-                return "opened"
+        key = key_of(cell, id)
+        header = records.header(record)
 
-        return await self._write(add)
+        def add(txn: Txn) -> Opening:
+            if self._tables.is_live(txn, key, now):
+                return "exists"
+            if not self._cells.weights_path(cell, header.version).exists():
+                return "no_version"
+            if self._lack_of_room(txn, header.owner):
+                self._tables.expire_some(txn, now)
+                if refusal := self._lack_of_room(txn, header.owner):
+                    return refusal
+            if self._tables.is_newly_damaged(txn, key):
+                report_damage(cell, id)
+            self._tables.add(txn, key, record)
+            return "opened"
+
+        return await self._write(add, [record])
 
     async def read_streams(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
-        return self._tables.read(cell, ids)
+        keys = [key_of(cell, id) for id in ids]
+        with self._failures():
+            try:
+                with self._tables.reading() as txn:
+                    return self._tables.read(txn, keys)
+            except _DAMAGED_PAGE:
+                return [self._read_if_intact(key) for key in keys]
 
     async def commit_streams(
         self, cell: str, ids: Sequence[str], before: Sequence[bytes], after: Sequence[bytes]
     ) -> list[int]:
-        return await self._write(self._tables.commit, cell, ids, before, after)
+        keys = [key_of(cell, id) for id in ids]
+        return await self._write(lambda txn: self._tables.replace(txn, keys, before, after), after)
 
     async def close_stream(self, cell: str, id: str, before: bytes) -> bool:
-        return await self._write(self._tables.close, cell, id, before)
+        return await self._write(lambda txn: self._tables.close(txn, key_of(cell, id), before))
 
     async def list_streams(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
-        return self._tables.headers(cell, after, limit)
+        with self._failures(), self._tables.reading() as txn:
+            return self._tables.headers(txn, cell, after, limit)
 
     async def count_streams(self) -> dict[str, int]:
-        return self._tables.counts(await self._in_thread(self._cells.recorded_names))
+        cells = await self._in_thread(self._cells.recorded_names)
+        with self._failures(), self._tables.reading() as txn:
+            return {cell: self._tables.count_of_cell(txn, cell) for cell in cells}
 
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
-        # Which streams a lost file held is lost with it.
-        otherwise: Fate | None = "lost" if self._file.has_loss() else None
-        return ["expired" if each else otherwise for each in self._tables.have_expired(cell, ids)]
+        unknown: Fate | None = "lost" if self._file.has_loss() else None
+        with self._failures():
+            return [await self._fate(key_of(cell, id)) or unknown for id in ids]
 
     async def expire(self, now: float) -> None:
-        def expire() -> None:
-            with self._tables.writing() as txn:
-                self._tables.expire_some(txn, now)
-
-        def tidy() -> None:
-            self._file.env.reader_check()  # a killed reader would pin old pages for ever
-            self._file.forget_loss_before(now - self._settings.stream_ttl)
-            revision = self._cells.revision()
-            if revision != self._tidied or not self._tables.are_all_used(self._retired):
-                with locked(self._cells.root):
-                    self._retired = self._drop_unused_versions(self._cells.read_all())
-                    self._cells.clean_root()
-                    for name in self._cells.names():
-                        self._cells.clean(name)
-                self._tidied = revision
-
-        while self._tables.is_due(now):
-            await self._write(expire)
+        while self._is_due(now):
+            await self._write(lambda txn: self._tables.expire_some(txn, now))
             await asyncio.sleep(PAUSE)
-        await self._in_thread(tidy)
+        await self._in_thread(partial(self._tidy, now))
+
+    def _lack_of_room(self, txn: Txn, owner: str) -> Opening | None:
+        limit = self._settings.max_streams
+        total = self._tables.count(txn)
+        wanted = self._tables.count_of_owner(txn, owner) + 1
+        if total >= limit:
+            return "full"
+        if total >= shares.ceiling(limit, self._key_count, wanted):
+            return "over_share"
+        return None
+
+    def _read_if_intact(self, key: bytes) -> bytes | None:
+        try:
+            with self._tables.reading() as txn:
+                return self._tables.read(txn, [key])[0]
+        except _DAMAGED_PAGE:
+            return None
+
+    async def _fate(self, key: bytes) -> Fate | None:
+        def remove(txn: Txn) -> None:
+            if self._tables.is_newly_damaged(txn, key):  # unless it was opened anew meanwhile
+                self._tables.remove_damaged(txn, key, self.now())
+
+        try:
+            with self._tables.reading() as txn:
+                fate = self._tables.fate(txn, key)
+                is_news = fate == "damaged" and self._tables.is_newly_damaged(txn, key)
+        except _DAMAGED_PAGE as error:
+            self._report_damaged_page(error)
+            return "damaged"
+        if is_news:
+            await self._writer.write(remove)
+        return fate
+
+    def _is_due(self, now: float) -> bool:
+        with self._failures(), self._tables.reading() as txn:
+            return self._tables.is_due(txn, now)
+
+    def _tidy(self, now: float) -> None:
+        self._file.forget_dead_readers()
+        self._file.forget_loss_before(now - self._settings.stream_ttl)
+        revision = self._cells.revision()
+        if revision == self._tidied and all(self._is_used(*each) for each in self._retired):
+            return
+        with locked(self._cells.root):
+            self._retired = self._drop_unused_versions(self._cells.read_all())
+            self._cells.clean_root()
+            for name in self._cells.names():
+                self._cells.clean(name)
+        self._tidied = revision
+
+    def _is_used(self, cell: str, version: str) -> bool:
+        with self._tables.reading() as txn:
+            return self._tables.is_used(txn, cell, version)
 
     def _drop_unused_versions(self, cells: list[CellRecord]) -> list[tuple[str, str]]:
         """Returns the older versions that stay."""
-        kept, turns = [], self._turns()
+        kept = []
+        transactions = self._transactions()
         for cell in cells:
             for version in set(self._cells.versions(cell.name)) - {cell.version}:
-                if not self._tables.are_all_used([(cell.name, version)]):  # which takes no lock
-                    with next(turns) as txn:
+                if not self._is_used(cell.name, version):  # which takes no lock
+                    with next(transactions) as txn:
                         if not self._tables.is_used(txn, cell.name, version):
                             self._cells.discard_version(cell.name, version)
                             continue
                 kept.append((cell.name, version))
         return kept
 
-    def _turns(self) -> Iterator[Txn]:
-        """The transactions of a long job in a thread."""
+    def _transactions(self) -> Iterator[Txn]:
+        """Those of a long job in a thread, with a pause between them."""
         while True:
             yield self._tables.writing()
             time.sleep(PAUSE)
 
-    async def _write(self, change: Callable[..., Result], *args: Any) -> Result:
-        """A change to streams takes microseconds, unless it waits for the disk."""
-        if self._file.sync:
-            return await self._in_thread(change, *args)
-        return self._attempt(change, *args)
+    async def _write(
+        self, change: Callable[[Txn], Result], records: Sequence[bytes] = ()
+    ) -> Result:
+        with self._failures():
+            return await self._writer.write(change, records)
 
-    async def _in_thread(self, job: Callable[..., Result], *args: Any) -> Result:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._attempt, job, *args)
+    async def _in_thread(self, job: Callable[[], Result]) -> Result:
+        with self._failures():
+            return await asyncio.get_running_loop().run_in_executor(self._threads, job)
 
-    def _attempt(self, job: Callable[..., Result], *args: Any) -> Result:
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        """Turns what the disk and LMDB raise into the contract's refusals."""
         try:
-            return job(*args)
+            yield
         except lmdb.MapFullError:
-            cause = "the streams have reached max_store_bytes"
+            detail = "the streams have reached max_store_bytes, so this change was not made"
+            raise Problem("storage_full", detail) from None
+        except _DAMAGED_PAGE as error:
+            self._report_damaged_page(error)
+            detail = "a part of the file of streams is damaged, until the server is restarted"
+            raise Problem("store_unavailable", detail) from None
         except (OSError, lmdb.Error) as error:
             code = error.errno if isinstance(error, OSError) else error.code
             # LMDB reports a write that the disk cut short as an I/O error.
             free = shutil.disk_usage(self._settings.data_dir).free
-            if code not in (errno.ENOSPC, errno.EDQUOT) and free > MIB:
-                raise Problem("store_unavailable", f"the store failed: {error}") from None
-            cause = "the server's disk is full"
-        raise Problem("storage_full", f"{cause}, so this change was not made")
+            if code in (errno.ENOSPC, errno.EDQUOT) or free <= MIB:
+                detail = "the server's disk is full, so this change was not made"
+                raise Problem("storage_full", detail) from None
+            raise Problem("store_unavailable", f"the store failed: {error}") from None
+
+    def _report_damaged_page(self, error: lmdb.Error) -> None:
+        log.error("the file of streams is damaged (%s): restart the server to repair it", error)

@@ -1,103 +1,141 @@
-"""The LMDB file of streams, and whether it can be trusted.
+"""The open LMDB file of streams, and the room in it.
 
-Without an fsync at each commit the file survives its process, but a power loss may mix old and
-new pages. So a marker names the boot during which it is written that way, and the last worker to
-leave syncs the file and removes the marker. A file that another boot left marked is never opened.
+LMDB never overwrites a page that is in use, so even a removal needs free pages. They are kept for
+it in two ways. The map is larger than `max_store_bytes`, and the file is longer than its pages in
+use, by a reserve of real disk space. A transaction that adds anything must leave both so.
 """
 
-import fcntl
 import logging
-import os
 import resource
-import subprocess
-import sys
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import lmdb
 
-from rnncell import write_atomically
-from rnnserve.stores.embedded.cell_files import locked, sync_folder
+from rnncell.model.weights.files import write_atomically
+from rnnserve.stores.embedded import recovery
+from rnnserve.stores.embedded.folders import Presence, locked, make_folder
+from rnnserve.stores.embedded.stream_folder import StreamFolder
+from rnnserve.stores.embedded.tables import TABLE_NAMES, Tables, Txn
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import GIB, KIB, MIB, Settings
 
 log = logging.getLogger(__name__)
 
-_LOCK_FILE_BYTES = 8192  # LMDB's, for its default number of readers
+FORMAT = 2
+
+MAX_READERS = 4096  # at one time. A worker has one, and now and then a few more.
+_BYTES_PER_READER = 64  # in LMDB's lock file
+
+_RESERVE = 16 * MIB  # several times what the largest removal rewrites
+_GROWTH = bytes(256 * KIB)  # what the file grows by at a time
 
 
-def boot_id() -> bytes:
-    if sys.platform == "darwin":
-        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"])
-    return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+class StreamFile:
+    def __init__(self, env: lmdb.Environment, folder: StreamFolder, max_bytes: int) -> None:
+        self.tables = Tables(env)
+        self.is_synced: bool = env.flags()["sync"]
+        self._env = env
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._page_size = env.stat()["psize"]
+
+    def keep_room(self, txn: Txn, written_bytes: int, written_records: int) -> None:
+        """Raise, unless removals can still follow a transaction that has written this much."""
+        in_use = self.tables.bytes_in_use(txn)
+        if in_use > self._max_bytes:
+            raise lmdb.MapFullError("max_store_bytes")
+        # The pages that a transaction replaces are of no use to the next one, only to later ones.
+        replaced = written_bytes + 2 * self._page_size * written_records
+        reserve = min(_RESERVE + replaced, 2 * in_use + len(_GROWTH))
+        self._lengthen(in_use + reserve)
+
+    def _lengthen(self, size: int) -> None:
+        """With zeros, since a hole would have no disk space behind it."""
+        missing = size - self._folder.data.stat().st_size
+        if missing > 0:
+            with self._folder.data.open("ab") as file:
+                for _ in range(0, missing, len(_GROWTH)):
+                    file.write(_GROWTH)
+
+    def has_loss(self) -> bool:
+        """Whether streams were lost whose ids are lost with them."""
+        return self._folder.lost.exists()
+
+    def forget_loss_before(self, time: float) -> None:
+        with suppress(FileNotFoundError):
+            if self._folder.lost.stat().st_mtime < time:
+                self._folder.lost.unlink()
+
+    def forget_dead_readers(self) -> None:
+        """A killed one would keep old pages from being reused."""
+        self._env.reader_check()
 
 
-def _map_size(wanted: int) -> int:
+@contextmanager
+def open_streams(settings: Settings) -> Iterator[StreamFile]:
+    """The first process to come makes the file fit, and the last to go flushes it."""
+    folder = StreamFolder(settings.data_dir / f"streams-v{FORMAT}")
+    map_size = _map_size(settings.max_store_bytes)
+    make_folder(folder.path)
+    with ExitStack() as stack:
+        with locked(folder.path):
+            presence = stack.enter_context(closing(Presence(folder.users)))
+            if presence.is_alone():
+                recovery.make_fit(folder, map_size)
+                _choose_flushing(folder, settings.sync)
+            is_synced = _follow_flushing(folder, settings.sync)
+            env = stack.enter_context(_open_environment(folder, map_size, is_synced))
+            file = StreamFile(env, folder, min(settings.max_store_bytes, map_size // 2))
+        file.forget_dead_readers()
+        try:
+            yield file
+        finally:
+            with locked(folder.path), stack.pop_all():
+                if presence.is_alone():
+                    folder.flush()
+
+
+def _map_size(max_bytes: int) -> int:
     """The map takes address space alone, but that may be limited too."""
+    wanted = 2 * max_bytes + GIB
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return wanted if limit == resource.RLIM_INFINITY else min(wanted, limit // 4)
 
 
-class StreamFile:
-    def __init__(self, folder: Path, *, sync: bool, max_bytes: int) -> None:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        self._folder, self._marker, self._lost = folder, folder / "unsynced", folder / "lost.mdb"
-        self.sync = sync
-        with locked(folder):
-            self._users = os.open(folder / "users", os.O_RDONLY | os.O_CREAT, 0o600)
-            fcntl.flock(self._users, fcntl.LOCK_SH)
-            if self._marker.exists() and self._marker.read_bytes() != boot_id():
-                self._set_aside("the machine stopped before the streams were on its disk")
-            if not sync and not self._marker.exists():
-                try:
-                    write_atomically(self._marker, boot_id())
-                except OSError as error:
-                    log.warning("syncing every step, since no marker can be written: %s", error)
-                    self.sync = True
-            try:
-                self.env = self._open(max_bytes)
-            except lmdb.InvalidError:
-                self._set_aside("the file of streams is damaged")
-                self.env = self._open(max_bytes)
-        self.env.reader_check()
+def _choose_flushing(folder: StreamFolder, sync: bool) -> None:
+    if not sync:
+        try:
+            folder.mark_unsynced()
+        except OSError as error:
+            log.warning("%s cannot be written: %s", folder.unsynced, error)
 
-    def _open(self, max_bytes: int) -> lmdb.Environment:
-        # LMDB maps its lock file, and on a full disk a sparse one ends the process with SIGBUS.
-        if not (lock := self._folder / "lock.mdb").exists():
-            write_atomically(lock, bytes(_LOCK_FILE_BYTES))
-        return lmdb.open(
-            str(self._folder),
-            map_size=_map_size(max_bytes),
-            sync=self.sync,
-            mode=0o700,
-            readahead=False,
-            max_dbs=5,
-            max_spare_txns=1,
+
+def _follow_flushing(folder: StreamFolder, sync: bool) -> bool:
+    """Whether to flush. All must do as the first does: one that does not flush risks every page."""
+    is_synced = not folder.unsynced.exists()
+    if sync and not is_synced:
+        raise Problem(
+            "store_unavailable",
+            f"a server with --no-sync uses {folder.path.parent}, so steps there are not safe from "
+            "a power cut: stop it, or pass --no-sync or another --data-dir",
         )
+    if is_synced and not sync:
+        log.warning("flushing every step in spite of --no-sync, as all who share this store do")
+    return is_synced
 
-    def _set_aside(self, cause: str) -> None:
-        log.error("%s, so all streams are lost; cells are not affected", cause)
-        with suppress(FileNotFoundError):
-            (self._folder / "data.mdb").replace(self._lost)
-        self._lost.touch()
-        sync_folder(self._folder)
-        if self._marker.exists() and self._marker.read_bytes() != boot_id():
-            self._marker.unlink()
 
-    def has_loss(self) -> bool:
-        return self._lost.exists()
-
-    def forget_loss_before(self, time: float) -> None:
-        with suppress(FileNotFoundError):
-            if self._lost.stat().st_mtime < time:
-                self._lost.unlink()
-
-    def close(self) -> None:
-        with locked(self._folder):
-            try:
-                with suppress(BlockingIOError):  # another worker still writes
-                    fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    self.env.sync(True)
-                    self._marker.unlink(missing_ok=True)
-                    sync_folder(self._folder)
-            finally:
-                self.env.close()
-                os.close(self._users)
+def _open_environment(folder: StreamFolder, map_size: int, sync: bool) -> lmdb.Environment:
+    # LMDB maps its lock file, and on a full disk a sparse one ends the process with SIGBUS.
+    if not folder.lock.exists():
+        write_atomically(folder.lock, bytes((MAX_READERS + 64) * _BYTES_PER_READER))
+    return lmdb.open(
+        str(folder.path),
+        map_size=map_size,
+        sync=sync,
+        mode=0o700,
+        readahead=False,
+        max_readers=MAX_READERS,
+        max_dbs=len(TABLE_NAMES),
+        max_spare_txns=1,
+    )

@@ -1,20 +1,22 @@
 -- Every change to the store in Redis, and each read that spans keys. ARGV[1] names the operation.
--- `store.py` puts PREFIX, HEADER_SIZE and REMEMBER_EXPIRED before this text.
+-- `store.py` puts its constants before this text.
 --
 --   cells          hash  name -> its record, as JSON
 --   count          the number of streams
 --   revision       grows with each change to `cells` or to a cell's `versions`
---   chores         zset  name, by the time at which the sweep must next visit the cell
+--   chores         zset  name, by the time at which expiry must next visit the cell
 --   saved:UPLOAD   list  the parts of a saved cell
 --   versions:CELL  hash  version -> its UPLOAD
 --   users:CELL     hash  version -> the number of its streams
---   records:CELL   hash  id -> record
+--   records:CELL   hash  id -> record, and id .. SEAL -> its checksums (`seals.py`)
 --   headers:CELL   hash  id -> the record's header, so that no script has to load a state
 --   ids:CELL       zset  id, in order
+--   owned:CELL     zset  owner .. '\0' .. id, in order
 --   due:CELL       zset  id, by a time never later than its deadline
---   expired:CELL   zset  id, by the time at which to forget it
+--   expired:CELL   zset  id, or id .. DAMAGED, by the time at which to forget it
 --
 -- A step touches `records` and `headers` alone.
+-- Replicas of the first release may run beside these. They know nothing of seals or of `owned`.
 
 local call = redis.call
 local CELLS, COUNT, CHORES = PREFIX .. 'cells', PREFIX .. 'count', PREFIX .. 'chores'
@@ -28,6 +30,28 @@ end
 local function deadline_and_version(header)
   local _, _, deadline, _, version = struct.unpack('<I8I8ddc32', header) -- as `records.peek`
   return deadline, version:match('^%Z*')
+end
+
+local function owner_prefix(header)
+  return header:sub(133, 196):match('^%Z*') .. '\0' -- as `records.peek`
+end
+
+local function header_in_record(cell, id)
+  local record = call('HGET', key('records', cell), id)
+  return record and record:sub(1, HEADER_SIZE)
+end
+
+-- `copy` is what `headers` holds. Where that differs, the record decides: the copy may be damaged.
+local function has_header(cell, id, header, copy)
+  return copy == header or (copy and header_in_record(cell, id) == header)
+end
+
+local function count_of_owner(prefix)
+  local count = 0
+  for _, cell in ipairs(call('HKEYS', CELLS)) do
+    count = count + call('ZLEXCOUNT', key('owned', cell), '[' .. prefix, '(' .. prefix .. '\255')
+  end
+  return count
 end
 
 local function visit_by(cell, time)
@@ -59,19 +83,20 @@ local function drop_unused_versions(cell)
 end
 
 local function remove_stream(cell, id, header)
-  call('HDEL', key('records', cell), id)
+  call('HDEL', key('records', cell), id, id .. SEAL)
   call('HDEL', key('headers', cell), id)
   call('ZREM', key('ids', cell), id)
+  call('ZREM', key('owned', cell), owner_prefix(header) .. id)
   call('ZREM', key('due', cell), id)
   call('DECR', COUNT)
   local _, version = deadline_and_version(header)
-  if call('HINCRBY', key('users', cell), version, -1) == 0 then
+  if call('HINCRBY', key('users', cell), version, -1) <= 0 then
     call('HDEL', key('users', cell), version)
     visit_by(cell, 0)
   end
 end
 
-local function expire_some(cell, now)
+local function expire_streams(cell, now)
   for _, id in ipairs(call('ZRANGE', key('due', cell), 0, now, 'BYSCORE', 'LIMIT', 0, PAGE)) do
     local header = call('HGET', key('headers', cell), id)
     local deadline = deadline_and_version(header)
@@ -135,7 +160,7 @@ function operations.delete_cell(cell)
     drop_version(cell, version)
   end
   call('DECRBY', COUNT, call('HLEN', key('headers', cell)))
-  for _, kind in ipairs({ 'users', 'records', 'headers', 'ids', 'due', 'expired' }) do
+  for _, kind in ipairs({ 'users', 'records', 'headers', 'ids', 'owned', 'due', 'expired' }) do
     call('UNLINK', key(kind, cell))
   end
   call('ZREM', CHORES, cell)
@@ -143,42 +168,52 @@ function operations.delete_cell(cell)
   return call('HDEL', CELLS, cell)
 end
 
-function operations.open_stream(cell, id, record, now, limit)
+function operations.open_stream(cell, id, record, seal, now, limit, share, limit_over_share)
   local earlier = call('HGET', key('headers', cell), id)
-  if earlier and deadline_and_version(earlier) > tonumber(now) then
+  local live = earlier and header_in_record(cell, id)
+  if live and deadline_and_version(live) > tonumber(now) then
     return 'exists'
   end
   local deadline, version = deadline_and_version(record)
   if call('HEXISTS', key('versions', cell), version) == 0 then
     return 'no_version'
   end
+  local count = tonumber(call('GET', COUNT) or 0)
+  local owner = owner_prefix(record)
   if earlier then
     remove_stream(cell, id, earlier)
-  elseif tonumber(call('GET', COUNT) or 0) >= tonumber(limit) then
+  elseif count >= tonumber(limit) then
     return 'full'
+  elseif count >= tonumber(limit_over_share) and count_of_owner(owner) >= tonumber(share) then
+    return 'over_share'
   end
-  call('HSET', key('records', cell), id, record)
+  call('HSET', key('records', cell), id, record, id .. SEAL, seal)
+  call('ZADD', key('owned', cell), 0, owner .. id)
   call('HSET', key('headers', cell), id, record:sub(1, HEADER_SIZE))
   call('ZADD', key('ids', cell), 0, id)
   call('ZADD', key('due', cell), deadline, id)
-  call('ZREM', key('expired', cell), id)
+  call('ZREM', key('expired', cell), id, id .. DAMAGED)
   call('HINCRBY', key('users', cell), version, 1)
   call('INCR', COUNT)
   visit_by(cell, deadline)
   return 'opened'
 end
 
--- After the cell come all the ids, then the headers that they must have, then their new records.
+-- After the cell come all the ids, the headers that they must have, their new records, and the
+-- seals of those. Returns the positions of the streams that have other headers.
 function operations.commit_streams(cell)
-  local count, conflicts = (#ARGV - 2) / 3, {}
+  local count = (#ARGV - 2) / 4
+  local conflicts = {}
   for first = 3, count + 2, PAGE do -- Lua's stack bounds a call's arguments
     local last = math.min(first + PAGE - 1, count + 2)
     local found = call('HMGET', key('headers', cell), unpack(ARGV, first, last))
     local records, headers, n = {}, {}, 0
     for i = first, last do
-      if found[i - first + 1] == ARGV[i + count] then
-        local id, record = ARGV[i], ARGV[i + 2 * count]
-        records[n + 1], records[n + 2] = id, record
+      local id = ARGV[i]
+      if has_header(cell, id, ARGV[i + count], found[i - first + 1]) then
+        local record = ARGV[i + 2 * count]
+        records[2 * n + 1], records[2 * n + 2] = id, record
+        records[2 * n + 3], records[2 * n + 4] = id .. SEAL, ARGV[i + 3 * count]
         headers[n + 1], headers[n + 2] = id, record:sub(1, HEADER_SIZE)
         n = n + 2
       else
@@ -193,8 +228,54 @@ function operations.commit_streams(cell)
   return conflicts
 end
 
+-- For records that do not match their seals. After the time come three arguments for each: its id,
+-- its header as read, and 1 if the seal was made for that header. Removes those that are damaged.
+-- Returns how many are sound, and the ids of the damaged ones. The others have changed since.
+function operations.examine_streams(cell, now)
+  local sound = 0
+  local damaged = {}
+  for i = 4, #ARGV, 3 do
+    local id, header, seal_is_current = ARGV[i], ARGV[i + 1], ARGV[i + 2] == '1'
+    local copy = call('HGET', key('headers', cell), id)
+    if copy == header and not seal_is_current then -- the first release wrote it
+      sound = sound + 1
+    elseif header_in_record(cell, id) == header then
+      if copy then
+        remove_stream(cell, id, copy)
+      else
+        call('HDEL', key('records', cell), id, id .. SEAL)
+      end
+      call('ZADD', key('expired', cell), now + REMEMBER_DAMAGED, id .. DAMAGED)
+      visit_by(cell, now + REMEMBER_DAMAGED)
+      damaged[#damaged + 1] = id
+    end
+  end
+  return { sound, damaged }
+end
+
+-- Returns the cells whose `owned` must be made anew.
+function operations.clear_stale_owners()
+  local stale = {}
+  for _, cell in ipairs(call('HKEYS', CELLS)) do
+    if call('ZCARD', key('owned', cell)) ~= call('ZCARD', key('ids', cell)) then
+      call('UNLINK', key('owned', cell))
+      stale[#stale + 1] = cell
+    end
+  end
+  return stale
+end
+
+-- Returns the last id of a page, or nil after the last page.
+function operations.index_some_owners(cell, after)
+  local ids = call('ZRANGE', key('ids', cell), '(' .. after, '+', 'BYLEX', 'LIMIT', 0, PAGE)
+  for _, id in ipairs(ids) do
+    call('ZADD', key('owned', cell), 0, owner_prefix(call('HGET', key('headers', cell), id)) .. id)
+  end
+  return ids[#ids] or false
+end
+
 function operations.close_stream(cell, id, header)
-  if call('HGET', key('headers', cell), id) ~= header then
+  if not has_header(cell, id, header, call('HGET', key('headers', cell), id)) then
     return 0
   end
   remove_stream(cell, id, header)
@@ -214,16 +295,16 @@ function operations.list_all_versions()
 end
 
 function operations.count_streams()
-  return of_every_cell('HLEN', 'records')
+  return of_every_cell('HLEN', 'headers')
 end
 
 -- Does a page of one cell's chores. Returns 0 if none were due.
-function operations.sweep_some(now)
+function operations.expire_some(now)
   local cell = call('ZRANGE', CHORES, 0, now, 'BYSCORE', 'LIMIT', 0, 1)[1]
   if not cell then
     return 0
   end
-  expire_some(cell, tonumber(now))
+  expire_streams(cell, tonumber(now))
   drop_unused_versions(cell)
   call('ZREM', CHORES, cell)
   for _, kind in ipairs({ 'due', 'expired' }) do
@@ -235,4 +316,4 @@ function operations.sweep_some(now)
   return 1
 end
 
-return operations[ARGV[1]](unpack(ARGV, 2, 6))
+return operations[ARGV[1]](unpack(ARGV, 2, 9))

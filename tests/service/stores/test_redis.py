@@ -1,4 +1,4 @@
-"""What the Redis store must do beyond the contract of `test_stores`."""
+"""What the Redis store must do beyond the contract of `test_contract`."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ from tests import factories
 from tests.service.api import assert_same_bits, ok, refused
 from tests.service.cluster import PASSWORD, Wire, serving
 from tests.service.servers import wait_until
-from tests.service.test_stores import NOW, ONE, TWO, record
+from tests.service.stores.samples import NOW, ONE, TWO, record
 
 pytestmark = pytest.mark.anyio
 

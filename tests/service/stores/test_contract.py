@@ -5,22 +5,16 @@ import pytest
 from rnnserve.stores import open_store, records
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
 from rnnserve.support.settings import Settings
+from tests.service.stores.samples import NOW, ONE, TWO, record
 
 pytestmark = pytest.mark.anyio
 
-NOW = 2e9
-ONE, TWO = "1" * 32, "2" * 32  # versions
 
-
-def record(seq=0, version=ONE, deadline=NOW + 10, epoch=5):
-    return records.Header(seq, deadline, 10.0, version, epoch, "owner").pack() + b"state"
-
-
-@pytest.fixture(params=["embedded", "embedded, synced", "redis"])
+@pytest.fixture(params=["embedded", "embedded, unsynced", "redis"])
 def store_settings(request, data_dir):
     if request.param == "redis":
         return {"store": request.getfixturevalue("redis").url}
-    return {"data_dir": data_dir, "sync": "synced" in request.param}
+    return {"data_dir": data_dir, "sync": "unsynced" not in request.param}
 
 
 @pytest.fixture
@@ -38,7 +32,7 @@ async def test_cells(store):
         assert not await store.replace_cell(CellRecord(name, "{}", TWO), b"2", same_descriptor=True)
     assert await store.read_cell("b") == bare
 
-    filled = CellRecord("b", "{ }", TWO, file_version=ONE)
+    filled = CellRecord("b", "{ }", TWO, file_versions=(TWO, ONE))
     assert await store.replace_cell(filled, b"two", same_descriptor=True)
     assert (await store.read_cell("b"), await store.read_version("b", TWO)) == (filled, b"two")
     assert [await store.delete_cell("b") for _ in range(2)] == [True, False]
@@ -125,3 +119,22 @@ async def test_streams_are_listed_in_order_and_end_with_their_cell(store):
     outcomes = [await store.open_stream("a.b", id, record(), NOW) for id in "rstu"]
     assert outcomes == ["exists", "opened", "opened", "full"]
     assert await store.count_streams() == {"a": 0, "a.b": 3}
+
+
+async def test_the_last_quarter_of_max_streams_is_for_keys_within_their_share(store_settings):
+    keys = f"greedy:inference:{'1' * 32},modest:inference:{'2' * 32}"
+    async with open_store(Settings(**store_settings, max_streams=8, keys=keys)) as store:
+
+        async def outcomes(owner, cell, ids):
+            return [await store.open_stream(cell, id, record(owner=owner), NOW) for id in ids]
+
+        for cell in "ab":
+            await store.replace_cell(CellRecord(cell, "{}", ONE), b"one")
+        assert await outcomes("greedy", "a", "pqr") == ["opened"] * 3
+        assert await outcomes("greedy", "b", "pqrs") == ["opened"] * 3 + ["over_share"]
+        assert await outcomes("modest", "a", "stu") == ["opened", "opened", "full"]
+
+        await store.delete_cell("b")
+        await store.close_stream("a", "p", record(owner="greedy"))
+        assert await outcomes("modest", "a", "uvw") == ["opened", "opened", "over_share"]
+        assert await outcomes("greedy", "a", "wx") == ["opened", "opened"]

@@ -1,0 +1,130 @@
+"""What the first release stored opens whole. `first_release/make.py` says what that is."""
+
+import json
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import pytest
+
+from rnnserve.stores import open_store, records
+from rnnserve.stores.base import CellRecord
+from rnnserve.stores.embedded.folders import Presence
+from rnnserve.stores.embedded.stream_folder import boot_id
+from rnnserve.stores.redis.store import PREFIX
+from rnnserve.support.problems import Problem
+from rnnserve.support.settings import Settings
+from tests.service.api import JSON, ok, refused
+from tests.service.stores.samples import NOW, ONE, record
+
+FILES = Path(__file__).with_name("first_release")
+ANSWERS = json.loads((FILES / "answers.json").read_text())
+
+
+def unpack(data_dir):
+    with tarfile.open(FILES / "data.tar.xz") as archive:
+        archive.extractall(data_dir, filter="data")
+    return data_dir
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def settings(kind, request, data_dir):
+    if kind == "embedded":
+        return {"data_dir": unpack(data_dir)}
+    redis = request.getfixturevalue("redis")
+    for command in msgpack.unpackb((FILES / "redis.msgpack").read_bytes()):
+        redis.client.execute_command(*command)
+    return {"store": redis.url}
+
+
+def test_cells_and_streams_go_on_where_they_were(kind, settings, start_app):
+    answers = ANSWERS[kind]
+    start_app(**settings)
+    api = start_app(**settings)  # the second start finds what the first has migrated
+    cell = ok(api.get("a"))
+    assert (cell["version"], cell["versions"]) == (answers["new"]["version"], versions(answers))
+    for id in "old", "new":
+        stream = ok(api.http.get(f"/v1/cells/a/streams/{id}"))
+        assert {name: stream[name] for name in answers[id]} == answers[id]
+    refused(api.get("a/streams/fork"), 404, "stream_not_found")
+
+    x = answers["x"]
+    assert ok(api.step("a", "old", x, 1, JSON))["y"] == answers["step"]["y"]  # a repeat
+    y = ok(api.step("a", "old", x, 2, JSON))["y"]
+    np.testing.assert_allclose(y, answers["next"]["y"], atol=1e-6)  # this CPU may be another
+
+
+def versions(answers):
+    return sorted(answers[id]["version"] for id in ("old", "new"))
+
+
+@pytest.mark.anyio
+async def test_so_does_what_the_store_knows_about_them(kind, settings):
+    answers = ANSWERS[kind]
+    current, owner = answers["new"]["version"], answers["new"]["owner"]
+    keys = ",".join(f"key{i}:inference:{str(i) * 32}" for i in range(3))
+    async with open_store(Settings(**settings, max_streams=8, keys=keys)) as store:
+        assert (await store.read_cell("a")).file_versions == (current,)
+        assert await store.fates("a", ["brief", "fork"]) == ["expired", None]
+        assert await store.count_streams() == {"a": 2}
+        await store.expire(answers["time"])
+        assert await store.list_versions("a") == versions(answers)
+
+        for id in "pqrs":
+            assert await store.open_stream("a", id, record(version=current), 0) == "opened"
+        third = record(version=current, owner=owner)
+        assert await store.open_stream("a", "t", third, 0) == "over_share"
+
+        await store.expire(answers["time"] + 2e9)
+        assert await store.list_versions("a") == [current]
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+def test_streams_that_it_did_not_flush_are_trusted_until_a_reboot(
+    start_app, data_dir, reboot, rebooted
+):
+    (unpack(data_dir) / "streams-v1" / "unsynced").write_bytes(boot_id())
+    if rebooted:
+        reboot()
+    assert start_app().get("a/streams/old").status_code == (410 if rebooted else 200)
+
+
+def test_its_streams_stay_where_they_are_while_it_runs(start_app, data_dir):
+    its_server = Presence(unpack(data_dir) / "streams-v1" / "users")
+    with closing(its_server), pytest.raises(Problem, match="earlier release"):
+        start_app()
+    ok(start_app().get("a/streams/old"))
+
+
+def test_a_migration_that_finds_no_room_loses_nothing(disk, start_app):
+    data_dir = unpack(disk.folder / "data")
+    filler = disk.fill()
+    with pytest.raises(Problem, match="cannot be used"):
+        start_app(data_dir=data_dir)
+    filler.unlink()
+    api = start_app(data_dir=data_dir)
+    ok(api.get("a/streams/old"))
+    refused(api.get("a/streams/fork"), 404, "stream_not_found")
+
+
+@pytest.mark.anyio
+async def test_its_replicas_can_run_beside_these(redis):
+    async with open_store(Settings(store=redis.url)) as store:
+        await store.replace_cell(CellRecord("a", "{}", ONE, ("2" * 32, ONE)), b"one")
+        await store.open_stream("a", "p", record(), NOW)
+        # They read records and cells as they are, and fail on a field that they do not know.
+        assert redis.client.hget(f"{PREFIX}records:a", "p") == record()
+        fields = json.loads(redis.client.hget(f"{PREFIX}cells", "a"))
+        assert list(fields) == ["name", "descriptor", "version", "file_version"]
+
+        stepped = record(1, state=b"later")  # as they commit it, without a new seal
+        redis.client.hset(f"{PREFIX}records:a", "p", stepped)
+        redis.client.hset(f"{PREFIX}headers:a", "p", stepped[: records.HEADER_SIZE])
+        assert await store.read_streams("a", ["p"]) == [stepped]
