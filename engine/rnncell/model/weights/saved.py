@@ -1,23 +1,20 @@
 """A saved cell: safetensors, with a format version, the descriptor and a checksum as metadata."""
 
 import io
-import json
 import os
 from pathlib import Path
-from typing import Any, BinaryIO
 
-import safetensors.numpy
 from pydantic import ValidationError
 
-from rnncell.errors import DescriptorError, ModelFileError
+from rnncell.errors import DescriptorError, Error, ModelFileError
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.number_types import Floats
+from rnncell.model.weights import safetensors_file
 from rnncell.model.weights.fingerprint import canonical_json, fingerprint
 from rnncell.model.weights.native import Weights
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = "rnncell_format"
-_MAX_HEADER = 100_000_000  # safetensors' own limit, in bytes
 
 
 def dump(descriptor: Descriptor, weights: Weights | None) -> bytes:
@@ -26,12 +23,12 @@ def dump(descriptor: Descriptor, weights: Weights | None) -> bytes:
         "descriptor": canonical_json(descriptor),
         "checksum": weights.version if weights else fingerprint(descriptor, {}),
     }
-    return safetensors.numpy.save(dict(weights.given) if weights else {}, metadata)
+    return safetensors_file.write(weights.given if weights else {}, metadata)
 
 
 def parse(data: bytes | bytearray | memoryview) -> tuple[Descriptor, dict[str, Floats] | None]:
-    """The descriptor, and the weights as they were given if the cell had any."""
-    metadata = _metadata(io.BytesIO(data))
+    """The descriptor, and the weights as they were given if the cell had any: views of `data`."""
+    metadata = safetensors_file.read_metadata(io.BytesIO(data))
     if _FORMAT_KEY not in metadata:
         raise ModelFileError(
             "this is not a saved cell, or its header is damaged: expected safetensors with "
@@ -43,12 +40,12 @@ def parse(data: bytes | bytearray | memoryview) -> tuple[Descriptor, dict[str, F
             f"{FORMAT_VERSION}: a newer rnnserve wrote it, or it is damaged"
         )
     try:
-        arrays = safetensors.numpy.load(bytes(data))
+        arrays = safetensors_file.read_tensors(bytes(data))
         descriptor = Descriptor.model_validate_json(metadata["descriptor"])
     except ValidationError as error:
         cause = DescriptorError.summarizing(error)
         raise ModelFileError(f"the saved cell is damaged or too new: {cause}") from None
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+    except (Error, KeyError, ValueError) as error:
         raise ModelFileError(f"the saved cell is damaged: {error}") from None
     if fingerprint(descriptor, arrays) != metadata.get("checksum"):
         raise ModelFileError("the saved cell is damaged: its checksum does not match its contents")
@@ -58,13 +55,4 @@ def parse(data: bytes | bytearray | memoryview) -> tuple[Descriptor, dict[str, F
 def is_saved_cell(path: str | os.PathLike[str]) -> bool:
     """Whether the file's header says so. `parse` checks the rest."""
     with Path(path).open("rb") as file:
-        return _FORMAT_KEY in _metadata(file)
-
-
-def _metadata(file: BinaryIO) -> dict[str, Any]:
-    """Empty if there is none. safetensors itself reads metadata from intact files only."""
-    size = int.from_bytes(file.read(8), "little")
-    try:
-        return dict(json.loads(file.read(size))["__metadata__"]) if size <= _MAX_HEADER else {}
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return {}
+        return _FORMAT_KEY in safetensors_file.read_metadata(file)
