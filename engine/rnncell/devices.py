@@ -4,11 +4,14 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+import numpy as np
+from numpy import ndarray
+
 from rnncell.errors import TensorError, UnsupportedError
 from rnncell.model.calls.arguments import CallChecker, Converters, Tensors
 from rnncell.model.calls.shapes import ShapeFinder
 from rnncell.model.descriptor import Descriptor
-from rnncell.model.tensors import Shape
+from rnncell.model.tensors import Shape, tensor_table
 from rnncell.model.weights.native import Weights
 from rnncell.results import Result
 
@@ -103,22 +106,26 @@ class Dispatcher:
         self, new_backend: Callable[[Descriptor], Backend], descriptor: Descriptor
     ) -> None:
         self.backend = new_backend(descriptor)
-        self._convert_x = self.backend.converters.for_tensor(descriptor, "x")
+        x = tensor_table(descriptor)["x"]
+        self._x_dtype = np.dtype(x.dtype)
+        self._convert_x = self.backend.converters.of(x)
         self._plan = lru_cache(512)(partial(_plan, self.backend, ShapeFinder(descriptor)))
 
     def forward(
         self,
         packed: DeviceWeights,
         threads: int,
-        x: object,
+        x: Any,
         inputs: Tensors,
         train: bool = False,
         gates: tuple[str, ...] = (),
     ) -> Result:
-        array = self._convert_x("x", x)
-        checker, plan = self._plan(array.shape, threads, train, gates != ())
-        checker.check_inputs(inputs)
-        return plan.run(packed, array, inputs, gates)
+        if not (type(x) is ndarray and x.dtype is self._x_dtype and x.flags.carray):
+            x = self._convert_x("x", x)
+        checker, plan = self._plan(x.shape, threads, train, gates != ())
+        if inputs or checker.required:
+            checker.check_inputs(inputs)
+        return plan.run(packed, x, inputs, gates)
 
 
 def _plan(

@@ -24,6 +24,7 @@ from rnncell.model.tensors import (
     STATES,
     all_step_tensors,
     required_inputs,
+    tensor_table,
     weight_shapes,
 )
 
@@ -149,7 +150,8 @@ class Binding:
 
     def _check_tensor(self, name: str, array: NDArray[Any]) -> None:
         form = self.layout(name)
-        if array.dtype != form.dtype or not fits(self._descriptor, name, array.shape, form.shape):
+        tensor = tensor_table(self._descriptor)[name]
+        if array.dtype != form.dtype or not fits(tensor, array.shape, form.shape):
             raise TensorError(
                 f"{name} must be {form.dtype} of shape {form.shape}, with axes "
                 f"({', '.join(form.axes)}), got {array.dtype} of shape {array.shape}"

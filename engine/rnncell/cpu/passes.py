@@ -18,7 +18,7 @@ from rnncell.cpu.execution import (
     store_gradient,
 )
 from rnncell.cpu.float16 import convert_float16
-from rnncell.cpu.planning.memory import SLOTS, allocate
+from rnncell.cpu.planning.memory import allocate
 from rnncell.cpu.planning.needs import Needs
 from rnncell.cpu.planning.planner import Planner, check_backward
 from rnncell.cpu.planning.program import Program
@@ -36,8 +36,6 @@ set_float16_converter(convert_float16)
 
 _FLOAT32 = np.dtype(np.float32)
 _INT64 = np.dtype(np.int64)
-_INPUTS_AFTER_X = SLOTS[SLOTS.index("x") + 1 : SLOTS.index("y")]
-_NONE_AFTER_X = (None,) * len(_INPUTS_AFTER_X)
 
 
 class CpuBackend:
@@ -120,10 +118,9 @@ class CpuForward:
             arrays = in_slots(program, tensors | {"scratch": scratch, "weights": packed.memory})
         else:
             # What `in_slots` would give. It takes as long as a whole step of a small cell.
-            after_x = map(inputs.get, _INPUTS_AFTER_X) if inputs else _NONE_AFTER_X
             arrays = (
                 program.image, TEAM.memory, scratch, inputs.get("lengths"), None, packed.memory,
-                x, *after_x, y, out, h_n, c_n,
+                x, inputs.get("attention"), inputs.get("h0"), inputs.get("c0"), y, out, h_n, c_n,
             )  # fmt: skip
         call = self.call
         run(program, arrays, call.steps, call.steps, call.batch)

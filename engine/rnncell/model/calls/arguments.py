@@ -1,9 +1,10 @@
 """The checks of a call's arguments, for every device. Kernels trust what has passed them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from rnncell.errors import TensorError
@@ -13,6 +14,7 @@ from rnncell.model.tensors import (
     INPUTS,
     OUTPUTS,
     Shape,
+    Tensor,
     all_step_tensors,
     required_inputs,
     tensor_table,
@@ -32,15 +34,8 @@ class Converters(NamedTuple):
     floats: Convert
     integers: Convert
 
-    def for_tensor(self, descriptor: Descriptor, name: str) -> Convert:
-        tensor = tensor_table(descriptor).get(name)
-        if tensor is None:
-            return _refuse_absent
+    def of(self, tensor: Tensor) -> Convert:
         return self.floats if tensor.dtype == "float32" else self.integers
-
-
-def _refuse_absent(name: str, _: object) -> NoReturn:
-    raise TensorError(f"this cell takes no {name}")
 
 
 class CallChecker:
@@ -48,41 +43,49 @@ class CallChecker:
 
     def __init__(self, finder: ShapeFinder, converters: Converters, x_shape: Shape) -> None:
         self._finder = finder
-        self._descriptor = finder.descriptor
         self._converters = converters
-        self._required = [name for name in required_inputs(self._descriptor) if name != "x"]
-        self._convert = {name: converters.for_tensor(self._descriptor, name) for name in INPUTS}
+        self._table = tensor_table(finder.descriptor)
         self.steps, self.batch = finder.sizes(x_shape)
-        table = tensor_table(self._descriptor)
+        self.required = [name for name in required_inputs(finder.descriptor) if name != "x"]
         # Of the inputs and outputs that the cell has.
-        self.shapes = {name: self.shape(name) for name in (*INPUTS, *OUTPUTS) if name in table}
+        self.shapes = {n: self.shape(n) for n in (*INPUTS, *OUTPUTS) if n in self._table}
+        # The shape and the type in which an input needs no conversion.
+        self._ready_forms: dict[str, tuple[object, object]] = dict.fromkeys(INPUTS, (None, None))
+        for name in self.shapes.keys() & INPUTS:
+            self._ready_forms[name] = self.shapes[name], np.dtype(self._table[name].dtype)
 
     def shape(self, name: str) -> Shape:
         return self._finder.shape(name, self.steps, self.batch)
 
     def check_inputs(self, inputs: Tensors) -> None:
         """Convert the inputs beside x in place. Those that were not given must be left out."""
-        for name, value in inputs.items():
-            array = inputs[name] = self._convert[name](name, value)
-            if array.shape != self.shapes[name]:
-                self._check_shape(name, array.shape)
-        for name in self._required:
+        for name in inputs:
+            value = inputs[name]
+            shape, dtype = self._ready_forms[name]
+            # Most callers pass what the kernels read, and a small step takes only 2 µs.
+            if not (
+                type(value) is ndarray
+                and value.dtype is dtype
+                and value.shape == shape
+                and value.flags.carray
+            ):
+                inputs[name] = self._converted(name, value)
+        for name in self.required:
             if name not in inputs:
                 raise self._lack_of(name)
 
     def checked_gradients(self, given: Mapping[str, object]) -> Tensors:
         """The gradients of outputs, converted. Those that are None are left out."""
-        gradients = {}
-        for name, value in given.items():
-            if value is not None:
-                gradients[name] = self._converters.for_tensor(self._descriptor, name)(name, value)
-                self._check_shape(name, gradients[name].shape)
-        return gradients
+        return {name: self._converted(name, v) for name, v in given.items() if v is not None}
 
-    def _check_shape(self, name: str, found: Shape) -> None:
-        expected = self.shape(name)
-        if not fits(self._descriptor, name, found, expected):
-            raise TensorError(f"{name} must have shape {expected}, got {found}")
+    def _converted(self, name: str, value: object) -> Any:
+        if name not in self._table:
+            raise TensorError(f"this cell takes no {name}")
+        array = self._converters.of(self._table[name])(name, value)
+        expected = self.shapes.get(name) or self.shape(name)
+        if array.shape != expected and not fits(self._table[name], array.shape, expected):
+            raise TensorError(f"{name} must have shape {expected}, got {array.shape}")
+        return array
 
     def _lack_of(self, name: str) -> TensorError:
         if name == "lengths":
@@ -90,11 +93,11 @@ class CallChecker:
         return TensorError(f"this cell needs {name}, of shape {self.shapes[name]}")
 
 
-def fits(descriptor: Descriptor, name: str, found: Shape, expected: Shape) -> bool:
+def fits(tensor: Tensor, found: Shape, expected: Shape) -> bool:
     """Whether an array of shape `found` will do for a tensor whose layout has shape `expected`."""
     if found == expected:
         return True
-    return found == expected[:-1] and tensor_table(descriptor)[name].last_axis_is_optional
+    return found == expected[:-1] and tensor.last_axis_is_optional
 
 
 def check_lengths(lengths: NDArray[np.int64], steps: int) -> None:
