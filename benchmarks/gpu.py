@@ -57,6 +57,7 @@ LARGE = (
 
 NARROW = (Shape("lstm", 128, 128, 100, 16), LARGE[1], LARGE[3], LARGE[5])
 
+TESTS = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "12", "tests/cuda"]
 MODULES = {"rnn": torch.nn.RNN, "lstm": torch.nn.LSTM, "gru": torch.nn.GRU}
 OURS, CUDNN, FROM_HOST, LEAD = "ours", "cuDNN", "ours from numpy", "lead"
 
@@ -122,8 +123,7 @@ def main() -> None:
     options = parser.parse_args()
 
     rnncell.Cell(SMALL[0].descriptor, device="cuda")  # without a GPU, the tests would only skip
-    tests = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "12"]
-    subprocess.run([*tests, "tests/cuda"], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run(TESTS, cwd=Path(__file__).parents[1], check=True)
 
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.set_grad_enabled(False)

@@ -96,7 +96,7 @@ def test_g2p_from_words_to_phonemes(serve, run, shared):
         options = ["--name", "decoder", "--descriptor", EXAMPLES / "g2p_decoder.json"]
         run("push", file, *options, "--url", serve.url)
         h_n = client.forward("m", case["ids"], lengths=case["lengths"]).h_n
-        assert_close({"h_n": h_n}, case, TOLERANCE)
+        assert_close({"h_n": h_n}, {"h_n": case["h_n"]}, TOLERANCE)
         for row, (word, expected) in enumerate(symbols["words"].items()):
             assert by_forward(h_n[:, [row]]) == by_streams(word) == expected
 

@@ -22,9 +22,8 @@ def cell(descriptor, weights=None):
 def assert_matches(descriptor, steps=3, batch=3, *, ragged=True, states=True):
     weights = factories.weights(descriptor)
     inputs = factories.inputs(descriptor, steps, batch, ragged=ragged, states=states)
-    expected = checks.outputs(reference.forward(descriptor, weights, **inputs))
+    expected = checks.outputs(reference.forward(descriptor, weights, **inputs), gates=False)
     found = checks.plain_outputs(cell(descriptor, weights), inputs)
-    assert found.keys() == {"y", "out", "h_n", *["c_n"] * (descriptor.kind == "lstm")}
     checks.assert_close(found, expected)
 
 

@@ -2,9 +2,9 @@
 
 import importlib
 import shutil
+import subprocess
 import sys
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,9 +13,17 @@ from benchmarks.shapes import Shape
 from tests import optional
 from tests.engine.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
+MANUAL = ROOT / "docs/gpu.md"
+SMALL = Shape("gru", 2, 2, 1, 1, bidirectional=True)
+LARGE = Shape("rnn", 2, 2, 2, 1, layers=2)
+DRAWN = Shape("lstm", 3, 2, 1, 2)
+NARROW = Shape("lstm", 2, 2, 1, 1)
+
 
 @pytest.fixture
-def benchmark(simulator, monkeypatch):
+def gpu_benchmark(simulator, monkeypatch):
     torch = optional.module("torch")
 
     class OnTheCpu(torch.overrides.TorchFunctionMode):
@@ -32,16 +40,50 @@ def benchmark(simulator, monkeypatch):
     del sys.modules["benchmarks.gpu"]
 
 
-@pytest.mark.slow
-def test_a_run_checks_against_pytorch_and_fills_the_page(benchmark, monkeypatch, tmp_path):
-    small, large = Shape("gru", 2, 2, 1, 1, bidirectional=True), Shape("rnn", 2, 2, 2, 1, layers=2)
-    drawn, narrow = Shape("lstm", 3, 2, 1, 2), Shape("lstm", 2, 2, 1, 1)
-    stand_ins = {"SMALL": [small], "LARGE": [large], "NARROW": [narrow], "subprocess": Mock()}
-    for name, value in (stand_ins | {"drawn": lambda *_: [drawn]}).items():
-        monkeypatch.setattr(benchmark, name, value)
+@pytest.fixture
+def benchmark(gpu_benchmark, monkeypatch):
+    """With tiny shapes. It runs `true` in place of tests/cuda, which would never end."""
+    monkeypatch.setattr(gpu_benchmark, "SMALL", [SMALL])
+    monkeypatch.setattr(gpu_benchmark, "LARGE", [LARGE])
+    monkeypatch.setattr(gpu_benchmark, "NARROW", [NARROW])
+    monkeypatch.setattr(gpu_benchmark, "drawn", lambda *_: [DRAWN])
+    monkeypatch.setattr(gpu_benchmark, "TESTS", ["true"])
     monkeypatch.setattr("benchmarks.timing.ROUNDS", 1)
-    page = shutil.copy(ROOT / "docs/gpu.md", tmp_path / "gpu.md")
+    return gpu_benchmark
+
+
+@pytest.fixture
+def page(monkeypatch, tmp_path):
+    page = shutil.copy(MANUAL, tmp_path / "gpu.md")
     monkeypatch.setattr(sys, "argv", ["gpu", "--seconds", "0.001", "--page", str(page)])
+    return page
+
+
+def test_each_shape_gets_its_times_and_the_lead(benchmark, page):
     benchmark.main()
-    for text in "No GPU", small, large, drawn, narrow:
-        assert str(text) in page.read_text("utf-8")
+    lines = page.read_text("utf-8").splitlines()
+    assert any(line.startswith("No GPU") for line in lines)
+    for shape in SMALL, LARGE, DRAWN, NARROW:
+        (row,) = [line for line in lines if line.startswith(f"| {shape} ")]
+        cudnn, ours, _, lead = (float(cell.replace(",", "")) for cell in row.split("|")[2:-1])
+        assert lead == pytest.approx(cudnn / ours, rel=0.02)
+
+
+def test_a_result_that_differs_from_pytorchs_stops_the_run(benchmark, page, simulator, monkeypatch):
+    multiply = simulator.multiply
+
+    def slightly_wrong(a, b, out, depth, exact):
+        multiply(a, b, out, depth, exact)
+        out += 0.01
+
+    monkeypatch.setattr(simulator, "multiply", slightly_wrong)
+    with pytest.raises(AssertionError, match="ours and cuDNN differ"):
+        benchmark.main()
+    assert page.read_bytes() == MANUAL.read_bytes()
+
+
+def test_failing_tests_stop_the_run(benchmark, page, monkeypatch):
+    monkeypatch.setattr(benchmark, "TESTS", ["false"])
+    with pytest.raises(subprocess.CalledProcessError):
+        benchmark.main()
+    assert page.read_bytes() == MANUAL.read_bytes()

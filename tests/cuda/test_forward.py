@@ -99,7 +99,7 @@ def test_nan_stays_in_its_row_and_padding_is_ignored(monkeypatch, machine, way, 
 def test_huge_inputs_give_finite_results(machine, form):
     descriptor = factories.descriptor(input_size=1, **form)
     x = np.float32([1e30, -1e30]).reshape(2, 1, 1)
-    expected = outputs(reference.forward(descriptor, factories.weights(descriptor), x))
+    expected = outputs(reference.forward(descriptor, factories.weights(descriptor), x), gates=False)
     assert_close(outputs(cell(descriptor).forward(x)), expected)
 
 
@@ -111,7 +111,7 @@ def test_narrow_weights(monkeypatch, machine, way, dtype):
     rounded = weights | {
         name: weights[name].astype(FLOAT_TYPES[dtype]) for name in ("w", "r", "wp")
     }
-    expected = outputs(reference.forward(descriptor, rounded, **inputs))
+    expected = outputs(reference.forward(descriptor, rounded, **inputs), gates=False)
     # A GPU's matrix units also round x and h, to 11 bits.
     tolerance = 1e-5 if machine.arrays is np else 2**-10
     assert_close(outputs(cell(descriptor, weights).forward(**inputs)), expected, tolerance)

@@ -81,4 +81,4 @@ def test_a_call_too_large_for_the_gpu_is_refused_and_the_next_runs():
     with pytest.raises(rnncell.UnsupportedError, match="too little free memory"):
         made.forward(x)
     expected = reference.forward(descriptor, factories.weights(descriptor), x[:2, :2])
-    assert_close(outputs(made.forward(x[:2, :2])), outputs(expected))
+    assert_close(outputs(made.forward(x[:2, :2])), outputs(expected, gates=False))

@@ -35,10 +35,15 @@ def unpacked(cell, arrays, x):
     }
 
 
-def outputs(result):
-    """A result's arrays by name. The reference's output will do as well."""
+def outputs(result, gates=True):
+    """A result's arrays by name. The reference's output will do as well, and always has gates."""
     arrays = {name: getattr(result, name) for name in ("y", "h_n", "c_n", "out")}
-    return {name: a for name, a in arrays.items() if a is not None} | (result.gates or {})
+    present = {name: array for name, array in arrays.items() if array is not None}
+    return present | (result.gates or {}) if gates else present
+
+
+def only(arrays, *names):
+    return {name: arrays[name] for name in names}
 
 
 def plain_outputs(cell, inputs, **options):
@@ -63,7 +68,8 @@ def assert_same(actual, expected):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Within `tolerance`, times a tensor's largest value where that is above 1."""
+    """The same names. The `tolerance` grows with a tensor's largest value, from 1 up."""
+    assert actual.keys() == expected.keys()
     for name, array in actual.items():
         wanted = np.asarray(expected[name])
         assert array.shape == wanted.shape, name
@@ -78,7 +84,6 @@ def assert_forward_matches(descriptor, steps=6, batch=3, threads=None, ragged=Tr
     cell = factories.cell(descriptor, weights, threads)
     expected = outputs(reference.forward(descriptor, weights, **inputs))
     inferred, kept = plain_outputs(cell, inputs), plain_outputs(cell, inputs, gates=True)
-    assert kept.keys() == expected.keys()
     assert_close(kept, expected)
     assert_same(inferred, {name: kept[name] for name in inferred})
 

@@ -75,7 +75,6 @@ def test_autograd_agrees(variant, stack):
         name: leaf.grad for name, leaf in (leaves | dict(module.named_parameters())).items()
     }
     actual = {name: getattr(found, "d" + name) for name in inputs} | found.weights("torch")
-    assert actual.keys() == expected.keys()
     assert_close(actual, expected)
 
 

@@ -34,7 +34,7 @@ def assert_narrow_forward_matches(descriptor, steps=6, batch=4, threads=None):
     inputs = factories.inputs(descriptor, steps, batch, ragged=True)
     found = checks.plain_outputs(factories.cell(descriptor, weights, threads), inputs)
     narrowed = {name: rounded(a, dtype) if a.ndim == 2 else a for name, a in weights.items()}
-    expected = outputs(reference.forward(descriptor, narrowed, **inputs))
+    expected = outputs(reference.forward(descriptor, narrowed, **inputs), gates=False)
     assert_close(found, expected, 4 * ROUNDING[dtype])
     assert {array.dtype for array in found.values()} == {np.dtype(np.float32)}
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 import rnncell
 from tests import factories, optional
 from tests.engine.cases import DTYPES, conv, dense, layer
-from tests.engine.checks import assert_close, outputs
+from tests.engine.checks import assert_close, only, outputs
 
 
 def cell_with(weights, *sizes, **fields):
@@ -56,7 +56,9 @@ def test_silero_cell(speech):
 
 def test_silero_from_audio(speech):
     folder, case, frames = speech
-    assert_close(outputs(silero(folder).forward(frames)), case, 2e-5)
+    assert_close(
+        outputs(silero(folder).forward(frames)), only(case, "y", "out", "h_n", "c_n"), 2e-5
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -78,7 +80,7 @@ def test_dtln(shared):
     after = [dense(128, 257, transposed=True), layer("sigmoid")]
     cell = cell_with(weights, "lstm", 257, 128, num_layers=2, output_layers=after)
     case = load_file(folder / "case.safetensors")
-    assert_close(outputs(cell.forward(case["x"])), case, 2e-5)
+    assert_close(outputs(cell.forward(case["x"])), only(case, "y", "out", "h_n", "c_n"), 2e-5)
 
 
 def g2p(folder, part, dtype, output_layers=()):
@@ -98,7 +100,7 @@ def test_g2p_encoder(shared):
     folder = shared / "models/g2p_en"
     case = load_file(folder / "case.safetensors")
     result = g2p(folder, "enc_", "float32").forward(case["ids"], lengths=case["lengths"])
-    assert_close({"y": result.y, "h_n": result.h_n}, case, 2e-5)
+    assert_close({"y": result.y, "h_n": result.h_n}, only(case, "y", "h_n"), 2e-5)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -121,7 +123,7 @@ def test_noaa_forward_and_its_gradients_through_720_steps(shared):
     weights = under("lstm.", arrays) | under("head.net.", arrays)
     cell = cell_with(weights, "lstm", 4, 126, output_layers=[dense(126, 1, "0")])
     result = cell.forward(case["x"], train=True)
-    assert_close(outputs(result), case, 2e-5)
+    assert_close(outputs(result), only(case, "y", "out", "h_n", "c_n"), 2e-5)
     dout = np.zeros_like(result.out)
     dout[-1] = 1
     found = cell.backward(result, dout=dout)

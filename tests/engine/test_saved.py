@@ -1,6 +1,7 @@
 import errno
 import fcntl
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -110,3 +111,15 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
         write_atomically(path, b"new")
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == b"old"
+
+
+def test_reading_a_model_imports_no_compiler(tmp_path):
+    descriptor = factories.descriptor(dtype="float16")
+    path = tmp_path / "cell.safetensors"
+    path.write_bytes(saved.dump(descriptor, Weights(descriptor, factories.weights(descriptor))))
+    code = (
+        f"import sys, rnncell; rnncell.Weights(*rnncell.read({str(path)!r})); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "rnncell.model.weights.saved" in modules
+    assert not {"numba", "llvmlite"} & set(modules)

@@ -6,6 +6,7 @@ import pytest
 import rnncell
 from tests import factories, reference
 from tests.engine.cases import STACKS, VARIANTS, dense, each, layer
+from tests.engine.checks import assert_same
 
 STREAMING = {name: VARIANTS[name] for name in ("rnn", "lstm", "lstm_projection", "augru")}
 HEAD = {"output_layers": [dense(7, 3), layer("tanh")]}
@@ -79,3 +80,36 @@ def test_a_cost_covers_the_memory_that_a_large_call_takes(stack, width):
     assert 4 * cost.values >= results - cell.layout("y", **sizes).nbytes
     training = cell.workspace_size(**sizes) + cell.scratch_size("backward", **sizes)
     assert cell.backward_cost(shapes).nbytes >= results + training
+
+
+def test_a_cell_that_needs_lengths_refuses_sequences_without_them_but_streams():
+    plain = factories.descriptor()
+    cell, x = factories.cell(plain.replace(needs_lengths=True)), factories.inputs(plain)["x"]
+    for call in lambda: cell.forward(x), lambda: cell.run({"x": x}):
+        with pytest.raises(rnncell.TensorError, match="masks its padding, so give lengths"):
+            call()
+    binding = cell.binding(batch=3, max_steps=6)
+    binding.bind("x", x)
+    binding.bind("y", np.empty((6, 3, 7), np.float32))
+    with pytest.raises(rnncell.StateError, match="masks its padding, so give lengths"):
+        binding.execute()
+
+    expected = factories.cell(plain).forward(x).y
+    np.testing.assert_array_equal(cell.forward(x, lengths=[6, 6, 6]).y, expected)
+    states = np.zeros((3, cell.stream_signature.state_size), np.float32)
+    np.testing.assert_array_equal(cell.step({"x": x}, states), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "names"),
+    [({}, ["dx", "dh0", "dc0"]), (VARIANTS["augru"], ["dx", "dattention", "dh0"])],
+)
+def test_differentiate_gives_the_gradients_of_the_inputs_by_name(fields, names):
+    descriptor = factories.descriptor(**fields)
+    cell, inputs = factories.cell(descriptor), factories.inputs(descriptor)
+    dy = np.ones((6, 3, 7))
+    expected = cell.backward(cell.forward(**inputs, train=True), dy)
+    assert_same(
+        cell.differentiate(inputs | {"dy": dy}).data, {n: getattr(expected, n) for n in names}
+    )
+    assert cell.differentiate(inputs | {"dy": dy}, "weights").data == {}

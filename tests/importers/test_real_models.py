@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import rnncell
 from tests import optional
-from tests.engine.checks import assert_close, outputs
+from tests.engine.checks import assert_close, only, outputs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPORTS = [
@@ -34,7 +34,9 @@ def test_silero_from_safetensors(shared):
     folder, case = model(shared, "silero_vad")
     path = folder / "silero_vad_16k.safetensors"
     cell = rnncell.load(path, descriptor=EXAMPLES / "silero_vad.json")
-    assert_close(outputs(cell.forward(frames_of(case["pcm"]))), case, 2e-5)
+    assert_close(
+        outputs(cell.forward(frames_of(case["pcm"]))), only(case, "y", "out", "h_n", "c_n"), 2e-5
+    )
     assert_allclose(rnncell.load(path, "lstm_cell").forward(case["x"]).y, case["y"], atol=2e-5)
 
 
@@ -56,7 +58,7 @@ def test_silero_unrolled_onnx_gives_its_parts_only(shared):
 def test_dtln_from_keras_weights(shared):
     folder, case = model(shared, "dtln")
     cell = rnncell.load(folder / "model.h5", descriptor=EXAMPLES / "dtln_stage1.json")
-    assert_close(outputs(cell.forward(case["x"])), case, 2e-5)
+    assert_close(outputs(cell.forward(case["x"])), only(case, "y", "out", "h_n", "c_n"), 2e-5)
 
 
 def test_dtln_from_onnx_takes_any_steps_and_batch(shared):
@@ -65,14 +67,20 @@ def test_dtln_from_onnx_takes_any_steps_and_batch(shared):
     assert cell.descriptor.activation_format == "ntc"
     result = cell.forward(case["x"].swapaxes(0, 1).repeat(3, axis=0))
     assert_allclose(result.out, case["out"].swapaxes(0, 1).repeat(3, axis=0), atol=2e-5)
-    assert_close({"h_n": result.h_n[:, 2:], "c_n": result.c_n[:, 2:]}, case, 2e-5)
+    assert_close(
+        {"h_n": result.h_n[:, 2:], "c_n": result.c_n[:, 2:]}, only(case, "h_n", "c_n"), 2e-5
+    )
 
 
 def test_noaa_from_raw_inputs_to_runoff(shared):
     optional.module("torch")
     folder, case = model(shared, "noaa_streamflow")
     cell = rnncell.load(folder / "model_epoch009.pt", descriptor=EXAMPLES / "noaa_streamflow.json")
-    assert_close(outputs(cell.forward(case["raw"])), case | {"out": case["runoff"]}, 2e-5)
+    assert_close(
+        outputs(cell.forward(case["raw"])),
+        only(case, "y", "h_n", "c_n") | {"out": case["runoff"]},
+        2e-5,
+    )
 
 
 def test_g2p_from_words_to_phonemes(shared):
@@ -84,7 +92,7 @@ def test_g2p_from_words_to_phonemes(shared):
     )
     h_n = encoder.forward(case["ids"], lengths=case["lengths"]).h_n
     logits = decoder.forward(case["dec.ids"], h_n, lengths=case["dec.lengths"]).out
-    assert_close({"h_n": h_n, "dec.logits": logits}, case, 2e-5)
+    assert_close({"h_n": h_n, "dec.logits": logits}, only(case, "h_n", "dec.logits"), 2e-5)
     for row, (word, expected) in enumerate(symbols["words"].items()):
         tokens = logits[: case["dec.lengths"][row] - 1, row].argmax(-1)
         assert [symbols["phonemes"][token] for token in tokens] == expected, word
@@ -96,7 +104,8 @@ def test_pytorch_exports(shared, name):
     case = load_file(folder / f"{name.partition('.')[0]}.case.safetensors")
     given = {key: case[key] for key in ("h0", "c0", "lengths") if key in case}
     found = outputs(rnncell.load(folder / f"{name}.onnx").forward(case["ids"], **given))
-    assert_close({key: found[key] for key in ("out", "h_n", "c_n") if key in case}, case)
+    names = [key for key in ("out", "h_n", "c_n") if key in case]
+    assert_close(only(found, *names), only(case, *names))
 
 
 @pytest.mark.parametrize(

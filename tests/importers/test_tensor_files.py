@@ -118,7 +118,7 @@ def test_several_parts_are_listed_picked_and_stacked(write):
         factories.inputs(whole),
     )
     expected = reference.forward(whole, factories.weights(whole), **inputs)
-    assert_close(outputs(cell.forward(**inputs)), outputs(expected))
+    assert_close(outputs(cell.forward(**inputs)), outputs(expected, gates=False))
 
 
 def test_names_of_the_authors_own(write):

@@ -5,7 +5,7 @@ import pytest
 
 from tests import factories, optional, reference
 from tests.engine.cases import dense
-from tests.engine.checks import assert_close, outputs
+from tests.engine.checks import assert_close, only, outputs
 from tests.service.api import ok, refused
 
 pytestmark = pytest.mark.slow
@@ -20,7 +20,7 @@ def test_forward_is_served_and_the_rest_is_refused_by_name(start_server):
     ok(api.upload("gru", weights))
     reply = ok(api.forward("gru", **inputs))
     expected = outputs(reference.forward(descriptor, weights, **inputs))
-    assert_close({name: reply[name] for name in ("y", "h_n")}, expected)
+    assert_close(only(reply, "y", "h_n"), only(expected, "y", "h_n"))
 
     gradient = {"dy": np.ones_like(reply["y"]), "version": reply["version"]}
     refusals = {

@@ -35,6 +35,7 @@ _KINDS_OF_FIELD = {
     "linear_before_reset": ("gru",),
     "attention": ("gru",),
 }
+_ACTIVATIONS_WITH = {"alpha": ("leaky_relu", "hard_sigmoid"), "beta": ("hard_sigmoid",)}
 
 
 class ActivationFunction(NamedTuple):
@@ -59,7 +60,8 @@ class Scan(NamedTuple):
     @property
     def suffix(self) -> str:
         """What the names of its tensors end in."""
-        return (f"_l{self.layer}" if self.layer else "") + ("_reverse" if self.direction else "")
+        layer = f"_l{self.layer}" if self.layer else ""
+        return layer + "_reverse" if self.direction else layer
 
 
 class Descriptor(Frozen):
@@ -136,8 +138,10 @@ class Descriptor(Frozen):
             return 1
         if self.frame_size:
             return self.frame_size
-        dense = (layer.input_size for layer in self.input_layers if isinstance(layer, Dense))
-        return next(dense, self.input_size)
+        for layer in self.input_layers:
+            if isinstance(layer, Dense):  # no layer before it changes the width
+                return layer.input_size
+        return self.input_size
 
     @property
     def out_size(self) -> int:
@@ -147,7 +151,8 @@ class Descriptor(Frozen):
     @property
     def vocabulary_size(self) -> int:
         """The number of ids that x may hold; 0 where it holds floats."""
-        return sum(x.vocabulary_size for x in self.input_layers if isinstance(x, Embedding))
+        first = self.input_layers[0] if self.input_layers else None
+        return first.vocabulary_size if isinstance(first, Embedding) else 0
 
     @property
     def takes_ids(self) -> bool:
@@ -245,17 +250,17 @@ class Descriptor(Frozen):
             default = Descriptor.model_fields[field].default
             if self.kind not in kinds and getattr(self, field) != default:
                 raise ValueError(f"{field} is for {' and '.join(kinds)}, not for {self.kind}")
-        users = {"alpha": ("leaky_relu", "hard_sigmoid"), "beta": ("hard_sigmoid",)}
         for field in ("activation", "gate_activation"):
             name = getattr(self, field)
-            for parameter, names in users.items():
-                if getattr(self, f"{field}_{parameter}") is not None and name not in names:
+            for parameter, activations in _ACTIVATIONS_WITH.items():
+                if getattr(self, f"{field}_{parameter}") is not None and name not in activations:
                     raise ValueError(f"{field} {name!r} takes no {field}_{parameter}")
         return self
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
-        before, after = self.input_layers, self.output_layers
+        before = self.input_layers
+        after = self.output_layers
         if any(isinstance(layer, Embedding) for layer in before[1:] + after):
             raise ValueError("an embedding must be the first of input_layers")
         if any(isinstance(layer, Argmax) for layer in before + after[:-1]):
@@ -270,9 +275,10 @@ class Descriptor(Frozen):
             raise ValueError("frame_size has no meaning where x holds ids")
         if reshapes and not self.takes_ids and not self.frame_size:
             raise ValueError("these input_layers need frame_size, the width of x")
-        if (width := self.input_frames[-1].width) != self.input_size:
+        width = self.input_frames[-1].width
+        if width != self.input_size:
             raise ValueError(f"input_size is {self.input_size}, but input_layers give {width}")
-        _ = self.output_frames
+        _ = self.output_frames  # refuses a layer that cannot take the frame before it
         return self
 
 

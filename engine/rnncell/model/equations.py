@@ -1,9 +1,12 @@
 """Each cell's arithmetic and its derivative, free of loads and stores.
 
 Values may be CPU vectors or GPU scalars. The forward equations use no literals, which numba
-would widen to float64. `gate` and `candidate` are the cell's activations after the clip, and
-`squash` is the candidate's activation without it. A gate's name stands for its weighted sum on the
-way in and for its activation after that; a `*_slope` gives the slope from the activation.
+would widen to float64.
+
+- `gate` and `candidate` are the cell's two activations, each with the clip before it.
+- `squash` is the candidate's activation without the clip.
+- A `*_slope` takes an activation's result, and gives its derivative there.
+- A variable such as `i` holds the gate's weighted sum at first, and its activation after that.
 """
 
 from collections.abc import Callable

@@ -27,7 +27,7 @@ def plain_value(value: object) -> object:
 
 
 class Frozen(BaseModel):
-    """Checked whichever way it is made, since kernels trust its sizes."""
+    """Kernels trust its sizes, so every way to make one checks the fields, `model_copy` too."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -39,7 +39,8 @@ class Frozen(BaseModel):
             except ValidationError as error:
                 raise DescriptorError.summarizing(error) from None
 
-        # Otherwise pydantic would call it while validating a message, and lose the locations.
+        # Without this mark, pydantic would call it for nested models too, and their errors
+        # would lose the path to the wrong field.
         __init__.__pydantic_base_init__ = True
 
     @model_validator(mode="before")
@@ -51,9 +52,8 @@ class Frozen(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        return type(self)(
-            **({name: getattr(self, name) for name in self.model_fields_set} | changes)
-        )
+        stated = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**(stated | changes))
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         return self.replace(**(update or {}))

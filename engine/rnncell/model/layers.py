@@ -44,6 +44,7 @@ class BaseLayer(Frozen):
 
 
 def _named(*tensors: tuple[object, tuple[int, ...]]) -> Shapes:
+    """The shapes of those that are names of tensors, and not None or numbers."""
     return {name: shape for name, shape in tensors if isinstance(name, str)}
 
 
@@ -68,7 +69,7 @@ def _form(value: object) -> str:
     return "list" if isinstance(value, Iterable) else "number"
 
 
-# Told apart beforehand, so that one wrong number draws one complaint, and not one for each form.
+# The form is picked first. Otherwise pydantic would report a wrong number once for each form.
 PerFeature = Annotated[
     Annotated[TensorName, Tag("name")]
     | Annotated[tuple[Real, ...], Tag("list")]
@@ -202,7 +203,8 @@ class Conv1d(BaseLayer):
         if length + 2 * self.padding < self.kernel_size:
             raise ValueError(f"kernel_size is {self.kernel_size}, but the length is {length}")
         positions = (length + 2 * self.padding - self.kernel_size) // self.stride + 1
-        if (read := positions * self.kernel_size * self.in_channels) > 16 * MAX_WIDTH:
+        read = positions * self.kernel_size * self.in_channels
+        if read > 16 * MAX_WIDTH:
             raise ValueError(f"its windows hold {read} values; the limit is {16 * MAX_WIDTH}")
         return Frame(self.out_channels, positions)
 

@@ -68,7 +68,7 @@ class Weights:
         return fingerprint(self.descriptor, self.given)
 
     def named(self, naming: Naming = "native") -> dict[str, Floats]:
-        """Copies of the weights. Under the naming that they came in, they are as they came."""
+        """Copies of the weights. With the naming that they were given in, the values are exact."""
         if naming == ("torch" if self._torch else "native"):
             return {name: array.copy() for name, array in self.given.items()}
         if naming == "native":
@@ -91,7 +91,8 @@ class Weights:
         torch = [name for name in names if TORCH_NAME.fullmatch(name)]
         if not torch:
             return None
-        if native := [n for n in names if n in self._shapes and n not in self._layer_shapes]:
+        native = [n for n in names if n in self._shapes and n not in self._layer_shapes]
+        if native:
             raise TensorError(
                 f"the weights mix native names ({listed(native)}) and PyTorch's ({listed(torch)})"
             )
@@ -121,17 +122,22 @@ class Weights:
 def relaid(
     arrays: Mapping[str, NDArray[Any]], old: Descriptor, new: Descriptor
 ) -> dict[str, NDArray[Any]]:
-    """Weights in one descriptor's layouts, in those of another that differs only in them."""
+    """Convert weights from `old`'s layouts to `new`'s. The descriptors differ only in those."""
     moved = dict(arrays)
     for name in arrays.keys() & weight_shapes(old).keys():
-        if (source := layout(old, name)) != (target := layout(new, name)):
+        source = layout(old, name)
+        target = layout(new, name)
+        if source != target:
             moved[name] = target.pack(source.unpack(arrays[name]))
     return moved
 
 
 class _Computed(Mapping[str, Floats]):
+    """Arrays that are computed at each look-up."""
+
     def __init__(self, shapes: Shapes, compute: Callable[[str], Floats]) -> None:
-        self._shapes, self._compute = shapes, compute
+        self._shapes = shapes
+        self._compute = compute
 
     def __getitem__(self, name: str) -> Floats:
         if name not in self:
@@ -153,7 +159,8 @@ def _check_names(expected: Collection[str], given: Collection[str]) -> None:
         "missing": [name for name in expected if name not in given],
         "unexpected": [name for name in given if name not in expected],
     }
-    if causes := [f"{fault} {listed(names)}" for fault, names in faults.items() if names]:
+    causes = [f"{fault} {listed(names)}" for fault, names in faults.items() if names]
+    if causes:
         raise TensorError(f"the weights do not fit this cell: {'; '.join(causes)}")
 
 

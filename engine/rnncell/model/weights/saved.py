@@ -34,7 +34,8 @@ def parse(data: bytes | bytearray | memoryview) -> tuple[Descriptor, dict[str, F
             "this is not a saved cell, or its header is damaged: expected safetensors with "
             f"{_FORMAT_KEY!r} in its metadata"
         )
-    if (version := metadata[_FORMAT_KEY]) != str(FORMAT_VERSION):
+    version = metadata[_FORMAT_KEY]
+    if version != str(FORMAT_VERSION):
         raise ModelFileError(
             f"the cell was saved in format {version!r:.20}, and this release reads format "
             f"{FORMAT_VERSION}: a newer rnnserve wrote it, or it is damaged"
