@@ -1,7 +1,7 @@
 """The one way in: every request and WebSocket is matched, admitted, answered and recorded here."""
 
 import re
-from asyncio import CancelledError
+from asyncio import CancelledError, current_task
 from collections import defaultdict
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -46,6 +46,7 @@ class Dispatcher:
         request = HttpRequest(scope, receive)
         id_header = access_log.begin(request)
         route, names = self._match(request.method, request.path)
+        connection = request.connection
         is_admitted = False
         try:
             try:
@@ -63,7 +64,7 @@ class Dispatcher:
             except CancelledError:
                 if request.status is not None:
                     return
-                if request.connection and request.connection.is_lost:
+                if connection and connection.is_lost:
                     access_log.end(request, HUNG_UP)
                     return
                 respond = request.refuse(_cut_off(route))
@@ -79,8 +80,9 @@ class Dispatcher:
         finally:
             if is_admitted:
                 request.memory.release()
-            if request.connection:
-                request.connection.end_request()
+            if connection:
+                connection.is_busy = False
+                connection.task_to_cancel = None
 
     def _match(self, method: str, path: str) -> tuple[Route | None, tuple[str, ...] | None]:
         """The route, and the names in the path if it takes the fast path."""
@@ -109,8 +111,10 @@ class Dispatcher:
         if route is not None:
             request.label = route.label
             request.is_audited = route.audit
-            if connection and route.effect is not COMMITS:
-                connection.cancel_when_lost()
+        if connection:
+            connection.is_busy = True
+            if route is None or route.effect is not COMMITS:
+                connection.task_to_cancel = current_task()
 
     async def _hand_to_fastapi(
         self,

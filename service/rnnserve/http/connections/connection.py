@@ -43,10 +43,12 @@ class Connection(asyncio.Protocol):
     def __init__(self, protocol: WireProtocol, pool: ConnectionPool, timeout: float) -> None:
         self.timeout = timeout
         self.is_lost = False
+        self.is_busy = False  # with a request or a WebSocket
+        self.task_to_cancel: asyncio.Task[Any] | None = None  # if the client hangs up
+        self._key: str | None = None
         self._protocol = protocol
         self._pool = pool
         self._loop = asyncio.get_running_loop()
-        self._task_to_cancel: asyncio.Task[Any] | None = None
 
         self._is_writable = asyncio.Event()
         self._is_writable.set()
@@ -67,18 +69,12 @@ class Connection(asyncio.Protocol):
     # What the application uses.
 
     def claim(self, key: str) -> bool:
-        """Whether this key may have the connection, which is then busy until `end_request`."""
-        return self.is_closing() or self._pool.begin_request(self, key)
-
-    def cancel_when_lost(self) -> None:
-        """Cancel the current task if the client hangs up before `end_request`."""
-        self._task_to_cancel = asyncio.current_task(self._loop)
-        if self.is_lost:
-            self._cancel_task()
-
-    def end_request(self) -> None:
-        self._task_to_cancel = None
-        self._pool.end_request(self)
+        """Whether this key may have the connection."""
+        if key != self._key and not self.is_closing():
+            if not self._pool.assign(self, key):
+                return False
+            self._key = key
+        return True
 
     async def drain(self) -> None:
         """Wait until what was written has left, or the connection is lost."""
@@ -91,9 +87,12 @@ class Connection(asyncio.Protocol):
     def take_incoming(self, size: int) -> None:
         # Frames' heads are never taken. But reading stops one read after a whole message, so no
         # more than two reads can be left.
-        self._incoming_bytes = min(self._incoming_bytes - size, self._last_read + self._read_before)
+        left = self._incoming_bytes - size
+        most = self._last_read + self._read_before
+        self._incoming_bytes = left if left < most else most
         if self._incoming is not None and self._incoming.size:
-            self._incoming.keep(self._incoming_bytes if self._holds_much() else 0)
+            is_much = self._incoming_bytes > UNCOUNTED_BYTES
+            self._incoming.keep(self._incoming_bytes if is_much else 0)
 
     # What the pool and the protocols use.
 
@@ -129,7 +128,8 @@ class Connection(asyncio.Protocol):
         if self._incoming is not None:
             self._incoming.release()
             self._incoming = None
-        self._cancel_task()
+        if self.task_to_cancel is not None:
+            self.task_to_cancel.cancel()
         self._protocol.connection_lost(exc)
         del self._protocol  # which refers back to it, and would keep both until a collection
 
@@ -145,7 +145,7 @@ class Connection(asyncio.Protocol):
             self._incoming_bytes += size
             self._read_before = self._last_read
             self._last_read = size
-            if self._holds_much() and not self._charge_incoming(self._incoming):
+            if self._incoming_bytes > UNCOUNTED_BYTES and not self._charge_incoming(self._incoming):
                 return
         self._protocol.data_received(data)
 
@@ -189,13 +189,6 @@ class Connection(asyncio.Protocol):
         if self._is_read_paused and not must_wait and not self.is_closing():
             self._is_read_paused = False
             self._socket.resume_reading()
-
-    def _cancel_task(self) -> None:
-        if self._task_to_cancel is not None:
-            self._task_to_cancel.cancel()
-
-    def _holds_much(self) -> bool:
-        return self._incoming_bytes > UNCOUNTED_BYTES
 
     def _charge_incoming(self, memory: Reservation) -> bool:
         try:

@@ -11,20 +11,10 @@ from typing import Protocol
 _GRACE = 1.0  # seconds for which a new connection may be expected to bring its request
 
 
-class Member(Protocol):
+class PoolMember(Protocol):
+    is_busy: bool
+
     def evict(self) -> None: ...
-
-
-class Share:
-    """One key's connections, with the least recently used first."""
-
-    def __init__(self) -> None:
-        self.idle: OrderedDict[Member, None] = OrderedDict()
-        self.busy: OrderedDict[Member, None] = OrderedDict()
-
-    @property
-    def size(self) -> int:
-        return len(self.idle) + len(self.busy)
 
 
 class ConnectionPool:
@@ -33,57 +23,45 @@ class ConnectionPool:
     def __init__(self, limit: int, spare: int) -> None:
         self._limit = limit
         self._spare = spare
-        self._anonymous: OrderedDict[Member, float] = OrderedDict()  # with their times of arrival
-        self._shares: dict[str, Share] = defaultdict(Share)
-        self._share_of: dict[Member, Share] = {}
+        self._anonymous: OrderedDict[PoolMember, float] = OrderedDict()  # and when they came
+        self._key_of: dict[PoolMember, str] = {}
+        self._by_key: dict[str, dict[PoolMember, None]] = defaultdict(dict)  # the oldest first
 
     @property
     def size(self) -> int:
-        return len(self._anonymous) + len(self._share_of)
+        return len(self._anonymous) + len(self._key_of)
 
-    def add(self, connection: Member) -> None:
+    def add(self, connection: PoolMember) -> None:
         self._anonymous[connection] = monotonic()
         if self.size > self._limit + self._spare:
             self._evict(next(iter(self._anonymous)))
 
-    def remove(self, connection: Member) -> None:
+    def remove(self, connection: PoolMember) -> None:
         self._anonymous.pop(connection, None)
-        share = self._share_of.pop(connection, None)
-        if share is not None:
-            share.idle.pop(connection, None)
-            share.busy.pop(connection, None)
+        key = self._key_of.pop(connection, None)
+        if key is not None:
+            del self._by_key[key][connection]
 
-    def begin_request(self, connection: Member, key: str) -> bool:
+    def assign(self, connection: PoolMember, key: str) -> bool:
         """Whether the key may have this connection."""
-        share = self._shares[key]
-        if connection in share.idle:
-            del share.idle[connection]
-        else:
-            if connection not in self._share_of and not self._make_room(share):
-                return False
-            self.remove(connection)
-            self._share_of[connection] = share
-            self._evict_stale_anonymous()
-        share.busy[connection] = None
+        if connection not in self._key_of and not self._make_room(key):
+            return False
+        self.remove(connection)
+        self._key_of[connection] = key
+        self._by_key[key][connection] = None
+        self._evict_stale_anonymous()
         return True
 
-    def end_request(self, connection: Member) -> None:
-        share = self._share_of.get(connection)
-        if share is not None:
-            share.busy.pop(connection, None)
-            share.idle[connection] = None
-
-    def _make_room(self, share: Share) -> bool:
-        """When all are taken, the key that has most gives one up, unless they are level."""
-        if len(self._share_of) < self._limit:
+    def _make_room(self, key: str) -> bool:
+        """When all are taken, the key that has most gives one up, unless the two are level."""
+        if len(self._key_of) < self._limit:
             return True
-        largest = max(self._shares.values(), key=lambda each: each.size)
-        if largest.size <= share.size + 1:
+        most = max(self._by_key.values(), key=len)
+        if len(most) <= len(self._by_key[key]) + 1:
             return False
-        if largest.idle:
-            self._evict(next(iter(largest.idle)))
-        else:
-            self._evict(next(reversed(largest.busy)))  # the newest has least work to lose
+        idle = (connection for connection in most if not connection.is_busy)
+        newest = next(reversed(most))  # of the busy ones, it has least to lose
+        self._evict(next(idle, newest))
         return True
 
     def _evict_stale_anonymous(self) -> None:
@@ -92,6 +70,6 @@ class ConnectionPool:
             if monotonic() - arrival > _GRACE:
                 self._evict(oldest)
 
-    def _evict(self, connection: Member) -> None:
+    def _evict(self, connection: PoolMember) -> None:
         self.remove(connection)
         connection.evict()

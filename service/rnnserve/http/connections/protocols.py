@@ -67,6 +67,7 @@ class HttpProtocol(HttpToolsProtocol):
         self.app = self._serve
         self._max_head_bytes = max_head_bytes
         self._head_bytes = 0
+        self._is_head_short = False  # for certain, without measuring it
         self._reading = _NOTHING_YET
         self._unanswered: deque[RequestResponseCycle] = deque()  # the one being served first
         self._handlers = 0  # that are running
@@ -94,7 +95,9 @@ class HttpProtocol(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._refusal is not None:
             return
-        self._head_bytes += len(data)  # until a head's end, or a part of a body, shows otherwise
+        size = len(data)
+        self._head_bytes += size  # until a head's end, or a part of a body, shows otherwise
+        self._is_head_short = self._reading is not _HEAD and size < self._max_head_bytes // 2
         while data:
             try:
                 self.parser.feed_data(data)
@@ -116,7 +119,9 @@ class HttpProtocol(HttpToolsProtocol):
         HttpToolsProtocol.on_message_begin(self)  # `super()` is slow enough to matter here
 
     def on_headers_complete(self) -> None:
-        self._check_size_of_fields()
+        self._head_bytes = 0
+        if not self._is_head_short:
+            self._check_size_of_fields()
         if self.parser.should_upgrade():
             return  # the parser stops, and `_answer_upgrade` goes on
         if len(self._unanswered) >= MAX_PIPELINED:
@@ -135,6 +140,7 @@ class HttpProtocol(HttpToolsProtocol):
     def on_chunk_complete(self) -> None:
         has_trailers = len(self.headers) > len(cast(list[Any], self.scope["headers"]))
         if has_trailers:
+            self._head_bytes = 0
             self._check_size_of_fields()
             if not self.parser.should_keep_alive():  # the parser would ignore later requests
                 self.shutdown()
@@ -145,11 +151,10 @@ class HttpProtocol(HttpToolsProtocol):
             HttpToolsProtocol.on_message_complete(self)
 
     def _check_size_of_fields(self) -> None:
-        texts = len(b"".join(chain.from_iterable(self.headers)))
+        texts = sum(map(len, chain.from_iterable(self.headers)))
         punctuation = len(b": \r\n") * len(self.headers)
         if len(self.url) + texts + punctuation > self._max_head_bytes:
             raise self._head_too_large()
-        self._head_bytes = 0
 
     def _head_too_large(self) -> Problem:
         detail = f"the headers exceed {self._max_head_bytes} bytes (max_head_bytes)"
