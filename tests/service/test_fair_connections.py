@@ -94,7 +94,7 @@ def test_neither_idle_sockets_nor_one_key_shut_another_out(start_server):
             assert link.recv(12) == b"HTTP/1.1 200"
 
         for socket in sockets[3:]:
-            with pytest.raises(ConnectionClosed, match="1013.*max_connections"):
+            with pytest.raises(ConnectionClosed, match=r"1013.*max_connections"):
                 socket.recv(10)
         for socket in sockets[:3]:
             socket.send("[]")
