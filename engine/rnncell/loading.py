@@ -28,8 +28,8 @@ def load(
 ) -> Cell:
     """The cell in a saved cell's, safetensors, npz, PyTorch, ONNX or Keras file.
 
-    The whole model is served or the file is refused, unless `prefix` picks one recurrent part
-    or `descriptor` says what the model is. That may leave out whatever the file tells.
+    The whole model is served or the file is refused, unless `prefix` picks one recurrent part.
+    `descriptor` says what the file cannot, and need not repeat what the file tells.
     """
     chosen, arrays = read(path, prefix, descriptor, dtype)
     cell = Cell(chosen, threads, device)

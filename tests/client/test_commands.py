@@ -9,8 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from typer.testing import CliRunner
 
 import rnncell
+from rnnserve.cli import app
 from rnnserve.cli.measuring import samples
 from rnnserve.cli.measuring.products import in_float32, products
 from tests import factories
@@ -41,10 +43,13 @@ def test_inspect_shows_what_is_served_or_why_not(run, model):
         r"Would serve: 1 x forward lstm, 5 -> 7\n +takes +x +float32 +\(T, N, 5\)", text
     )
     assert re.search('activation_format +"tnc"', text)
+    assert re.search('x is time-major.*{"activation_format": "ntc"}', text)
 
     weights = {f"rnn.{name}": array for name, array in np.load(model).items()}
     np.savez(model, **weights, **{"\x1b[2J\nhead": np.ones(3)})
-    assert "Would be refused: " in run("inspect", model)
+    refused = CliRunner().invoke(app, ["inspect", str(model)])
+    assert refused.exit_code == 1
+    assert "Would be refused: " in refused.stdout
     text = run("inspect", model, "--prefix", "rnn")
     assert re.search(r"\\x1b\[2J\\nhead .* not served", text)
 

@@ -156,6 +156,7 @@ def seeded_by_an_encoder(x):
         (lambda x: [y := L.Dense(2)(L.GRU(5)(x)), L.Dense(2)(y)], "second output"),
         (lambda x: (dense := L.Dense(4))(L.GRU(4, return_sequences=True)(dense(x))), "takes"),
         (lambda x: L.Dropout(0.5)(L.GRU(5)(x), training=True), "training=True"),
+        (lambda x: L.GRU(5)(x, initial_state=keras.ops.ones((1, 5))), "takes 'initial_state'"),
         (seeded_by_an_encoder, r"\(GRU\) takes"),
     ],
 )
@@ -174,6 +175,49 @@ def test_weights_alone_need_a_descriptor(tmp_path):
     fields = {"activation": "relu", "gate_activation": "sigmoid", "activation_format": "ntc"}
     cell = rnncell.load(path, descriptor=fields | {"output_layers": [head]})
     assert_allclose(cell.forward(X).out, run(model, X), atol=1e-5)
+
+
+def test_frozen_weights_keep_their_roles(save):
+    model = sequential(L.BatchNormalization(), L.Bidirectional(L.GRU(5)), L.Dense(2))
+    norm, both, dense = model.layers
+    for frozen in (norm.gamma, both.forward_layer, both.backward_layer.cell.kernel, dense.kernel):
+        frozen.trainable = False
+    assert_allclose(rnncell.load(save(model)).forward(X).out, run(model, X), atol=1e-5)
+
+
+def test_a_nested_models_layers_can_be_picked(save):
+    layers = [L.GRU(4, return_sequences=True, name=name) for name in ("lower", "upper")]
+    model = sequential(keras.Sequential([keras.Input((None, 4)), *layers], name="inner"))
+    layers[0].trainable = False
+    path = save(model)
+    with pytest.raises(rnncell.ModelFileError, match=r"nested model.*'inner/lower', 'inner/upper'"):
+        rnncell.load(path)
+    fields = {"recurrent": ["inner/lower", "inner/upper"], "activation_format": "ntc"}
+    assert_allclose(rnncell.load(path, descriptor=fields).forward(X).out, run(model, X), atol=1e-5)
+
+
+class LSTM(L.LSTM):
+    """A user's own class, under a built-in one's name."""
+
+
+class Doubled(keras.Sequential):
+    def call(self, x):
+        return 2 * super().call(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sequential(LSTM(5)),
+        lambda: sequential(L.Bidirectional(LSTM(5))),
+        lambda: Doubled([keras.Input((None, 4)), L.LSTM(5)]),
+    ],
+)
+def test_custom_classes_are_refused(tmp_path, make):
+    with keras.saving.custom_object_scope({"LSTM": LSTM}):
+        make().save(tmp_path / "model.keras")
+    with pytest.raises(rnncell.ModelFileError, match="custom class"):
+        rnncell.load(tmp_path / "model.keras")
 
 
 def test_a_trained_model_with_its_optimizer(save):

@@ -252,6 +252,41 @@ def test_a_part_or_a_descriptor_gets_past_what_is_not_understood(tmp_path):
         rnncell.load(path, descriptor={"max_batch": 8})
 
 
+def test_replacing_the_head_keeps_the_layers_before_the_cell(tmp_path):
+    body = (
+        f"a = Sub(x, v4)  {LSTM.format('a')}  b = MatMul(s, M)  d = Add(b, v5)  out = Softplus(d)"
+    )
+    path, x = graph(tmp_path, body), random(6, 2, 4)
+    head = {"type": "dense", "weight": "M", "transposed": True}
+    with pytest.raises(rnncell.ModelFileError, match=r"use 'v5'\. "):
+        rnncell.load(path, descriptor={"output_layers": [head]})
+    cell = rnncell.load(path, descriptor={"output_layers": [head | {"bias": "v5"}]})
+    (expected,) = ReferenceEvaluator(str(path)).run(["d"], {"x": x})
+    assert_allclose(cell.forward(x).out, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "descriptor", [{"output_layers": []}, {"input_layers": []}, {"kind": "lstm"}, {"ignore": ["*"]}]
+)
+def test_no_descriptor_drops_what_is_refused_elsewhere(tmp_path, descriptor):
+    path = graph(tmp_path, f"a = Abs(x)  {LSTM.format('a')}  out = Softplus(s)")
+    with pytest.raises(rnncell.ModelFileError, match="Abs") as refusal:
+        rnncell.load(path, descriptor=descriptor)
+    assert "output_layers" not in str(refusal.value)  # that advice would not work
+
+
+def test_two_branches_may_use_one_name_for_different_things(tmp_path):
+    body = f"""{PLAIN}  yes = Equal(i1, i1)
+        m = If(yes) <then_branch = a () => (p) {{ p = Identity(M) }},
+                     else_branch = b () => (p) {{ p = Neg(M) }}>
+        n = If(yes) <then_branch = a () => (p) {{ p = Neg(v5) }},
+                     else_branch = b () => (p) {{ p = Identity(v5) }}>
+        d = MatMul(s, m)  out = Add(d, n)"""
+    path, x = graph(tmp_path, body), random(6, 2, 4)
+    (expected,) = ReferenceEvaluator(str(path)).run(None, {"x": x})
+    assert_allclose(rnncell.load(path).forward(x).out, expected, atol=1e-5)
+
+
 def test_a_descriptor_adds_to_the_graph_and_cannot_contradict_it(tmp_path):
     path = graph(tmp_path, SERVED["dense"])
     whole = rnncell.inspect(path).descriptor

@@ -11,6 +11,9 @@ from tests import optional
 
 torch = optional.module("torch")
 nn, F = torch.nn, torch.nn.functional
+prune = optional.module("torch.nn.utils.prune")
+parametrize = nn.utils.parametrize
+parametrizations = nn.utils.parametrizations
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +56,45 @@ def test_a_second_state_dict_is_not_dropped(tmp_path):
     torch.save(parts, tmp_path / "model.pt")
     with pytest.raises(rnncell.ModelFileError, match=r"'head\.weight'"):
         rnncell.load(tmp_path / "model.pt")
+
+
+def test_a_single_number_beside_the_state_dict_is_not_dropped(tmp_path):
+    numbers = {name: torch.tensor(2.0) for name in ("mean", "std", "val_loss")}
+    torch.save({"model": nn.GRU(4, 6).state_dict()} | numbers, tmp_path / "model.pt")
+    with pytest.raises(rnncell.ModelFileError, match=r"use 'mean', 'std'\. "):
+        rnncell.load(tmp_path / "model.pt", descriptor={"activation_format": "ntc", "clip": None})
+
+
+# How to make a weight a computed one, and the call that the refusal advises.
+REPARAMETRIZATIONS = {
+    "prune.remove": (lambda *place: prune.l1_unstructured(*place, 0.5), prune.remove),
+    "remove_weight_norm": (nn.utils.weight_norm, nn.utils.remove_weight_norm),
+    "remove_spectral_norm": (nn.utils.spectral_norm, nn.utils.remove_spectral_norm),
+    "remove_parametrizations": (parametrizations.weight_norm, parametrize.remove_parametrizations),
+}
+
+
+@pytest.mark.parametrize("remedy", REPARAMETRIZATIONS)
+@pytest.mark.parametrize("stems", [("bias_ih", "bias_hh"), ("weight_ih", "weight_hh")])
+def test_computed_weights_are_refused_with_a_remedy_that_works(tmp_path, remedy, stems):
+    apply, remove = REPARAMETRIZATIONS[remedy]
+    model = nn.ModuleDict({"rnn": nn.LSTM(4, 6, 2, bias=stems[0] == "bias_ih")}).eval()
+    # Either all the biases or the whole top layer: what is left looks like a complete module.
+    layers = (0, 1) if stems[0] == "bias_ih" else (1,)
+    names = [f"{stem}_l{layer}" for stem in stems for layer in layers]
+    for name in names:
+        apply(model.rnn, name)
+    path = tmp_path / "model.pt"
+    torch.save(model.state_dict(), path)
+    for options in ({}, {"prefix": "rnn"}, {"descriptor": {"ignore": ["*"]}}):
+        with pytest.raises(rnncell.ModelFileError, match=f"{names[0]}.*{remedy}"):
+            rnncell.load(path, **options)
+
+    for name in names:
+        remove(model.rnn, name)
+    torch.save(model.state_dict(), path)
+    x = torch.randn(5, 2, 4)
+    assert_allclose(rnncell.load(path).forward(x.numpy()).y, model.rnn(x)[0].detach(), atol=1e-5)
 
 
 def test_files_with_code_are_refused(tmp_path):

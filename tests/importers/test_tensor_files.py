@@ -96,7 +96,35 @@ def test_a_head_is_never_dropped_silently(with_head):
             rnncell.load(with_head, descriptor=descriptor)
     for prefix in ("rnn", "rnn."):
         assert rnncell.load(with_head, prefix).descriptor == factories.descriptor()
-    assert rnncell.load(with_head, descriptor=factories.descriptor()).has_weights
+    for descriptor in (factories.descriptor(), {"activation": "tanh"}, {"output_layers": []}):
+        with pytest.raises(rnncell.ModelFileError, match=r"'fc\.bias', 'fc\.weight'.*`ignore`"):
+            rnncell.load(with_head, descriptor=descriptor)
+
+
+def test_a_tensor_that_the_descriptor_forgets_is_refused_by_name(write):
+    scaling = {"mean": np.ones(5, "f4"), "std[0]": np.ones(5, "f4"), "steps": np.int64([9])}
+    path = write(torch_named("rnn.") | scaling)
+    fields = {"input_layers": [{"type": "scale", "shift": "mean"}]}
+    for ignore in ([], ["mean"], ["STD*"]):
+        with pytest.raises(rnncell.ModelFileError, match=r"use 'std\[0\]'\. "):
+            rnncell.load(path, descriptor=fields | {"ignore": ignore})
+    for ignore in (["std[0]"], ["s?d*"]):
+        report = rnncell.inspect(path, descriptor=fields | {"ignore": ignore})
+        assert set(report.unused) == {"std[0]", "steps"}
+
+
+def test_a_picked_module_loses_none_of_its_own_tensors(write):
+    path = write(torch_named("rnn.") | {"rnn.norm.weight": np.ones(7), "fc.bias": np.ones(2)})
+    with pytest.raises(rnncell.ModelFileError, match=r"use 'rnn\.norm\.weight'\. "):
+        rnncell.load(path, "rnn")
+    assert rnncell.inspect(path, "rnn", {"ignore": ["*.norm.*"]}).refusal is None
+
+
+def test_replacing_a_saved_cells_layers_loses_no_tensor_unnoticed(with_head, tmp_path):
+    rnncell.load(with_head, descriptor={"output_layers": HEAD}).save(tmp_path / "cell")
+    without_bias = {"output_layers": [{"type": "dense", "weight": "fc.weight"}]}
+    with pytest.raises(rnncell.ModelFileError, match=r"use 'fc\.bias'\. "):
+        rnncell.load(tmp_path / "cell", descriptor=without_bias)
 
 
 def test_a_descriptor_needs_no_sizes(with_head):
@@ -173,7 +201,7 @@ def test_a_descriptor_file_as_editors_save_it(with_head, tmp_path, encoding):
         ('{"clip": 1.0, "clip": 2.0}', "'clip' stands twice"),
         ("[]", "must map fields"),
         ('{"hiden_size": 7}', "hiden_size"),
-        ('{"hidden_size": 8}', "must have shape"),
+        ('{"hidden_size": 8, "ignore": ["fc.*"]}', "must have shape"),
         ('{"recurrent": []}', "recurrent"),
         ('{"recurrent": {"wih": "fc.bias"}}', "'wih': expected PyTorch's names"),
         ('{"output_layers": ["relu"]}', r"output_layers\.0"),

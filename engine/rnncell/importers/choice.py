@@ -1,18 +1,24 @@
 """From what a file holds and what the user asked for, to a descriptor and named arrays."""
 
+from collections.abc import Set
 from typing import NamedTuple
 
 import numpy as np
 
 from rnncell.errors import DescriptorError, ModelFileError, listed
 from rnncell.importers.drafts import recurrent
-from rnncell.importers.options import LAYER_LISTS, SERVING_FIELDS, LoadOptions
-from rnncell.importers.source import Arrays, Draft, Fields, Source
+from rnncell.importers.options import SERVING_FIELDS, LoadOptions
+from rnncell.importers.selection import prefix_advice, select_draft
+from rnncell.importers.source import LAYER_LISTS, Arrays, Draft, Fields, Source
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.tensors import layer_shapes, weight_shapes
 from rnncell.model.weights.native import relaid
 
 _LAYOUT_FIELDS = ("weight_format", "block_c", "block_k", "dtype")
+_FORGOTTEN = (
+    "nothing would use {names}. Give such tensors to a descriptor's input_layers or output_layers "
+    "or, if the model does not need them, list them under its `ignore`"
+)
 
 # The axes of each layer's `weight`, by the fields that hold their sizes.
 _WEIGHT_AXES = {
@@ -29,10 +35,7 @@ class Choice(NamedTuple):
 
 
 def choose(source: Source, prefix: str | None, options: LoadOptions) -> Choice:
-    draft = _draft(source, prefix, options)
-    for field, question in draft.questions.items():
-        if not options.answers(field):
-            raise ModelFileError(question)
+    draft = select_draft(source, prefix, options)
     if draft.recorded:
         _check_agreement(draft.fields, options.given)
 
@@ -44,96 +47,80 @@ def choose(source: Source, prefix: str | None, options: LoadOptions) -> Choice:
     if not draft.arrays:  # a cell that was saved before it had weights
         return Choice(descriptor, {}, ())
     layer_arrays = {name: recurrent.tensor(tensors, name) for name in layer_shapes(descriptor)}
+
+    unused = _unused(source, draft, options, layer_arrays.keys())
+    forgotten = _forgotten(unused, source, options)
+    if prefix is not None:  # the user has set aside all that is not the part's own
+        forgotten = [name for name in forgotten if name in draft.module_tensors]
+    if forgotten:
+        advice = prefix_advice(source) if prefix is None and not options.describes_model else ""
+        raise ModelFileError(_FORGOTTEN.format(names=listed(forgotten)) + advice)
+    for field, question in draft.questions.items():
+        if not options.answers(field):
+            raise ModelFileError(question)
+    return Choice(descriptor, _laid_out(draft, layer_arrays, descriptor), tuple(unused))
+
+
+def _laid_out(draft: Draft, layer_arrays: Arrays, descriptor: Descriptor) -> Arrays:
+    """All the cell's arrays, in the layouts that the descriptor asks for."""
     arrays = draft.arrays | layer_arrays
     if draft.lacks_biases:
-        shapes = weight_shapes(descriptor)
-        arrays = {name: np.zeros(shapes[name]) for name in shapes if name[:3] == "b_x"} | arrays
-    if draft.recorded:
-        stored = {
-            f: draft.fields.get(f, Descriptor.model_fields[f].default) for f in _LAYOUT_FIELDS
-        }
-        arrays = relaid(arrays, descriptor.replace(**stored), descriptor)
-
-    taken = draft.sources | layer_arrays.keys()
-    unused = tuple(name for name in source.tensors if name not in taken) if draft.sources else ()
-    return Choice(descriptor, arrays, unused)
+        for name, shape in weight_shapes(descriptor).items():
+            if name.startswith("b_x") and name not in arrays:
+                arrays[name] = np.zeros(shape)
+    if not draft.recorded:
+        return arrays
+    stored = {field: _recorded(draft.fields, field) for field in _LAYOUT_FIELDS}
+    return relaid(arrays, descriptor.replace(**stored), descriptor)
 
 
-def _draft(source: Source, prefix: str | None, options: LoadOptions) -> Draft:
-    if prefix is not None and options.recurrent:
-        raise DescriptorError("prefix and the descriptor's `recurrent` both pick a part: give one")
-    if isinstance(options.recurrent, dict):
-        return recurrent.from_names(options.recurrent, source.tensors)
-    if options.recurrent:
-        return recurrent.stacked([(name, _part(source, name)) for name in options.recurrent])
-    if prefix is not None:
-        return _part(source, prefix)
-    if source.model:
-        try:
-            return source.model()
-        except ModelFileError as refusal:
-            if not source.parts:
-                raise
-            if not options.describes_model or len(source.parts) > 1:
-                raise ModelFileError(f"{refusal}. {_how_to_pick(source)}") from None
-    return _only_part(source, options)
+def _unused(source: Source, draft: Draft, options: LoadOptions, named: Set[str]) -> list[str]:
+    """The tensors that are left out, where the descriptor's layers take those `named`."""
+    if draft.layer_sources is None:
+        return [name for name in source.tensors if name not in draft.sources and name not in named]
+    # A whole model loses tensors only where the user replaces a list of its layers.
+    replaced: set[str] = set()
+    for side in options.given.keys() & LAYER_LISTS:
+        # The new layers may use the names that `inspect` shows, in place of the file's.
+        shown = {name for name in draft.layer_arrays if name.startswith(f"{side}.")}
+        replaced |= shown if shown & named else draft.layer_sources[side]
+    return sorted(replaced - named)
 
 
-def _only_part(source: Source, options: LoadOptions) -> Draft:
-    if not source.parts:
-        raise ModelFileError(
-            f"none of its tensors has a recurrent weight's name: {listed(source.tensors) or '()'}. "
-            'Say which they are in a descriptor: {"recurrent": {"weight_ih": "its name", ...}}'
-        )
-    if len(source.parts) > 1:
-        raise ModelFileError(f"it has {len(source.parts)} recurrent parts. {_how_to_pick(source)}")
-    (make_draft,) = source.parts.values()
-    draft = make_draft()
-    others = [name for name in source.tensors if name not in draft.sources]
-    if others and not options.describes_model:
-        raise ModelFileError(
-            f"the file does not say what to do with {listed(others)}. {_how_to_pick(source)}"
-        )
-    return draft
-
-
-def _how_to_pick(source: Source) -> str:
-    return (
-        f"Pick a recurrent part to serve alone with prefix ({listed(source.parts)}), or say what "
-        "the model is in a descriptor"
-    )
-
-
-def _part(source: Source, prefix: str) -> Draft:
-    """The part of that name or, failing that, the only one below it."""
-    if not isinstance(prefix, str):
-        raise DescriptorError(f"prefix must be a string, got {prefix!r:.60}")
-    path = prefix.rstrip("./")
-    below = [name for name in source.parts if name.startswith((f"{path}.", f"{path}/"))]
-    matches = [path] if path in source.parts else below
-    if len(matches) != 1:
-        raise ModelFileError(
-            f"{prefix!r} must pick one recurrent part, and picks {len(matches)}; the file has "
-            f"{listed(source.parts) or 'none'}"
-        )
-    return source.parts[matches[0]]()
+def _forgotten(unused: list[str], source: Source, options: LoadOptions) -> list[str]:
+    """Those that the user has not accounted for."""
+    names = [name for name in unused if not options.ignores(name)]
+    if not options.describes_model:
+        return names
+    # Beside a model that is described, what is not floating point is a counter or a label.
+    others = {name for name, array in source.tensors.items() if array.dtype.kind in "iubSU"}
+    return [name for name in names if name not in others]
 
 
 def _check_agreement(recorded: Fields, given: Fields) -> None:
-    for field in sorted((given.keys() & Descriptor.model_fields) - SERVING_FIELDS):
-        value = recorded.get(field, Descriptor.model_fields[field].default)
-        if field not in (*LAYER_LISTS, "frame_size") and given[field] != value:
+    free = SERVING_FIELDS | {*LAYER_LISTS, "frame_size"}
+    if given.get("needs_lengths"):  # any model may be made to ask for them
+        free |= {"needs_lengths"}
+    for field in sorted((given.keys() & Descriptor.model_fields) - free):
+        value = _recorded(recorded, field)
+        if given[field] != value:
             raise DescriptorError(
                 f"the descriptor's {field} is {given[field]!r:.60}, but the file's is {value!r}"
             )
 
 
+def _recorded(fields: Fields, field: str) -> object:
+    return fields.get(field, Descriptor.model_fields[field].default)
+
+
 def _sized(layer: Fields, tensors: Arrays, source: Source) -> Fields:
     """A layer of the user's, with the sizes that its weight's shape gives."""
-    kind, name = str(layer.get("type")), layer.get("weight")
+    kind = str(layer.get("type"))
+    name = layer.get("weight")
     if kind not in _WEIGHT_AXES or not isinstance(name, str):
         return layer
-    axes, shape = _WEIGHT_AXES[kind], recurrent.tensor(tensors, name).shape
+    axes = _WEIGHT_AXES[kind]
+    shape = recurrent.tensor(tensors, name).shape
     if len(shape) != len(axes):
         raise ModelFileError(f"a {kind} weight is ({', '.join(axes)}), but {name!r} is {shape}")
     if kind == "dense":

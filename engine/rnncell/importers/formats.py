@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rnncell.errors import ModelFileError, UnsupportedError
+from rnncell.importers.limits import check_zip
 from rnncell.importers.source import Source
 
 
@@ -51,6 +52,7 @@ def _recognize(path: Path) -> FileFormat:
     if head.startswith(b"\x08"):  # protobuf's field 1, ir_version
         return _ONNX
     if head.startswith(b"PK"):
+        check_zip(path)
         with zipfile.ZipFile(path) as archive:
             members = archive.namelist()
         if "config.json" in members:

@@ -1,5 +1,6 @@
-"""The descriptor that a user gives to `load`: any of a descriptor's fields, and two more."""
+"""The descriptor that a user gives to `load`: any of a descriptor's fields, and three more."""
 
+import fnmatch
 import json
 import os
 from collections.abc import Mapping
@@ -14,7 +15,6 @@ from rnncell.model.descriptor import Descriptor
 
 DescriptorLike = Descriptor | Mapping[str, Any] | str | os.PathLike[str]
 
-LAYER_LISTS = ("input_layers", "output_layers")
 # How a model is served, as opposed to what it computes.
 SERVING_FIELDS = frozenset(
     {"dtype", "input_product_dtype", "activation_format", "weight_format"}
@@ -33,22 +33,32 @@ class LoadOptions(BaseModel):
         | None
     ) = None
     mask: Literal["lengths"] | None = None
+    ignore: list[str] = []  # names or globs of the tensors that may go unused
     input_layers: list[Fields] | None = None
     output_layers: list[Fields] | None = None
 
     @property
     def given(self) -> Fields:
         """The descriptor's fields among those given."""
-        return self.model_dump(exclude={"recurrent", "mask"}, exclude_unset=True)
+        fields = self.model_dump(exclude={"recurrent", "mask", "ignore"}, exclude_unset=True)
+        if self.mask:
+            fields["needs_lengths"] = True
+        return fields
 
     @property
     def describes_model(self) -> bool:
-        return bool(self.given.keys() - SERVING_FIELDS)
+        return bool(self.recurrent or self.given.keys() - SERVING_FIELDS)
 
     def answers(self, field: str) -> bool:
-        """A descriptor that is complete by itself means its defaults too."""
-        complete = {"kind", "input_size", "hidden_size"} <= self.given.keys()
-        return field in self.model_fields_set or (complete and field in Descriptor.model_fields)
+        """Whether the user has settled a field that the file leaves open."""
+        given = self.given
+        if field == "needs_lengths":  # a mask is never dropped, so only True settles this
+            return given.get(field) is True
+        is_complete = {"kind", "input_size", "hidden_size"} <= given.keys()
+        return field in given or is_complete  # a complete descriptor means its defaults too
+
+    def ignores(self, name: str) -> bool:
+        return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.ignore)
 
 
 def read_options(descriptor: DescriptorLike | None) -> LoadOptions:

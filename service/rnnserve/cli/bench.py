@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, fail, failing_on
+from rnnserve.cli.measuring.timing import median_seconds
 from rnnserve.cli.text import duration, print_table, summary
 
 if TYPE_CHECKING:
@@ -29,33 +30,47 @@ def bench(
 ) -> None:
     """Time a model's forward on this machine, on random input."""
     import rnncell
-    from rnnserve.cli.measuring.timing import median_seconds
 
     with failing_on(rnncell.Error):
         cell = rnncell.load(file, prefix, descriptor, dtype, threads=threads)
-        d = cell.descriptor
-        steps = steps or sorted({1, min(100, d.max_steps or 100)})
-        batch = batch or sorted({1, min(64, d.max_batch or 64)})
+        chosen = cell.descriptor
+        steps = steps or sorted({1, min(100, chosen.max_steps or 100)})
+        batch = batch or sorted({1, min(64, chosen.max_batch or 64)})
         rows = [["steps", "batch", "per call", "per frame", "frames/s", "GFLOP/s"]]
-        for shape in product(steps, batch):
-            (time,) = median_seconds([partial(cell.forward, **_inputs(cell, *shape))], seconds)
-            frames = shape[0] * shape[1]
-            rates = f"{frames / time:,.0f}", f"{2 * cell.work(*shape) / time / 1e9:,.1f}"
-            rows.append([*map(str, shape), duration(time), duration(time / frames), *rates])
-    typer.echo(f"{summary(dict(d))}; {d.dtype}; threads: {cell.threads}\n")
+        rows += [_timed_row(cell, *shape, seconds) for shape in product(steps, batch)]
+    typer.echo(f"{summary(dict(chosen))}; {chosen.dtype}; threads: {cell.threads}\n")
     print_table(rows)
+
+
+def _timed_row(cell: "rnncell.Cell", steps: int, batch: int, seconds: float) -> list[str]:
+    forward = partial(cell.forward, **_inputs(cell, steps, batch))
+    (time,) = median_seconds([forward], seconds)
+    frames = steps * batch
+    operations = 2 * cell.work(steps, batch)
+    return [
+        str(steps),
+        str(batch),
+        duration(time),
+        duration(time / frames),
+        f"{frames / time:,.0f}",
+        f"{operations / time / 1e9:,.1f}",
+    ]
 
 
 def _inputs(cell: "rnncell.Cell", steps: int, batch: int) -> dict[str, Any]:
     import numpy as np
 
-    rng, layouts = np.random.default_rng(0), cell.layouts(steps, batch)
+    rng = np.random.default_rng(0)
+    layouts = cell.layouts(steps, batch)
     if layouts["x"].nbytes + layouts["y"].nbytes > MAX_BYTES:
         fail(f"{steps} steps of {batch} rows take more than {MAX_BYTES >> 30} GiB of memory")
-    if ids := cell.descriptor.vocabulary_size:
+    if cell.descriptor.takes_ids:
+        ids = cell.descriptor.vocabulary_size
         inputs: dict[str, Any] = {"x": rng.integers(ids, size=layouts["x"].shape)}
     else:
         inputs = {"x": rng.standard_normal(layouts["x"].shape, np.float32)}
     if cell.descriptor.attention:
         inputs["attention"] = rng.random(layouts["attention"].shape, np.float32)
+    if cell.descriptor.needs_lengths:
+        inputs["lengths"] = np.full(batch, steps)
     return inputs

@@ -52,6 +52,7 @@ def failing_on(*kinds: type[Exception]) -> Iterator[None]:
 def cell_name(file: Path, name: str | None) -> str:
     from rnnserve.wire.requests import NAME_PATTERN
 
-    if not re.fullmatch(NAME_PATTERN, name := name or file.stem):
+    name = name or file.stem
+    if not re.fullmatch(NAME_PATTERN, name):
         fail(f"{name!r} cannot name a cell: pass a --name that matches {NAME_PATTERN}")
     return name

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 import typer
 
 from rnnserve.cli.common import DescriptorFile, ModelFile, Prefix, failing_on
-from rnnserve.cli.text import print_table, printable, summary
+from rnnserve.cli.text import axes_note, print_table, printable, summary
 
 if TYPE_CHECKING:
     import rnncell
 
 
 def inspect(file: ModelFile, prefix: Prefix = None, descriptor: DescriptorFile = None) -> None:
-    """Show what a model file holds, and what would be served."""
+    """Show what a model file holds, and what would be served. Exits with 1 if nothing would."""
     import rnncell
 
     with failing_on(rnncell.Error):
@@ -33,6 +33,7 @@ def inspect(file: ModelFile, prefix: Prefix = None, descriptor: DescriptorFile =
         _print_served(report.descriptor)
     else:
         typer.echo(f"\nWould be refused: {printable(str(report.refusal))}")
+        raise typer.Exit(1)
 
 
 def _print_served(descriptor: "rnncell.Descriptor") -> None:
@@ -52,6 +53,7 @@ def _print_served(descriptor: "rnncell.Descriptor") -> None:
     causes = {"streams": why_cannot_stream(descriptor), "backward": descriptor.backward_refusal}
     for feature, cause in causes.items():
         typer.echo(f"  {feature}: {f'no, since {cause}' if cause else 'yes'}")
+    typer.echo(f"\n{axes_note(descriptor.activation_format)}")
 
     always = descriptor.model_dump(mode="json", include={"dtype", "activation_format"})
     fields = descriptor.model_dump(mode="json", exclude_defaults=True) | always

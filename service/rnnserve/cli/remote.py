@@ -8,7 +8,7 @@ import typer
 
 from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, cell_name, failing_on
 from rnnserve.cli.convert import saved_bytes
-from rnnserve.cli.text import print_table, printable, summary
+from rnnserve.cli.text import axes_note, print_table, printable, summary
 
 if TYPE_CHECKING:
     from rnnserve.client import Client
@@ -34,12 +34,14 @@ def push(
 
     name = cell_name(file, name)
     with failing_on(rnncell.Error):
-        data = saved_bytes(*rnncell.read(file, prefix, descriptor, dtype))
+        chosen, arrays = rnncell.read(file, prefix, descriptor, dtype)
+        data = saved_bytes(chosen, arrays)
     with _client(url, key) as client, _progress_bar(name) as progress:
         info = client.push(name, data, progress)
     for warning in info["warnings"]:
         typer.echo(f"warning: {printable(warning)}", err=True)
     typer.echo(f"pushed {name!r}: {len(data):,} bytes, version {info['version']}")
+    typer.echo(axes_note(chosen.activation_format))
 
 
 def list_cells(url: Url = None, key: Key = None) -> None:
@@ -48,7 +50,8 @@ def list_cells(url: Url = None, key: Key = None) -> None:
         cells = client.cells()
     rows = [("NAME", "CELL", "DTYPE", "FORMAT", "VERSION")]
     for cell in cells:
-        fields, version = cell["descriptor"], cell["version"] or "no weights"
+        fields = cell["descriptor"]
+        version = cell["version"] or "no weights"
         rows.append(
             (cell["name"], summary(fields), fields["dtype"], fields["activation_format"], version)
         )

@@ -8,7 +8,10 @@ import typer
 
 def printable(text: str) -> str:
     """On one line, and with nothing that a terminal would obey: names come from users' files."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode()
+        for character in text
+    )
 
 
 def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
@@ -20,9 +23,24 @@ def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
 
 def summary(descriptor: Mapping[str, Any]) -> str:
     text = "{num_layers} x {direction} {kind}, {input_size} -> {hidden_size}".format_map(descriptor)
-    if around := len(descriptor["input_layers"]) + len(descriptor["output_layers"]):
-        text += f", {around} more layer{'s' * (around > 1)}"
+    others = len(descriptor["input_layers"]) + len(descriptor["output_layers"])
+    if others == 1:
+        text += ", 1 more layer"
+    elif others > 1:
+        text += f", {others} more layers"
     return text
+
+
+def axes_note(activation_format: str) -> str:
+    """Weights alone do not tell which way round a model takes its input, so the user is told."""
+    if activation_format == "packed":
+        return "x is packed in blocks."
+    axes = {"tnc": "time-major, (T, N, ...)", "ntc": "batch first, (N, T, ...)"}
+    other = "ntc" if activation_format == "tnc" else "tnc"
+    return (
+        f"x is {axes[activation_format]}. To make it {axes[other]}, "
+        f'give the descriptor {{"activation_format": "{other}"}}.'
+    )
 
 
 def duration(seconds: float) -> str:

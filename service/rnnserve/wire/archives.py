@@ -1,6 +1,7 @@
 """Named tensors as a file: safetensors or npz."""
 
 import io
+import math
 import zipfile
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -35,7 +36,11 @@ def read(data: bytes, max_bytes: int) -> dict[str, Array]:
     for name, entry in entries:  # safetensors' numpy reader knows no bfloat16
         if entry["dtype"] not in _FLOATS:
             raise Problem("invalid_tensor", f"{name:.200} must hold floats, got {entry['dtype']}")
-        arrays[name] = np.ndarray(entry["shape"], DTYPES[_FLOATS[entry["dtype"]]], entry["data"])
+        dtype = DTYPES[_FLOATS[entry["dtype"]]]
+        try:
+            arrays[name] = np.ndarray(entry["shape"], dtype, entry["data"])
+        except ValueError as error:  # an empty tensor can declare any number and size of axes
+            raise Problem("invalid_tensor", f"{name:.200} has no valid shape: {error}") from None
     return arrays
 
 
@@ -51,6 +56,8 @@ def _read_npz(data: bytes, max_bytes: int) -> dict[str, Array]:
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             _check_size(archive.zip.infolist(), max_bytes)
+            for entry in archive.zip.infolist():
+                _check_header(archive.zip, entry)
             return dict(archive)
     except Problem:
         raise
@@ -62,6 +69,23 @@ def _check_size(entries: list[zipfile.ZipInfo], max_bytes: int) -> None:
     # These are all that numpy writes. zipfile inflates the others without any bound.
     if {entry.compress_type for entry in entries} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
         raise Problem("invalid_file", "an npz file must be plain or compressed by deflate")
-    if (size := sum(entry.file_size for entry in entries)) > max_bytes:
+    size = sum(entry.file_size for entry in entries)
+    if size > max_bytes:
         detail = f"the npz file holds {size} bytes; the limit is {max_bytes}"
         raise Problem("body_too_large", detail)
+
+
+def _check_header(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
+    """An array must fill its entry exactly.
+
+    numpy allocates what the header declares, and zipfile checks an entry's CRC only at its end.
+    """
+    with archive.open(entry) as file:
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+        held = entry.file_size - file.tell()
+    declared = math.prod(shape) * dtype.itemsize
+    if declared != held and not dtype.hasobject:  # numpy refuses objects, and says why
+        raise ValueError(f"{entry.filename!r:.200} declares {declared} bytes, but holds {held}")

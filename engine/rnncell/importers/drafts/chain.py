@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from rnncell.errors import DescriptorError, ModelFileError
 from rnncell.importers.drafts.recurrent import stacked
 from rnncell.importers.drafts.widening import widened
+from rnncell.importers.limits import SizeBudget, tensor_bytes
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.model.layers import RESHAPING, BaseLayer, Frame, Layer
 
@@ -18,8 +19,9 @@ _LAYER: TypeAdapter[BaseLayer] = TypeAdapter(Layer)
 class LayerChain:
     """Layers are kept as their fields, with arrays where the descriptor will have names."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, file_bytes: int) -> None:
         self.x_size = width
+        self._budget = SizeBudget(file_bytes)  # layers can share a tensor, which a cell then copies
         self.before: list[Fields] = []
         self.parts: list[tuple[str, Draft]] = []
         self.after: list[Fields] = []
@@ -35,7 +37,8 @@ class LayerChain:
         frame = Frame(self.x_size)
         if self.parts:
             top = self.parts[-1][1].fields
-            frame = Frame(top["hidden_size"] * (2 if top["direction"] == "bidirectional" else 1))
+            directions = 2 if top["direction"] == "bidirectional" else 1
+            frame = Frame(top["hidden_size"] * directions)
         for fields in self.layers:
             try:
                 frame = _LAYER.validate_python(_named(fields, "")).output(frame)
@@ -47,10 +50,15 @@ class LayerChain:
 
     def ends_in(self, *types: str) -> Fields | None:
         """The last layer, if it is of one of these types."""
-        return self.layers[-1] if self.layers and self.layers[-1]["type"] in types else None
+        if self.layers and self.layers[-1]["type"] in types:
+            return self.layers[-1]
+        return None
 
     def add(self, type: str, **fields: Any) -> None:
-        self.layers.append({"type": type} | {k: v for k, v in fields.items() if v is not None})
+        given = {name: value for name, value in fields.items() if value is not None}
+        for array in _arrays(given).values():
+            self._budget.spend(tensor_bytes(array.shape), f"the weights of a {type} layer")
+        self.layers.append({"type": type} | given)
 
     def add_embedding(self, weight: Array) -> None:
         rows, width = weight.shape
@@ -62,17 +70,18 @@ class LayerChain:
         self.add("dense", input_size=inputs, output_size=outputs, weight=weight.T, bias=bias)
 
     def add_scale(self, scale: Array | float) -> None:
-        if (last := self.ends_in("layer_norm")) and not last.keys() & {"weight", "bias"}:
+        last = self.ends_in("layer_norm")
+        if last and "weight" not in last and "bias" not in last:
             last["weight"] = self._per_feature(scale)
         elif np.any(scale != 1):
             self.add("scale", scale=self._per_feature(scale))
 
     def add_shift(self, shift: Array | float) -> None:
         """Where it can be, it becomes the bias of the layer before."""
-        if (last := self.ends_in("dense", "layer_norm")) and "bias" not in last:
-            last["bias"] = self._per_feature(shift)
-        elif (last := self.ends_in("scale")) and "shift" not in last:
-            last["shift"] = self._per_feature(shift)
+        last = self.ends_in("dense", "layer_norm", "scale")
+        field = "shift" if self.ends_in("scale") else "bias"
+        if last and field not in last:
+            last[field] = self._per_feature(shift)
         elif np.any(shift):
             self.add("scale", shift=self._per_feature(shift))
 
@@ -90,7 +99,7 @@ class LayerChain:
         self.parts.append((name, part))
 
     def draft(self, batch_first: bool) -> Draft:
-        parts, after = widened(self.parts, self.after)
+        parts, after = widened(self.parts, self.after, self._budget)
         stack = stacked(parts)
         fields: Fields = stack.fields | {"activation_format": "ntc" if batch_first else "tnc"}
         arrays: Arrays = {}
@@ -102,12 +111,17 @@ class LayerChain:
             for index, layer in enumerate(layers):
                 named = _named(layer, f"{side}.{index}.")
                 fields[side].append(named)
-                arrays |= {named[k]: v for k, v in layer.items() if isinstance(v, np.ndarray)}
-        return replace(stack, fields=fields, layer_arrays=arrays, sources=frozenset())
+                arrays |= {named[field]: array for field, array in _arrays(layer).items()}
+        return replace(stack, fields=fields, layer_arrays=arrays)
 
     def _per_feature(self, values: Array | float) -> Array:
         return np.broadcast_to(np.ravel(values), self.frame.width)
 
 
+def _arrays(layer: Fields) -> Arrays:
+    return {field: value for field, value in layer.items() if isinstance(value, np.ndarray)}
+
+
 def _named(layer: Fields, path: str) -> Fields:
-    return {k: path + k if isinstance(v, np.ndarray) else v for k, v in layer.items()}
+    """The layer's fields, with a name in place of each array."""
+    return layer | {field: path + field for field in _arrays(layer)}

@@ -1,6 +1,6 @@
 """A Sequential or Functional model's configuration, followed layer by layer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,16 @@ from rnncell.errors import ModelFileError
 from rnncell.importers.drafts.chain import LayerChain
 from rnncell.importers.drafts.recurrent import tensor
 from rnncell.importers.keras import recurrent
+from rnncell.importers.keras.config import (
+    MODEL_CLASSES,
+    all_layers,
+    call_arguments,
+    check_built_in,
+    layers_of,
+    name_of,
+    references,
+)
+from rnncell.importers.keras.weights import WeightNames
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.model.layers import POOLS
 
@@ -27,39 +37,65 @@ _MASK_QUESTION = (
 
 class Architecture:
     def __init__(
-        self, config: Fields, version: str, weights: dict[str, list[str]], tensors: Arrays
+        self, model: Fields, version: str, weights: WeightNames, tensors: Arrays, file_bytes: int
     ) -> None:
-        self._config, self._weights, self._tensors = config, weights, tensors
-        body = config["config"]
-        self._layers: list[Fields] = body if isinstance(body, list) else body.get("layers", [])
+        self._model = model
+        self._layers = layers_of(model)
+        self._weights = weights
+        self._tensors = tensors
+        self._file_bytes = file_bytes
         self.parts: dict[str, Callable[[], Draft]] = {
-            _name(layer): partial(recurrent.from_layer, layer, version, names, tensors)
-            for layer in self._layers
-            if layer["class_name"] in recurrent.CLASSES and (names := weights.get(_name(layer)))
+            path: partial(recurrent.from_layer, layer, version, weights[path], tensors)
+            for path, layer in all_layers(model)
+            if layer["class_name"] in recurrent.CLASSES
         }
 
-    def draft(self) -> Draft:
+    def draft(self, headless: bool = False) -> Draft:
+        """`headless` leaves out all that follows the last recurrent layer."""
+        check_built_in(self._model)
+        if self._model["class_name"] not in MODEL_CLASSES:
+            raise ModelFileError(f"it is a custom {self._model['class_name']}, which is code")
         layers = [layer for layer in self._layers if layer["class_name"] != "InputLayer"]
-        if not self.parts:
+        places = [index for index, layer in enumerate(layers) if name_of(layer) in self.parts]
+        if self.parts and not places:
+            raise ModelFileError("its recurrent layers are in a nested model, and a cell is flat")
+        if not places:
             classes = ", ".join(dict.fromkeys(layer["class_name"] for layer in layers))
             raise ModelFileError(f"it has no SimpleRNN, LSTM or GRU among its layers ({classes})")
+        before = layers[: places[0]]
+        after = layers[places[-1] + 1 :]
+        draft = self._follow(layers[: places[-1] + 1] if headless else layers, headless)
+        draft.layer_sources = {
+            "input_layers": self._tensors_of(before),
+            "output_layers": self._tensors_of(after),
+        }
+        return draft
+
+    def _follow(self, layers: list[Fields], headless: bool) -> Draft:
         first_input = self._layers[0]
-        if self._config["class_name"] != "Sequential":
+        if self._model["class_name"] != "Sequential":
             first_input = self._check_wiring(layers)
-        chain = LayerChain(self._x_size(first_input, layers[0]))
+            if not headless:
+                self._check_outputs(layers[-1])
+        chain = LayerChain(self._x_size(first_input, layers[0]), self._file_bytes)
         questions = {}
         for layer in layers:
             try:
-                self._add(chain, layer, _name(layer))
-                _ = chain.frame
+                self._add(chain, layer, name_of(layer))
+                _ = chain.frame  # which checks the new layer
             except ModelFileError as error:
-                where = f"layer {_name(layer)!r} ({layer['class_name']})"
-                raise ModelFileError(f"{where}: {error}") from None
+                raise ModelFileError(f"{_title(layer)}: {error}") from None
             if layer["class_name"] == "Masking" or layer["config"].get("mask_zero"):
-                questions["mask"] = _MASK_QUESTION.format(name=_name(layer))
+                questions["needs_lengths"] = _MASK_QUESTION.format(name=name_of(layer))
+        if headless:
+            chain.after.clear()  # of the pooling that return_sequences=False stands for
         draft = chain.draft(batch_first=True)
         draft.questions = questions
         return draft
+
+    def _tensors_of(self, layers: list[Fields]) -> set[str]:
+        paths = [path for path, _ in all_layers({"config": layers})]
+        return {name for path in paths for name in self._weights.get(path, ())}
 
     def _x_size(self, first_input: Fields, first_layer: Fields) -> int:
         if first_layer["class_name"] == "Embedding":
@@ -73,27 +109,32 @@ class Architecture:
 
     def _check_wiring(self, layers: list[Fields]) -> Fields:
         """Each layer must take the one before it, and states alone may come and go besides."""
-        inputs = {_name(each): each for each in self._layers if each["class_name"] == "InputLayer"}
-        first, *_ = _references(layers[0]["inbound_nodes"])
-        before, unclaimed = first, {(name, 0) for name in inputs} - {first}
+        inputs = {name_of(x): x for x in self._layers if x["class_name"] == "InputLayer"}
+        first, *_ = references(layers[0]["inbound_nodes"])
+        previous = first
+        free_inputs = {(name, 0) for name in inputs} - {first}
         for layer in layers:
-            taken, *others = _references(layer["inbound_nodes"])
-            states = set(others) & unclaimed if _name(layer) in self.parts else set()
-            if taken != before or len(others) != len(states) or len(layer["inbound_nodes"]) > 1:
+            _check_arguments(layer)
+            taken, *others = references(layer["inbound_nodes"])
+            states = set(others) & free_inputs if name_of(layer) in self.parts else set()
+            if taken != previous or len(others) != len(states) or len(layer["inbound_nodes"]) > 1:
                 sources = " and ".join(repr(name) for name, _ in (taken, *others))
                 raise ModelFileError(
-                    f"layer {_name(layer)!r} ({layer['class_name']}) takes {sources}, and a cell "
-                    "is a plain chain, in which a layer takes the first output of the one before"
+                    f"{_title(layer)} takes {sources}, and a cell is a plain chain, in which a "
+                    "layer takes the first output of the one before"
                 )
-            if _forces_training(layer["inbound_nodes"]):
-                raise ModelFileError(f"layer {_name(layer)!r} is called with training=True")
-            before, unclaimed = (_name(layer), 0), unclaimed - states
-        for name, index in _references(self._config["config"]["output_layers"]):
-            if (name, index) != before and not (name in self.parts and index):
-                raise ModelFileError(f"{name!r} gives a second output, and a cell has one")
+            previous = (name_of(layer), 0)
+            free_inputs -= states
         return inputs[first[0]]
 
+    def _check_outputs(self, last_layer: Fields) -> None:
+        for name, index in references(self._model["config"]["output_layers"]):
+            is_state = name in self.parts and index > 0
+            if (name, index) != (name_of(last_layer), 0) and not is_state:
+                raise ModelFileError(f"{name!r} gives a second output, and a cell has one")
+
     def _add(self, chain: LayerChain, layer: Fields, name: str) -> None:
+        check_built_in(layer)
         config = layer["config"]
         if config.get("quantization_config") or config.get("lora_rank"):
             raise ModelFileError("quantized and LoRA layers are not supported")
@@ -107,7 +148,9 @@ class Architecture:
             case "Flatten" if _pooled(chain):
                 pass
             case kind if kind not in (*_TRAINING_ONLY, "Masking"):
-                names = self._weights.get(name, [])[: 2 if kind == "Normalization" else None]
+                names = self._weights.get(name, [])
+                if kind == "Normalization":
+                    names = names[:2]  # the third is a count
                 weights = [tensor(self._tensors, each) for each in names]
                 _add_frame_layer(chain, kind, config, weights)
 
@@ -115,7 +158,8 @@ class Architecture:
         part = self.parts[name]()
         chain.add_recurrent(name, part)
         direction = part.fields["direction"]
-        if not config.get("layer", {"config": config})["config"]["return_sequences"]:
+        settings = config["layer"]["config"] if "layer" in config else config  # in a Bidirectional
+        if not settings["return_sequences"]:
             chain.add("last_step" if direction == "forward" else "final_states")
         elif direction == "reverse":
             raise ModelFileError(
@@ -125,8 +169,9 @@ class Architecture:
 
 
 def _add_frame_layer(chain: LayerChain, kind: str, config: Fields, weights: list[Array]) -> None:
-    features = (-1, 1 if _pooled(chain) else 2)
-    if (axis := np.ravel(config.get("axis", -1)).tolist()) not in ([each] for each in features):
+    last_axis = 1 if _pooled(chain) else 2
+    axis = np.ravel(config.get("axis", -1)).tolist()
+    if axis not in ([-1], [last_axis]):
         raise ModelFileError(f"it acts along axis {axis}, and only the last one is supported")
     match kind:
         case "Embedding":
@@ -180,8 +225,20 @@ def _add_activation(chain: LayerChain, name: object) -> None:
         raise ModelFileError(f"the activation {name!r:.100} is not supported")
 
 
-def _name(layer: Fields) -> str:
-    return str(layer["config"]["name"])
+def _check_arguments(layer: Fields) -> None:
+    """A cell's call has a place for states that are inputs, and for no other argument."""
+    for name, value in call_arguments(layer).items():
+        if name == "training":
+            if value:
+                raise ModelFileError(f"{_title(layer)} is called with training=True")
+        elif name == "mask":
+            raise ModelFileError(f"{_title(layer)} takes a mask, and a cell has no such input")
+        elif name != "initial_state" or not list(references(value)):
+            raise ModelFileError(f"{_title(layer)} takes {name!r:.100}, and a cell cannot")
+
+
+def _title(layer: Fields) -> str:
+    return f"layer {name_of(layer)!r} ({layer['class_name']})"
 
 
 def _pooled(chain: LayerChain) -> bool:
@@ -191,22 +248,3 @@ def _pooled(chain: LayerChain) -> bool:
 def _numbers(value: Any) -> Array:
     """Keras writes an array as a list, or as a list within a description of its type."""
     return np.array(value["config"]["value"] if isinstance(value, dict) else value, np.float64)
-
-
-def _references(value: Any) -> Iterator[tuple[str, int]]:
-    """The layer and output that each [layer, call, output] within `value` stands for."""
-    match value:
-        case [str(layer), int(), int(output), *rest]:
-            yield layer, output
-            yield from _references(rest)
-        case [*items]:
-            for item in items:
-                yield from _references(item)
-        case {**entries}:
-            yield from _references(list(entries.values()))
-
-
-def _forces_training(value: Any) -> bool:
-    if isinstance(value, dict):
-        return bool(value.get("training")) or _forces_training(list(value.values()))
-    return isinstance(value, list) and any(map(_forces_training, value))

@@ -3,26 +3,32 @@
 from dataclasses import replace
 
 from rnncell.errors import ModelFileError, listed
-from rnncell.importers.drafts.recurrent import KERAS, from_names
+from rnncell.importers.drafts.recurrent import KERAS_STEMS, from_names
+from rnncell.importers.keras.config import check_built_in
+from rnncell.importers.keras.weights import split_directions
 from rnncell.importers.source import Arrays, Draft, Fields
 
-CLASSES = ("SimpleRNN", "LSTM", "GRU", "Bidirectional")
+_KINDS = {"SimpleRNN": "rnn", "LSTM": "lstm", "GRU": "gru"}
+CLASSES = (*_KINDS, "Bidirectional")
 _DIRECTION_OF_MERGE = {"concat": "bidirectional", "sum": "bidirectional_sum"}
 LEAKY_RELU_SLOPE = 0.2  # of the activation function; the layer states its own
 
 
 def from_weights(names: list[str], tensors: Arrays) -> Draft:
-    """A direction has two matrices and perhaps a bias, and the forward one comes first."""
-    if len(names) not in (2, 3, 4, 6):
-        raise ModelFileError(f"expected one recurrent layer's weights, got {listed(names)}")
-    suffixes = ("", "_reverse") if len(names) > 3 else ("",)
-    roles = [stem + end for end in suffixes for stem in KERAS[: len(names) // len(suffixes)]]
-    return from_names(dict(zip(roles, names, strict=True)), tensors)
+    """A direction has two matrices and perhaps a bias."""
+    roles = {}
+    for suffix, direction in zip(("", "_reverse"), split_directions(names), strict=False):
+        if len(direction) not in (2, 3):
+            raise ModelFileError(f"expected two matrices and a bias, got {listed(direction)}")
+        for stem, name in zip(KERAS_STEMS, direction, strict=False):
+            roles[stem + suffix] = name
+    return from_names(roles, tensors)
 
 
 def from_layer(layer: Fields, version: str, names: list[str], tensors: Arrays) -> Draft:
     config = layer["config"]
     if layer["class_name"] == "Bidirectional":
+        check_built_in(layer)
         settings = _bidirectional_settings(config, version)
     else:
         settings = _settings(layer, version)
@@ -44,11 +50,12 @@ def _bidirectional_settings(config: Fields, version: str) -> Fields:
 
 def _settings(layer: Fields, version: str) -> Fields:
     config = layer["config"]
-    if layer["class_name"] not in CLASSES[:3]:
-        raise ModelFileError(f"{layer['class_name']} is not among {listed(CLASSES[:3])}")
+    check_built_in(layer)
+    if layer["class_name"] not in _KINDS:
+        raise ModelFileError(f"{layer['class_name']} is not among {listed(_KINDS)}")
     if config.get("time_major"):
         raise ModelFileError("time_major is not supported")
-    kind = layer["class_name"].removeprefix("Simple").lower()
+    kind = _KINDS[layer["class_name"]]
     settings = {"kind": kind, "direction": "reverse" if config["go_backwards"] else "forward"}
     settings |= _activation("activation", config["activation"], version)
     if kind != "rnn":

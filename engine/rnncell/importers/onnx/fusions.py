@@ -30,21 +30,25 @@ _PATTERNS: dict[str, list[Pattern]] = {
 def fused(graph: FoldedGraph) -> list[OnnxNode]:
     """The graph's nodes. A fused one takes x, then y or epsilon, and may have an `axis`."""
     producers = {name: node for node in graph.nodes for name in node.outputs if name}
-    nodes = []
-    for node in graph.nodes:
-        for op, pattern in ((op, each) for op, forms in _PATTERNS.items() for each in forms):
+    nodes = [_fused_node(node, graph, producers) for node in graph.nodes]
+    return needed(nodes, graph.outputs)
+
+
+def _fused_node(node: OnnxNode, graph: FoldedGraph, producers: dict[str, OnnxNode]) -> OnnxNode:
+    """The node itself, unless a pattern ends in it."""
+    for op, patterns in _PATTERNS.items():
+        for pattern in patterns:
             match = _Match(graph, producers)
             if match.fits(pattern, node.outputs[0]):
                 inputs = [match.names[key] for key in ("x", "y", "epsilon") if key in match.names]
-                node = OnnxNode(op, node.name, inputs, node.outputs, match.attributes)
-                break
-        nodes.append(node)
-    return needed(nodes, graph.outputs)
+                return OnnxNode(op, node.name, inputs, node.outputs, match.attributes)
+    return node
 
 
 class _Match:
     def __init__(self, graph: FoldedGraph, producers: dict[str, OnnxNode]) -> None:
-        self._constants, self._producers = graph.constants, producers
+        self._constants = graph.constants
+        self._producers = producers
         self.names: dict[str, str] = {}
         self.attributes: dict[str, int] = {}
 

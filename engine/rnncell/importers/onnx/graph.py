@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from rnncell.importers.limits import SizeBudget, tensor_bytes
+from rnncell.importers.onnx import sizes
+from rnncell.importers.onnx.files import all_graphs
 from rnncell.importers.source import Array, Arrays, Draft
-
-_NOT_CONSTANT = ("Random", "Multinomial", "Bernoulli", "If", "Loop", "Scan", "LSTM", "GRU", "RNN")
 
 
 @dataclass
@@ -28,6 +28,19 @@ class OnnxNode:
     def __str__(self) -> str:
         return f"node {self.name!r:.200} ({self.op})"
 
+    def reads(self) -> Iterator[str]:
+        """Its inputs, and all that the graphs within it read."""
+        yield from filter(None, self.inputs)
+        for value in self.attributes.values():
+            if isinstance(value, onnx.GraphProto):
+                yield from (each.name for each in value.output)
+                for inner in value.node:
+                    yield from _node(inner).reads()
+
+    def result_size(self, values: Mapping[str, Array]) -> int:
+        inputs = [values[name] for name in self.inputs if name]
+        return sizes.result_size(self.op, inputs, self.attributes)
+
 
 class GraphInput(NamedTuple):
     name: str
@@ -36,58 +49,73 @@ class GraphInput(NamedTuple):
 
 
 class FoldedGraph:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
+    """`model` comes from `files.load_model`, so a name means one tensor, in whatever branch."""
+
+    def __init__(self, model: onnx.ModelProto, budget: SizeBudget) -> None:
+        self.budget = budget
         self.opset = max(each.version for each in model.opset_import if _is_standard(each.domain))
-        self.initializers = dict(_initializers(model.graph))
+        self.initializers = {
+            tensor.name: numpy_helper.to_array(tensor)
+            for graph in all_graphs(model.graph)
+            for tensor in graph.initializer
+        }
         self.constants = dict(self.initializers)
         self.inputs = [
             _input(each) for each in model.graph.input if each.name not in self.constants
         ]
         self.outputs = [each.name for each in model.graph.output]
-        self.nodes = self.folded(model.graph)
+        self._producers: dict[str, OnnxNode] = {}  # the folded nodes too
+        self.nodes = self.fold(model.graph)
 
-    def folded(self, graph: onnx.GraphProto) -> list[OnnxNode]:
-        """The nodes that depend on an input. The others' results join `constants`."""
-        nodes = []
-        for node in needed(list(map(_node, graph.node)), [each.name for each in graph.output]):
-            is_pure = "." not in node.op and not node.op.startswith(_NOT_CONSTANT)
-            if is_pure and all(name in self.constants for name in node.inputs if name):
-                self.constants |= self.evaluate(node, self.constants)
-            else:
-                nodes.append(node)
-        return nodes
+    def fold(self, graph: onnx.GraphProto) -> list[OnnxNode]:
+        """The nodes that are left to run. The others' results join `constants`."""
+        outputs = [each.name for each in graph.output]
+        left = []
+        for node in needed([_node(each) for each in graph.node], outputs):
+            self._producers |= dict.fromkeys(node.outputs, node)
+            can_run = node.op in sizes.EVALUATED and "sparse_value" not in node.attributes
+            if not can_run or any(name not in self.constants for name in node.reads()):
+                left.append(node)
+            elif node.outputs[0] not in self.constants:  # each trace folds a branch anew
+                self.constants |= self.evaluate(node, self.constants, self.budget)
+        return left
 
-    def evaluate(self, node: OnnxNode, values: Mapping[str, Array]) -> Arrays:
+    def evaluate(
+        self, node: OnnxNode, values: Mapping[str, Array], budget: SizeBudget | None = None
+    ) -> Arrays:
+        """The node's results. Without a budget, the caller must have checked their size."""
         assert node.proto
-        evaluator = ReferenceEvaluator(
-            helper.make_graph([node.proto], "", [], []), {"": self.opset}
-        )
+        if budget and node.op not in ("Shape", "Size"):
+            budget.spend(tensor_bytes([node.result_size(values)]), f"the result of {node}")
+        graph = helper.make_graph([node.proto], "", [], [])
+        evaluator = ReferenceEvaluator(graph, {"": self.opset})
         names = [name for name in node.outputs if name]
         results = evaluator.run(names, {name: values[name] for name in node.inputs if name})
         return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
+
+    def initializers_behind(self, names: Iterable[str]) -> set[str]:
+        """The initializers that go into these tensors."""
+        seen = set()
+        waiting = [name for name in names if name]
+        while waiting:
+            name = waiting.pop()
+            if name not in seen and name in self._producers:
+                waiting.extend(self._producers[name].reads())
+            seen.add(name)
+        return seen & self.initializers.keys()
 
 
 def needed(
     nodes: Sequence[OnnxNode], names: Iterable[str], shapes_count: bool = True
 ) -> list[OnnxNode]:
     """The nodes that lead to `names`, in order."""
-    wanted, kept = set(names) - {""}, []
+    wanted = set(names) - {""}
+    kept = []
     for node in reversed(nodes):
         if wanted.intersection(node.outputs) and (shapes_count or node.op != "Shape"):
             kept.append(node)
-            wanted.update(filter(None, _reads(node)))
+            wanted.update(node.reads())
     return kept[::-1]
-
-
-def _reads(node: OnnxNode) -> Iterator[str]:
-    """Its inputs, and what the graphs within it take from outside."""
-    yield from node.inputs
-    for value in node.attributes.values():
-        if isinstance(value, onnx.GraphProto):
-            yield from (each.name for each in value.output)
-            yield from (name for inner in value.node for name in _reads(_node(inner)))
 
 
 def _is_standard(domain: str) -> bool:
@@ -119,13 +147,3 @@ def _input(value: onnx.ValueInfoProto) -> GraphInput:
 
 def is_integer(element_type: int) -> bool:
     return "INT" in onnx.TensorProto.DataType.Name(element_type)
-
-
-def _initializers(graph: onnx.GraphProto) -> Iterator[tuple[str, Array]]:
-    """Those of the graphs within it too: names are unique in a model."""
-    for tensor in graph.initializer:
-        yield tensor.name, numpy_helper.to_array(tensor)
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _initializers(attribute.g)

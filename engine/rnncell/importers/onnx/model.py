@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from operator import itemgetter
 
 import numpy as np
 
@@ -15,46 +16,82 @@ from rnncell.importers.source import Draft
 # The sizes tried where the graph leaves them open. There are two, so that what holds by chance
 # shows: a fixed index that is the last step, say, or a length that is taken for a constant.
 # They are one apart, so that no stride ends on the last step or row of both.
-_PROBES = (TrialSizes(steps=6, batch=3, padding=2), TrialSizes(steps=7, batch=4, padding=1))
+_TRIALS = (TrialSizes(steps=6, batch=3, padding=2), TrialSizes(steps=7, batch=4, padding=1))
 
 
-def draft_model(graph: FoldedGraph) -> Draft:
+def draft_model(graph: FoldedGraph, headless: bool = False) -> Draft:
+    """`headless` leaves out all that follows the recurrent nodes."""
     nodes = fused(graph)
-    inputs = _sort_inputs(graph, nodes)
+    stack = [node for node in nodes if node.op in recurrent.OPERATORS]
+    if not stack:
+        raise ModelFileError(_why_no_recurrence(nodes))
+    outputs = graph.outputs
+    if headless:
+        nodes = needed(nodes, [name for node in stack for name in node.outputs])
+        outputs = []
+    inputs = _input_roles(graph, nodes, stack[0])
+    draft = _best_reading(graph, nodes, inputs, outputs)
+    below_head = graph.initializers_behind(name for node in stack for name in node.inputs)
+    draft.layer_sources = {
+        "input_layers": graph.initializers_behind(stack[0].inputs[:1]),
+        "output_layers": graph.initializers_behind(graph.outputs) - below_head,
+    }
+    return draft
+
+
+def _best_reading(
+    graph: FoldedGraph, nodes: list[OnnxNode], inputs: InputRoles, outputs: list[str]
+) -> Draft:
+    """The draft for the first reading of x's axes that works, or the furthest one's refusal."""
     refusals = []
     for axes in _readings(graph, nodes, inputs):
-        sizes = dict(zip(axes, inputs.x.dims, strict=False))
-        probes = [_fitted(probe, sizes, bool(inputs.lengths)) for probe in _PROBES]
-        traces, drafts = [Trace(graph, inputs, axes, each) for each in dict.fromkeys(probes)], []
-        try:
-            for trace in traces:
-                drafts.append(trace.run(nodes))
-        except ModelFileError as refusal:
-            refusals.append(((len(drafts), trace.axes_fit, trace.progress), refusal))
-            continue
-        if drafts[1:] and not _alike(*drafts):
-            raise ModelFileError("what the graph computes depends on the size of its input")
-        return drafts[0]
-    raise max(refusals, key=lambda each: each[0])[1]  # of the reading that came furthest
+        drafts = []
+        for sizes in _trial_sizes(inputs, axes):
+            trace = Trace(graph, inputs, axes, sizes)
+            try:
+                drafts.append(trace.run(nodes, outputs))
+            except ModelFileError as refusal:
+                progress = (len(drafts), trace.stack.saw_steps, trace.nodes_run)
+                refusals.append((progress, str(refusal)))
+                break
+        else:
+            if len(drafts) > 1 and not _alike(*drafts):
+                raise ModelFileError("what the graph computes depends on the size of its input")
+            return drafts[0]
+    _, message = max(refusals, key=itemgetter(0))
+    raise ModelFileError(message)
 
 
-def _fitted(probe: TrialSizes, sizes: dict[str, int | None], is_ragged: bool) -> TrialSizes:
-    """With the sizes that the graph fixes. Few steps get less padding: one hides too much."""
-    steps, batch = sizes.get("t", 1) or probe.steps, sizes.get("n", 1) or probe.batch
-    return TrialSizes(steps, batch, probe.padding - (steps < 4) if is_ragged else 0)
+def _trial_sizes(inputs: InputRoles, axes: str) -> list[TrialSizes]:
+    """_TRIALS, with the sizes that the graph fixes. An axis that x lacks has size 1."""
+    fixed = dict(zip(axes, inputs.x.dims, strict=False))
+    trials = []
+    for trial in _TRIALS:
+        steps = fixed.get("t", 1) or trial.steps
+        batch = fixed.get("n", 1) or trial.batch
+        padding = trial.padding if inputs.lengths else 0
+        if padding and steps < 4:
+            padding -= 1  # or too few steps would be left to tell one from another
+        trials.append(TrialSizes(steps, batch, padding))
+    return list(dict.fromkeys(trials))
 
 
-def _sort_inputs(graph: FoldedGraph, nodes: list[OnnxNode]) -> InputRoles:
-    first = next((node for node in nodes if node.op in recurrent.OPERATORS), None)
-    if first is None:
-        counts = Counter(node.op for node in nodes)
+def _why_no_recurrence(nodes: list[OnnxNode]) -> str:
+    counts = Counter(node.op for node in nodes)
+    loops = counts.keys() & {"Loop", "Scan"}
+    if loops:
+        form = f"written as a {min(loops)}"
+    else:
         usual = ", ".join(f"{count} {op}" for op, count in counts.most_common(6))
-        loops = counts.keys() & {"Loop", "Scan"}
-        form = f"written as a {min(loops)}" if loops else f"unrolled into other operators ({usual})"
-        raise ModelFileError(
-            "the graph has no recurrent node (LSTM, GRU or RNN). If it has a recurrence, that is "
-            f"{form}; load the weights or the model that it was exported from"
-        )
+        form = f"unrolled into other operators ({usual})"
+    return (
+        "the graph has no recurrent node (LSTM, GRU or RNN). If it has a recurrence, that is "
+        f"{form}; load the weights or the model that it was exported from"
+    )
+
+
+def _input_roles(graph: FoldedGraph, nodes: list[OnnxNode], first: OnnxNode) -> InputRoles:
+    """x is the input that feeds the `first` recurrent node. Of the rest, integers are lengths."""
     used = {name for node in nodes for name in node.inputs}
     inputs = [each for each in graph.inputs if each.name in used]
     leading = needed(nodes, first.inputs[:1], shapes_count=False)
@@ -70,9 +107,9 @@ def _sort_inputs(graph: FoldedGraph, nodes: list[OnnxNode]) -> InputRoles:
     if len(integers) > 1 or any(len(each.dims) != 1 for each in integers):
         names = listed(each.name for each in integers)
         raise ModelFileError(f"a cell takes x, lengths and states, and the graph takes {names}")
-    return InputRoles(
-        sources[0], next(iter(integers), None), [e for e in others if not e.is_integer]
-    )
+    lengths = integers[0] if integers else None
+    states = [each for each in others if not each.is_integer]
+    return InputRoles(sources[0], lengths, states)
 
 
 def _readings(graph: FoldedGraph, nodes: list[OnnxNode], inputs: InputRoles) -> list[str]:
@@ -89,16 +126,17 @@ def _readings(graph: FoldedGraph, nodes: list[OnnxNode], inputs: InputRoles) -> 
             f"its shape is {x.dims or 'not stated'}"
         )
     if x.dims[:2] == (1, 1):  # one step of one row fits either way round, so try more
-        trace = Trace(graph, inputs, "nt", _PROBES[0])
+        trace = Trace(graph, inputs, "nt", _TRIALS[0])
         with suppress(ModelFileError):
-            trace.run(nodes)
-        if trace.axes_fit:
+            trace.run(nodes, outputs=[])
+        if trace.stack.saw_steps:
             readings.remove("tn")
     return readings
 
 
 def _alike(one: Draft, other: Draft) -> bool:
-    ours, theirs = one.layer_arrays, other.layer_arrays
+    ours = one.layer_arrays
+    theirs = other.layer_arrays
     return one.fields == other.fields and all(
         np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours
     )

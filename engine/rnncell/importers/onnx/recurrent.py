@@ -1,19 +1,21 @@
 """An LSTM, GRU or RNN node, as the draft of a one-layer cell."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from rnncell.errors import ModelFileError, listed
-from rnncell.importers.drafts.recurrent import infer_fields, reordered
+from rnncell.importers.drafts.recurrent import infer_fields
+from rnncell.importers.limits import tensor_bytes
 from rnncell.importers.onnx.graph import FoldedGraph, OnnxNode
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.model.descriptor import GATES
+from rnncell.model.weights.gates import ONNX_GATES, merge_biases, reorder_gates
 
 OPERATORS = ("LSTM", "GRU", "RNN")
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
-_GATE_ORDER = {"lstm": "iofg", "gru": "urn", "rnn": "h"}
+_PEEPHOLE_GATES = ("i", "f", "o")  # the native order
 _ATTRIBUTES = {
     *("activations", "activation_alpha", "activation_beta", "clip", "direction", "hidden_size"),
     *("layout", "output_sequence"),
@@ -41,25 +43,31 @@ def named_inputs(node: OnnxNode) -> dict[str, str]:
 
 
 def draft(node: OnnxNode, graph: FoldedGraph) -> Draft:
-    node.part = node.part or _convert(node, graph.constants)
+    node.part = node.part or _convert(node, graph)
     return replace(node.part, fields=dict(node.part.fields))
 
 
-def _convert(node: OnnxNode, values: Mapping[str, Array]) -> Draft:
-    kind, attributes = node.op.lower(), node.attributes
-    if unknown := attributes.keys() - _ATTRIBUTES - {_OWN_ATTRIBUTE.get(kind)}:
+def _convert(node: OnnxNode, graph: FoldedGraph) -> Draft:
+    kind = node.op.lower()
+    attributes = node.attributes
+    unknown = attributes.keys() - _ATTRIBUTES - {_OWN_ATTRIBUTE.get(kind)}
+    if unknown:
         raise ModelFileError(f"the attribute {listed(unknown)} is unknown")
     direction = attributes.get("direction", "forward")
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ModelFileError(f"the direction {direction!r} is unknown")
     suffixes = ("", "_reverse") if direction == "bidirectional" else ("",)
     names = {role: name for role, name in named_inputs(node).items() if role in "WRBP"}
-    weights = {role: _weight(role, name, values, len(suffixes)) for role, name in names.items()}
+    weights = {
+        role: _weight(role, name, graph.constants, len(suffixes)) for role, name in names.items()
+    }
+    for weight in weights.values():  # many nodes can share one tensor, and each gets a copy
+        graph.budget.spend(tensor_bytes(weight.shape), f"the weights of {node}")
 
     arrays: Arrays = {}
     for index, suffix in enumerate(suffixes):
         own = {role: weight[index] for role, weight in weights.items()}
-        arrays |= {name + suffix: array for name, array in _native(node, own)}
+        arrays |= {name + suffix: array for name, array in _native(node, own).items()}
     fields = infer_fields(arrays) | {"direction": direction, "clip": attributes.get("clip")}
     size = attributes.get("hidden_size", fields["hidden_size"])
     if (fields["kind"], fields["hidden_size"]) != (kind, size):
@@ -67,36 +75,42 @@ def _convert(node: OnnxNode, values: Mapping[str, Array]) -> Draft:
     fields |= _activation_fields(node, len(suffixes))
     if attributes.get("input_forget") and fields["gate_activation"] != "sigmoid":
         raise ModelFileError("input_forget is supported with Sigmoid gates only")
-    return Draft(fields, arrays, recorded=True, sources=frozenset(names.values()))
+    sources = frozenset(graph.initializers_behind(names.values()))
+    return Draft(fields, arrays, recorded=True, sources=sources)
 
 
 def _weight(role: str, name: str, values: Mapping[str, Array], directions: int) -> Array:
     if name not in values:
         raise ModelFileError(
-            f"its {role}, {name!r}, comes from the graph's inputs; weights must be in the file"
+            f"its {role}, {name!r}, is known only when the graph runs; weights must be in the file"
         )
-    if (weight := values[name]).ndim != (3 if role in "WR" else 2) or len(weight) != directions:
+    weight = values[name]
+    if weight.ndim != (3 if role in "WR" else 2) or len(weight) != directions:
         raise ModelFileError(f"{role}'s shape, {weight.shape}, does not fit its direction")
     return weight
 
 
-def _native(node: OnnxNode, weights: Arrays) -> Iterator[tuple[str, Array]]:
+def _native(node: OnnxNode, weights: Arrays) -> Arrays:
     """One direction's tensors."""
     kind = node.op.lower()
-    outputs, size = weights["R"].shape
+
+    def in_native_order(array: Array) -> Array:
+        return reorder_gates(array, ONNX_GATES[kind], GATES[kind])
+
+    outputs = len(weights["R"])
     biases = weights.get("B", np.zeros(2 * outputs)).astype(np.float64).reshape(2, outputs)
-    if node.attributes.get("linear_before_reset"):
-        yield "b_x", biases[1, -size:].copy()
-        biases[1, -size:] = 0
-    tensors = {"w": weights["W"].T, "r": weights["R"].T, "b": biases.sum(axis=0)}
-    tensors = {name: reordered(t, _GATE_ORDER[kind], GATES[kind]) for name, t in tensors.items()}
+    input_bias, recurrent_bias = in_native_order(biases)
+    linear_before_reset = bool(node.attributes.get("linear_before_reset"))
+    tensors = {"w": in_native_order(weights["W"].T), "r": in_native_order(weights["R"].T)}
+    tensors |= merge_biases(input_bias, recurrent_bias, linear_before_reset)
     if "P" in weights:
-        tensors["p"] = reordered(weights["P"], "iof", "ifo")
-    for name, tensor in tensors.items():
-        if node.attributes.get("input_forget"):  # f = 1 - sigmoid(a_i) = sigmoid(-a_i)
-            gates = np.split(tensor, tensor.shape[-1] // size, axis=-1)
-            gates[1 if name == "p" else 2][...] = -gates[0]
-        yield name, tensor
+        tensors["p"] = reorder_gates(weights["P"], "iof", _PEEPHOLE_GATES)
+    if node.attributes.get("input_forget"):  # f = 1 - sigmoid(a_i) = sigmoid(-a_i)
+        for name, tensor in tensors.items():
+            order = _PEEPHOLE_GATES if name == "p" else GATES[kind]
+            gates = dict(zip(order, np.split(tensor, len(order), axis=-1), strict=True))
+            gates["f"][...] = -gates["i"]
+    return tensors
 
 
 def _activation_fields(node: OnnxNode, directions: int) -> Fields:

@@ -1,19 +1,17 @@
 """PyTorch's names for a cell's weights, and the conversions to and from the native ones."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from rnncell.errors import TensorError
-from rnncell.model.descriptor import Descriptor, Scan
+from rnncell.model.descriptor import GATES, Descriptor, Scan
 from rnncell.model.layers import Shapes
 from rnncell.model.number_types import Floats
 from rnncell.model.tensors import TORCH_NAME, weight_shapes
+from rnncell.model.weights.gates import TORCH_GATES, gate_places, merge_biases, reorder_gates
 
 _NATIVE = {"weight_ih": "w", "weight_hh": "r", "bias_ih": "b", "bias_hh": "b", "weight_hr": "wp"}
-# Which gate of one order stands at each place of the other. Each is its own inverse.
-_GATE_ORDER = {"rnn": [0], "lstm": [0, 2, 1, 3], "gru": [0, 1, 2]}
-_FORGET_GATE = 1  # in PyTorch's order
 _STRIP = 32  # rows transposed at a time: few enough that the lines being read stay in cache
 
 
@@ -32,7 +30,8 @@ def check_matches_torch(descriptor: Descriptor) -> None:
         "attention": (False,),
     }
     for field, values in torch_values.items():
-        if (value := getattr(descriptor, field)) not in values:
+        value = getattr(descriptor, field)
+        if value not in values:
             raise TensorError(
                 f"PyTorch's names do not fit this cell: its {field} is {value!r}, and PyTorch's "
                 f"is {' or '.join(map(repr, values))}. Use the native names"
@@ -84,15 +83,12 @@ class TorchNames:
         if not self._biased:
             return np.zeros(self._native_shapes[native], np.float32)
         stem, scan = self._biases[native]
-        first, second = (arrays[self._name(half, scan)] for half in ("bias_ih", "bias_hh"))
-        candidate = slice(2 * self._descriptor.hidden_size, None)
-        if stem == "b_x":
-            return second[candidate].copy()
-        with np.errstate(over="ignore"):
-            total = first + second
-        if self._descriptor.kind == "gru":
-            total[candidate] = first[candidate]
-        return self._reordered(total, stem)
+        biases = merge_biases(
+            self._reordered(arrays[self._name("bias_ih", scan)], "bias_ih"),
+            self._reordered(arrays[self._name("bias_hh", scan)], "bias_hh"),
+            linear_before_reset=self._descriptor.kind == "gru",
+        )
+        return biases[stem]
 
     def from_weights(self, plain: Mapping[str, Floats]) -> dict[str, Floats]:
         """New arrays that compute the same. `bias_ih` takes all that the two biases share."""
@@ -100,9 +96,11 @@ class TorchNames:
         size = self._descriptor.hidden_size
         for name, (stem, _) in self._tensors.items():
             if stem == "bias_hh":
-                arrays[name][: 2 * size if self._descriptor.kind == "gru" else None] = 0
+                shared_gates = 2 if self._descriptor.kind == "gru" else len(self._descriptor.gates)
+                arrays[name][: shared_gates * size] = 0
             elif stem == "bias_ih" and self._descriptor.forget_bias:
-                arrays[name].reshape(-1, size)[_FORGET_GATE] += self._descriptor.forget_bias
+                forget_gate = TORCH_GATES["lstm"].index("f")
+                arrays[name].reshape(-1, size)[forget_gate] += self._descriptor.forget_bias
         return arrays
 
     def from_gradients(self, plain: Mapping[str, Floats]) -> dict[str, Floats]:
@@ -119,22 +117,24 @@ class TorchNames:
             return stem
         return f"{stem}_l{scan.layer}" + ("_reverse" if scan.direction else "")
 
-    def _order(self, stem: str) -> list[int]:
-        return [0] if stem == "weight_hr" else _GATE_ORDER[self._descriptor.kind]
+    def _gate_orders(self, stem: str) -> tuple[Sequence[str], Sequence[str]]:
+        """PyTorch's and the native one. The projection is a single block, like an RNN's matrix."""
+        kind = "rnn" if stem == "weight_hr" else self._descriptor.kind
+        return TORCH_GATES[kind], GATES[kind]
 
     def _reordered(self, array: Floats, stem: str) -> Floats:
-        """A copy, with the gates along the first axis in the other order."""
-        order = self._order(stem)
-        return array.reshape(len(order), -1)[order].reshape(array.shape)
+        """A copy of PyTorch's tensor, with the gates along its first axis in the native order."""
+        torch_order, native_order = self._gate_orders(stem)
+        return reorder_gates(array, torch_order, native_order, axis=0)
 
     def _transposed(self, array: Floats, stem: str) -> Floats:
-        """A C-contiguous transpose, with the gates along the last axis in the other order."""
-        order, result = self._order(stem), np.empty(array.shape[::-1], np.float32)
+        """A C-contiguous transpose of a native tensor, with the gates in PyTorch's order."""
+        torch_order, native_order = self._gate_orders(stem)
+        order = gate_places(native_order, torch_order)
+        result = np.empty(array.shape[::-1], np.float32)
         units = len(result) // len(order)
-        sources, targets = (
-            array.reshape(-1, len(order), units),
-            result.reshape(len(order), units, -1),
-        )
+        sources = array.reshape(-1, len(order), units)
+        targets = result.reshape(len(order), units, -1)
         for row in range(0, len(sources), _STRIP):
             strip = slice(row, row + _STRIP)
             for place, gate in enumerate(order):

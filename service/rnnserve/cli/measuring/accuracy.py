@@ -40,7 +40,8 @@ def report(descriptor: Descriptor, arrays: Mapping[str, object], inputs: dict[st
         speed = [duration(outcome.seconds), f"{exact.seconds / outcome.seconds:.2f}x"]
         return [name, *errors, *speed, title]
 
-    x, axes = inputs["x"], Cell(descriptor).layout("x", 0, 0).axes
+    x = inputs["x"]
+    axes = Cell(descriptor).layout("x", 0, 0).axes
     steps, batch = steps_and_batch(axes, getattr(x, "values", x).shape)
     typer.echo(f"The sample is {descriptor.activation_format}, with T = {steps} and N = {batch}.")
     if descriptor.gives_ids:
@@ -71,7 +72,8 @@ def _measure(
     descriptors: list[Descriptor], weights: Mapping[str, Array], inputs: dict[str, Any]
 ) -> tuple[Array, list[Measurement]]:
     """The first one's real outputs, and how each compares with them."""
-    forwards, outputs = [], []
+    forwards = []
+    outputs = []
     for descriptor in descriptors:
         cell = Cell(descriptor)
         cell.set_weights(weights)
@@ -92,7 +94,8 @@ def _real_outputs(cell: Cell, inputs: dict[str, Any]) -> Array:
     result = cell.forward(**inputs)
     if "lengths" not in inputs or cell.descriptor.pools:
         return result.out
-    lengths, name = inputs["lengths"], "out" if cell.descriptor.output_layers else "y"
+    lengths = inputs["lengths"]
+    name = "out" if cell.descriptor.output_layers else "y"
     steps = result.out.shape[cell.layout(name, 0, 0).axes.index("T")]
     out = cell.layout(name, steps, len(lengths)).unpack(result.out)
     real: Array = out[np.arange(steps)[:, None] < lengths]

@@ -1,6 +1,6 @@
 """A cell's matrix products, each of which can have a number type of its own."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from rnncell import Descriptor, DescriptorError
@@ -14,15 +14,8 @@ class MatrixProduct(NamedTuple):
 
 def products(descriptor: Descriptor) -> dict[str, MatrixProduct]:
     """By name, in the order in which they run."""
-    first = descriptor.input_product_dtype or descriptor.dtype
-    rest = '"dtype": "float32", and the narrow type on each other product'
     return {
-        **dict(_of_layers(descriptor, "input_layers")),
-        "input": MatrixProduct(
-            "the first input product", first, '"input_product_dtype": "float32"'
-        ),
-        "recurrent": MatrixProduct("the rest of the recurrent stack", descriptor.dtype, rest),
-        **dict(_of_layers(descriptor, "output_layers")),
+        name: _product(descriptor, name, dtype) for name, dtype in descriptor.product_dtypes.items()
     }
 
 
@@ -44,8 +37,12 @@ def in_float32(descriptor: Descriptor, names: Collection[str]) -> Descriptor:
     return Descriptor(**fields)
 
 
-def _of_layers(descriptor: Descriptor, field: str) -> Iterator[tuple[str, MatrixProduct]]:
-    for index, layer in enumerate(getattr(descriptor, field)):
-        if layer.type in ("dense", "conv1d"):
-            title, setting = f"{layer.type} {layer.weight}", '"dtype": "float32" on that layer'
-            yield f"{field}.{index}", MatrixProduct(title, descriptor.dtype_of(layer), setting)
+def _product(descriptor: Descriptor, name: str, dtype: str) -> MatrixProduct:
+    if name == "input":
+        return MatrixProduct("the first input product", dtype, '"input_product_dtype": "float32"')
+    if name == "recurrent":
+        setting = '"dtype": "float32", and the narrow type on each other product'
+        return MatrixProduct("the rest of the recurrent stack", dtype, setting)
+    layers, _, index = name.partition(".")
+    layer = getattr(descriptor, layers)[int(index)]
+    return MatrixProduct(f"{layer.type} {layer.weight}", dtype, '"dtype": "float32" on that layer')

@@ -10,6 +10,8 @@ import numpy as np
 import safetensors.numpy
 import typer
 
+from rnncell import ModelFileError
+from rnncell.importers.limits import check_zip
 from rnnserve.cli.common import fail
 from rnnserve.cli.text import printable
 from rnnserve.models.arrays import for_engine
@@ -28,7 +30,7 @@ def read(path: Path) -> dict[str, Any]:
             known = {name: found[name] for name in Inputs.model_fields if name in found}
             others = [name for name in found if name not in known]
         inputs = encodings.validate(Inputs, known)
-    except (ValueError, EOFError, Problem, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, Problem, ModelFileError, zipfile.BadZipFile, zlib.error) as error:
         fail(f"{path}: {error}")
     except safetensors.SafetensorError as error:
         fail(f"{path}: not a safetensors file: {error}")
@@ -40,6 +42,8 @@ def read(path: Path) -> dict[str, Any]:
 def _tensors(path: Path, file: BinaryIO) -> Mapping[str, Any]:
     match path.suffix.lower():
         case ".npy" | ".npz":
+            if zipfile.is_zipfile(path):
+                check_zip(path)
             found = np.load(file, allow_pickle=False)
             return {"x": found} if isinstance(found, np.ndarray) else found
         case ".safetensors":

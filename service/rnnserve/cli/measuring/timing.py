@@ -8,7 +8,7 @@ ROUNDS = 5
 
 
 def median_seconds(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """Of each call, from about `seconds` of it. They take turns, so noise hits them alike."""
+    """Of each call, from about `seconds` of it. They alternate, so noise hits them alike."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
         for call, taken in zip(calls, times, strict=True):
@@ -17,7 +17,8 @@ def median_seconds(calls: Sequence[Callable[[], object]], seconds: float) -> lis
             while True:
                 began = time.perf_counter()
                 call()
-                taken.append((now := time.perf_counter()) - began)
+                now = time.perf_counter()
+                taken.append(now - began)
                 if now >= end:
                     break
     return list(map(median, times))

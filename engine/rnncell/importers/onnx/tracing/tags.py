@@ -1,10 +1,11 @@
 """Tags: numbers that stand for the elements of the tensors that the model computes.
 
-Each such tensor is a stage, and owns a run of tags: first + row * width + feature, where a row is
+x and each layer's result own a range of tags: first + row * width + feature, where a row is
 step * batch + n, or n alone once time is pooled away. Transposes, reshapes and the like move tags
 as they would move values, so the tags that reach a node show which elements it really takes.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,15 @@ from rnncell.errors import ModelFileError
 from rnncell.importers.drafts.chain import LayerChain
 from rnncell.importers.source import Array
 
-_MAX_TAGS = 2**25  # in one stage: 256 MiB
+_MAX_TAGS = 2**25  # in one tensor: 256 MiB
+
+
+def check_tag_count(count: int, tensors: int = 1) -> None:
+    if count > tensors * _MAX_TAGS:
+        raise ModelFileError(
+            f"at the graph's fixed sizes it computes {count} elements at once; the limit is "
+            f"{tensors * _MAX_TAGS}: export it with smaller or open sizes, as a cell takes any"
+        )
 
 
 class TagRange(NamedTuple):
@@ -25,8 +34,12 @@ class TagRange(NamedTuple):
     def tags(self) -> Array:
         return self.first + np.arange(self.rows * self.width).reshape(self.rows, self.width)
 
+    def locate(self, tags: Array) -> tuple[Array, Array]:
+        """The row and the feature of each tag."""
+        return np.divmod(tags - self.first, self.width)
+
     def is_all_of(self, tags: Array) -> bool:
-        """`same_elements` as this stage's tags, without the sorting."""
+        """`same_elements` as this range's tags, without the sorting."""
         size = self.rows * self.width
         if tags.size != size or not self.first <= tags.min() <= tags.max() < self.first + size:
             return False
@@ -58,41 +71,49 @@ def keeps_axes(rows: Array, batch: int) -> bool:
     )
 
 
-class TaggedChain:
+class TagTracker:
     """The chain of layers found so far, and the tags of what its last one gives."""
 
-    def __init__(self, steps: int, batch: int, width: int) -> None:
-        self.steps, self.batch = steps, batch
-        self.chain = LayerChain(width)
+    def __init__(self, steps: int, batch: int, chain: LayerChain) -> None:
+        self.steps = steps
+        self.batch = batch
+        self.chain = chain
         self._unused_tag = 0
-        self.stage = self._new_stage(steps * batch, width)
+        self.current = self._new_range(steps * batch, chain.x_size)  # x, until a layer comes
         self.lengths: Array | None = None  # where the recurrent layers take them
-        self.final_states: Array | None = None  # (N, D * K) tags, while the stage is y
+        self.final_states: Array | None = None  # (N, D * K) tags, while `current` is y
+
+    @property
+    def last_steps(self) -> Array | int:
+        """Each sequence's last valid step."""
+        return self.steps - 1 if self.lengths is None else self.lengths - 1
 
     def new_tags(self, shape: tuple[int, ...]) -> Array:
         """For a tensor outside the chain."""
-        return self._new_stage(1, int(np.prod(shape))).tags.reshape(shape)
+        return self._new_range(1, math.prod(shape)).tags.reshape(shape)
 
     def advance(self, rows: int | None = None) -> TagRange:
-        """Begin the stage that the chain's new last layer gives."""
-        self.stage = self._new_stage(rows or self.stage.rows, self.chain.frame.width)
+        """Begin the range that the chain's new last layer gives."""
+        self.current = self._new_range(rows or self.current.rows, self.chain.frame.width)
         self.final_states = None
-        return self.stage
+        return self.current
 
     def place(self, tags: Array) -> tuple[Array, Array]:
-        """The row and the feature of each element of a tensor that holds the whole stage.
+        """The row and the feature of each element of a tensor that holds all of `current`.
 
         A tensor that holds a selection which a layer can make, gets that layer.
         """
-        if not self.stage.is_all_of(tags):
+        if not self.current.is_all_of(tags):
             tags = self._select(tags)
-        return np.divmod(tags - self.stage.first, self.stage.width)
+        return self.current.locate(tags)
 
     def frames(self, tags: Array, axes: int = 1) -> Array:
         """The rows of a tensor whose last `axes` axes must hold one whole frame."""
-        rows, features = (a.reshape(*tags.shape[: tags.ndim - axes], -1) for a in self.place(tags))
-        whole = features.shape[-1] == self.stage.width
-        if not whole or (features != np.arange(self.stage.width)).any() or np.ptp(rows, -1).any():
+        shape = (*tags.shape[: tags.ndim - axes], -1)
+        rows, features = (index.reshape(shape) for index in self.place(tags))
+        width = self.current.width
+        has_whole_frames = features.shape[-1] == width and (features == np.arange(width)).all()
+        if not has_whole_frames or np.ptp(rows, -1).any():
             raise ModelFileError(
                 "it acts across steps or rows, or on rearranged features, and a layer acts on the "
                 "features of one step"
@@ -100,31 +121,28 @@ class TaggedChain:
         return rows[..., 0]
 
     def tags_of(self, rows: Array) -> Array:
-        first, _, width = self.stage
+        first, _, width = self.current
         tags: Array = first + rows[..., None] * width + np.arange(width)
         return tags
 
-    def _new_stage(self, rows: int, width: int) -> TagRange:
-        if rows * width > _MAX_TAGS:
-            raise ModelFileError(
-                f"at the graph's fixed sizes a tensor has {rows * width} elements; the limit is "
-                f"{_MAX_TAGS}: export it with smaller or open sizes, as a cell takes any"
-            )
-        stage = TagRange(self._unused_tag, rows, width)
+    def _new_range(self, rows: int, width: int) -> TagRange:
+        check_tag_count(rows * width)
+        new = TagRange(self._unused_tag, rows, width)
         self._unused_tag += rows * width
-        return stage
+        return new
 
     def _select(self, tags: Array) -> Array:
-        """The same tensor in the tags of a new stage, whose layer makes this selection."""
+        """The same tensor in the tags of a new range, whose layer makes this selection."""
         chosen = self._pool(tags)
-        if chosen is None and (chosen := self._crop(tags)) is None:
+        if chosen is None:
+            chosen = self._crop(tags)
+        if chosen is None:
             raise ModelFileError(self._why_not_whole(tags))
         return self.advance(len(chosen)).first + places_in(chosen, tags)
 
     def _pool(self, tags: Array) -> Array | None:
-        if self.chain.parts and self.stage.rows > self.batch:
-            last = (self.steps if self.lengths is None else self.lengths) - 1
-            last_step = self.tags_of(last * self.batch + np.arange(self.batch))
+        if self.chain.parts and self.current.rows > self.batch:
+            last_step = self.tags_of(self.last_steps * self.batch + np.arange(self.batch))
             for name, chosen in (("last_step", last_step), ("final_states", self.final_states)):
                 if chosen is not None and same_elements(tags, chosen):
                     self.chain.add(name)
@@ -136,15 +154,15 @@ class TaggedChain:
         match self.chain.layers[-2:]:
             case [{"type": "reflect_pad"} as pad, {"type": "conv1d", "padding": 0} as conv]:
                 channels, length = self.chain.frame
-                dropped = length - tags.size // (self.stage.rows * channels)
-                kept = self.stage.tags.reshape(-1, channels, length)[..., dropped:]
+                dropped = length - tags.size // (self.current.rows * channels)
+                kept = self.current.tags.reshape(-1, channels, length)[..., dropped:]
                 if 0 < dropped * conv["stride"] <= pad["left"] and same_elements(tags, kept):
                     pad["left"] -= dropped * conv["stride"]
-                    return kept.reshape(self.stage.rows, -1)
+                    return kept.reshape(self.current.rows, -1)
         return None
 
     def _why_not_whole(self, tags: Array) -> str:
-        if np.isin(tags, self.stage.tags).all():
+        if np.isin(tags, self.current.tags).all():
             return (
                 "it takes some of the steps or features, and a layer takes them all, each row's "
                 "last valid step, or the top layer's final h"

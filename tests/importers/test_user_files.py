@@ -1,0 +1,119 @@
+"""Files of the kinds that users bring, against their frameworks' outputs in `case.npz`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import rnncell
+from tests import optional
+
+FILES = Path(__file__).parent / "user_files"
+h5py = optional.module("h5py")
+optional.module("onnx")
+
+
+def model_file(name):
+    (path,) = (FILES / name).glob("model.*")
+    return path
+
+
+def load(name, **fields):
+    """With the descriptor that the user passed, if any, and these fields besides."""
+    path = FILES / name / "descriptor.json"
+    given = json.loads(path.read_text()) if path.exists() else {}
+    return rnncell.load(model_file(name), descriptor=given | fields)
+
+
+def case(name):
+    with np.load(FILES / name / "case.npz") as arrays:
+        return arrays["in_x"], arrays["out_out"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "k3-frozen-forward-half",
+        "onnx-if-same-initializer-name",
+        "k213-dropout-keras",
+        "k213-repeats-keras",
+        "k214-functional-bi-keras",
+        "k2-windows-keras",
+    ],
+)
+def test_served_as_the_framework_computed(name):
+    x, expected = case(name)
+    assert_allclose(load(name).forward(x).out, expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "ignore"),
+    [
+        ("k3-advice-drops-input-layers", []),
+        ("k3-advice-flips-axes", []),
+        ("onnx-advice-drops-input-layers-legacy", ["v.*"]),
+    ],
+)
+def test_a_replaced_head_leaves_the_input_layers_and_axes_as_they_are(name, ignore):
+    with pytest.raises(rnncell.ModelFileError, match="output_layers can replace"):
+        rnncell.load(model_file(name))
+    x, expected = case(name)
+    out = load(name, ignore=ignore).forward(x).out
+    # The Keras models end in a Reshape, which the descriptors leave out.
+    assert_allclose(out.reshape(expected.shape), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("onnx-advice-drops-input-layers-legacy", r"nothing would use 'v\.bias', 'v\.weight'"),
+        ("k3-mask-input", r"\(LSTM\) takes a mask"),
+        ("k3-custom-class-named-dense", "'Dense' is a custom class"),
+        ("k3-weights-only-nested", "2 recurrent parts"),
+        ("k3-weights-only-stacked-cells", "2 recurrent parts"),
+        ("pt-weight-norm", r"weight_hh_l0\.original0.*weight normalization"),
+    ],
+)
+def test_refused_with_the_cause(name, cause):
+    with pytest.raises(rnncell.ModelFileError, match=cause):
+        load(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("k3-weights-only-nested", ["sequential/gru", "sequential/gru_1"]),
+        ("k3-weights-only-stacked-cells", [f"rnn/cell/cells/lstm_cell{n}" for n in ("", "_1")]),
+    ],
+)
+def test_stacked_layers_are_not_taken_for_two_directions(name, parts):
+    assert list(rnncell.inspect(model_file(name)).parts) == parts
+    descriptor = load(name, recurrent=parts).descriptor
+    assert (descriptor.num_layers, descriptor.direction) == (2, "forward")
+
+
+def test_frozen_directions_are_told_apart_without_an_architecture_too(tmp_path):
+    whole = model_file("k3-frozen-forward-half")
+    weights_only = shutil.copy(whole, tmp_path)
+    with h5py.File(weights_only, "r+") as file:
+        del file.attrs["model_config"]
+    activations = {"activation": "tanh", "gate_activation": "sigmoid"}
+    found = rnncell.load(weights_only, "bidirectional_1", activations).weights()
+    expected = rnncell.load(whole).weights()
+    for name in ("w", "w_reverse", "r", "r_reverse", "b", "b_reverse"):
+        assert np.array_equal(found[name], expected[name])
+
+
+def test_a_masking_model_refuses_a_call_without_lengths(tmp_path):
+    x, expected = case("k3tf-mask-zero-no-lengths")
+    lengths = np.count_nonzero(x, axis=1)
+    load("k3tf-mask-zero-no-lengths").save(tmp_path / "cell")
+    cell = rnncell.load(tmp_path / "cell")
+    assert_allclose(cell.forward(x, lengths=lengths).out, expected, atol=1e-5)
+    with pytest.raises(rnncell.Error, match="lengths"):
+        cell.forward(x)
+    with pytest.raises(rnncell.DescriptorError, match="needs_lengths"):
+        rnncell.load(tmp_path / "cell", descriptor={"needs_lengths": False})
