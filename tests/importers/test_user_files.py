@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 
 import rnncell
 from tests import optional
+from tests.service.api import ok, refused
+from tests.service.conftest import api, data_dir, start_app  # noqa: F401
 
 FILES = Path(__file__).parent / "user_files"
 h5py = optional.module("h5py")
@@ -107,7 +109,7 @@ def test_frozen_directions_are_told_apart_without_an_architecture_too(tmp_path):
         assert np.array_equal(found[name], expected[name])
 
 
-def test_a_masking_model_refuses_a_call_without_lengths(tmp_path):
+def test_a_masking_model_refuses_a_call_without_lengths(tmp_path, api):  # noqa: F811
     x, expected = case("k3tf-mask-zero-no-lengths")
     lengths = np.count_nonzero(x, axis=1)
     load("k3tf-mask-zero-no-lengths").save(tmp_path / "cell")
@@ -117,3 +119,21 @@ def test_a_masking_model_refuses_a_call_without_lengths(tmp_path):
         cell.forward(x)
     with pytest.raises(rnncell.DescriptorError, match="needs_lengths"):
         rnncell.load(tmp_path / "cell", descriptor={"needs_lengths": False})
+
+    assert api.put_file("masked", cell.to_bytes()).is_success
+    assert_allclose(ok(api.forward("masked", x=x, lengths=lengths))["out"], expected, atol=1e-5)
+    refused(api.forward("masked", x=x), 422, "invalid_tensor", "lengths")
+
+
+def test_a_masking_models_binding_needs_lengths_too():
+    x, expected = case("k3tf-mask-zero-no-lengths")
+    batch, steps = x.shape
+    cell = load("k3tf-mask-zero-no-lengths")
+    binding = cell.binding(batch, steps, train=False)
+    binding.bind("x", x.astype(binding.layout("x").dtype))
+    binding.bind("out", np.empty_like(expected))
+    with pytest.raises(rnncell.Error, match="lengths"):
+        binding.execute("forward")
+    binding.bind("lengths", np.count_nonzero(x, axis=1).astype(binding.layout("lengths").dtype))
+    binding.execute("forward")
+    assert_allclose(binding.get("out"), expected, atol=1e-5)

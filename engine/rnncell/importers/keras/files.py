@@ -98,7 +98,7 @@ def _tensors(root: h5py.Group, file_bytes: int) -> Arrays:
 def _values(dataset: h5py.Dataset) -> Array:
     values: Array = dataset[...]
     if dataset.attrs.get("dtype") == "bfloat16":  # for which HDF5 has no type
-        return values.view(ml_dtypes.bfloat16)
+        values = values.view(ml_dtypes.bfloat16)
     return values
 
 

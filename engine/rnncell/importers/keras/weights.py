@@ -127,7 +127,7 @@ def _join_directions(cells: list[str]) -> list[str]:
     for cell in cells:
         match = _NAMED_DIRECTION.fullmatch(cell)
         pairs[match["layer"] if match else cell].append(cell)
-    folders = []
+    folders: list[str] = []
     for folder, members in pairs.items():
         is_bidirectional = sorted(_sides(members)) == ["backward", "forward"]
         folders += [folder] if is_bidirectional else members

@@ -49,7 +49,7 @@ def _inlined_bytes(model: onnx.ModelProto) -> int:
         if key not in functions:
             return 0
         body = functions[key]
-        return body.ByteSize() + _NODE_BYTES * len(body.node) + of_calls(body.node)
+        return int(body.ByteSize()) + _NODE_BYTES * len(body.node) + of_calls(body.node)
 
     def of_calls(nodes: Iterable[onnx.NodeProto]) -> int:
         direct = sum(of_function((node.domain, node.op_type, node.overload)) for node in nodes)

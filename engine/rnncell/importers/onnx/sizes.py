@@ -44,7 +44,7 @@ def result_size(op: str, inputs: Sequence[Array], attributes: Mapping[str, Any])
         case "ConstantOfShape":
             return _count(inputs[0].tolist())
         case "Range":
-            start, limit, step = (each.item() for each in inputs)
+            start, limit, step = (float(each.item()) for each in inputs)
             return math.ceil(abs((limit - start) / (step or 1)))
         case "Expand":
             return _broadcast_count(shapes[0], inputs[1].tolist())
