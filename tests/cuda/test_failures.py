@@ -75,6 +75,12 @@ def test_a_full_gpu_is_a_refusal(cupy, error):
         gpu.keep("weights")
 
 
+def test_a_full_gpu_is_a_refusal_while_an_argument_is_converted(cupy):
+    cupy.asarray.side_effect = OutOfMemoryError()
+    with pytest.raises(UnsupportedError, match="too little free memory"):
+        new_gpu().adopt("x", "an array on the GPU")
+
+
 @pytest.mark.parametrize("error", [CUDARuntimeError(700), CUBLASError(13)], ids=repr)
 def test_other_failures_are_not(cupy, error):
     cupy.asarray.side_effect, gpu = error, new_gpu()

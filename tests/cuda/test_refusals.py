@@ -78,6 +78,11 @@ def test_attention_is_required(simulator):
         cell(factories.descriptor("gru", attention=True)).forward(X)
 
 
+def test_lengths_are_required_where_the_model_masks_its_padding(simulator):
+    with pytest.raises(TensorError, match="masks its padding"):
+        cell(LSTM.replace(needs_lengths=True)).forward(X)
+
+
 @pytest.mark.slow
 def test_without_a_gpu_the_error_says_so():
     hidden = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": "0"}

@@ -1,7 +1,6 @@
 import errno
 import fcntl
 import os
-import subprocess
 import sys
 
 import numpy as np
@@ -14,6 +13,7 @@ from rnncell.model.weights.native import Weights
 from tests import factories
 from tests.engine.cases import dense, layer
 from tests.engine.checks import assert_same
+from tests.engine.processes import python
 
 DESCRIPTOR = factories.descriptor(
     "gru", 2, 2, input_layers=[layer("scale", scale=[0.1, 3.0])], output_layers=[dense(2, 1)]
@@ -117,9 +117,7 @@ def test_reading_a_model_imports_no_compiler(tmp_path):
     descriptor = factories.descriptor(dtype="float16")
     path = tmp_path / "cell.safetensors"
     path.write_bytes(saved.dump(descriptor, Weights(descriptor, factories.weights(descriptor))))
-    code = (
-        f"import sys, rnncell; rnncell.Weights(*rnncell.read({str(path)!r})); print(*sys.modules)"
-    )
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    code = "import sys, rnncell; rnncell.Weights(*rnncell.read(sys.argv[1])); print(*sys.modules)"
+    modules = python("-c", code, str(path)).split()
     assert "rnncell.model.weights.saved" in modules
     assert not {"numba", "llvmlite"} & set(modules)
