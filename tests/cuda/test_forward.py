@@ -60,13 +60,19 @@ def test_the_way_that_the_planner_picks(machine, hidden_size, batch):
     assert_matches(factories.descriptor("lstm", 3, hidden_size), batch=batch, states=False)
 
 
+class OnTheMachine(np.ndarray):
+    """Like a GPU's arrays, it does not have numpy's own type."""
+
+
 @each_strategy
 def test_arrays_that_the_machine_holds_are_neither_moved_nor_changed(monkeypatch, simulator, way):
     descriptor = force(monkeypatch, simulator, way)
     made, inputs = cell(descriptor), factories.inputs(descriptor, 2, 2, ragged=True)
     expected = outputs(made.forward(**inputs))
-    held = {name: np.array(array) for name, array in inputs.items()}
-    monkeypatch.setattr(simulator, "holds", lambda value: any(value is a for a in held.values()))
+    held = {name: np.array(array).view(OnTheMachine) for name, array in inputs.items()}
+    monkeypatch.setattr(
+        simulator, "holds", lambda value: any(np.shares_memory(value, a) for a in held.values())
+    )
     moves = Mock(side_effect=np.copy)
     monkeypatch.setattr(simulator, "upload", moves)
     monkeypatch.setattr(simulator, "download", moves)
