@@ -1,6 +1,7 @@
 """Damage costs only the streams that it touched, and is told to their callers and to the log."""
 
 import random
+import re
 import shutil
 
 import numpy as np
@@ -29,6 +30,10 @@ def overwrite(path, at, data):
     with path.open("r+b") as file:
         file.seek(at)
         file.write(data)
+
+
+def flip_in_file(path, at):
+    overwrite(path, 0, flipped(path.read_bytes(), at))
 
 
 @pytest.fixture(params=["embedded", "redis"])
@@ -161,6 +166,12 @@ def pages_in_use(data):
 
 
 @pytest.mark.anyio
+async def test_a_sound_file_is_not_repaired(latest, data_dir, caplog):
+    assert await lost_streams(data_dir, latest) == []
+    assert not caplog.records
+
+
+@pytest.mark.anyio
 async def test_a_zeroed_page_costs_the_streams_on_it_or_below_it(latest, data_dir, tmp_path):
     data = stream_file(data_dir).read_bytes()
     total_losses = 0
@@ -204,3 +215,20 @@ async def test_a_page_that_is_zeroed_under_a_running_store_spares_the_others(
         assert await store.fates("a", ["s11"]) == ["damaged"]
     assert "restart the server to repair it" in caplog.text
     assert "s11" in await lost_streams(data_dir, latest)
+
+
+@pytest.mark.anyio
+async def test_a_flipped_bit_in_the_size_of_an_entry_costs_that_entry(latest, data_dir, caplog):
+    data = stream_file(data_dir).read_bytes()
+    # Before each key come 8 bytes, which begin with the size of its value.
+    for key in re.finditer(re.escape(b"a/s11" + latest["s11"]), data):
+        flip_in_file(stream_file(data_dir), key.start() - 8)
+    assert await lost_streams(data_dir, latest) == ["s11"]
+    assert "repairing" in caplog.text
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("page", [0, 1])
+async def test_a_flipped_bit_in_the_number_of_a_commit_undoes_no_step(latest, data_dir, page):
+    flip_in_file(stream_file(data_dir), page * PAGE + 145)
+    assert len(await lost_streams(data_dir, latest)) == len(latest) - 1

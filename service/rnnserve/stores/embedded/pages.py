@@ -8,12 +8,12 @@ Only what the latest commit leads to is read. The other pages hold states that s
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 _MAGIC = 0xBEEFC0DE
-_PAGE_HEADER = struct.Struct("=Q2xHH2x")  # its number, its flags, the end of its nodes' offsets
+_PAGE_HEADER = struct.Struct("=Q2xHHH")  # its number, flags, the start and end of its free space
 _META = struct.Struct("=16xI20xI84xQ8xQ")  # magic, page size, root of the tables, commit's number
 _TABLE = struct.Struct("=32xQQ")  # how many entries it has, its root
 _NODE = struct.Struct("=IHH")  # size of the value, flags, size of the key
@@ -32,19 +32,31 @@ class StoredTable(NamedTuple):
     items: Iterator[tuple[bytes, bytes]]  # those that can be read. Their bytes may be wrong.
 
 
+class _Page(NamedTuple):
+    data: bytes
+    is_leaf: bool
+    nodes: Sequence[int]  # where each begins, in the order of their keys
+    free_end: int  # the nodes fill the page from here on
+
+
 class Pages:
     def __init__(self, file: BinaryIO) -> None:
         self._descriptor = file.fileno()
         self._file_size = os.fstat(self._descriptor).st_size
+        try:
+            self._page_size, root = self._latest_commit()
+        except struct.error:
+            raise Damaged from None
+        self._tables = dict(self._items(root))
 
     def table(self, name: bytes) -> StoredTable:
-        try:
-            page_size, root = self._latest_commit()
-            tables = dict(self._items(page_size, root))
-            size, root = _TABLE.unpack(tables[name])
-        except (KeyError, struct.error):
-            raise Damaged from None
-        return StoredTable(size, self._items(page_size, root))
+        size, root = self._size_and_root(name)
+        return StoredTable(size, self._items(root))
+
+    def sizes_add_up(self, name: bytes) -> bool:
+        """Whether a table's nodes fill their pages exactly. LMDB moves memory by their sizes."""
+        _, root = self._size_and_root(name)
+        return all(_sizes_add_up(page) for page in self._pages(root))
 
     def _latest_commit(self) -> tuple[int, int]:
         """The first two pages describe the last two commits. One alone may be the earlier."""
@@ -52,9 +64,17 @@ class Pages:
         other_magic, _, other_root, other_number = _META.unpack(self._read(page_size, _META.size))
         if magic != _MAGIC or other_magic != _MAGIC or not page_size:
             raise Damaged
+        if abs(number - other_number) > 1:  # one is wrong, so either may be the latest
+            raise Damaged
         return page_size, root if number > other_number else other_root
 
-    def _items(self, page_size: int, root: int) -> Iterator[tuple[bytes, bytes]]:
+    def _size_and_root(self, name: bytes) -> tuple[int, int]:
+        try:
+            return _TABLE.unpack(self._tables[name])
+        except (KeyError, struct.error):
+            raise Damaged from None
+
+    def _pages(self, root: int) -> Iterator[_Page]:
         waiting = [root]
         seen = set()  # damage can make a loop
         while waiting:
@@ -62,26 +82,33 @@ class Pages:
             if number in seen:
                 continue
             seen.add(number)
-            page = self._read(number * page_size, page_size)
+            data = self._read(number * self._page_size, self._page_size)
             with suppress(struct.error):  # the page is cut short, or points outside itself
-                stored_number, flags, end = _PAGE_HEADER.unpack_from(page)
-                if stored_number != number:
+                stored_number, flags, free_start, free_end = _PAGE_HEADER.unpack_from(data)
+                if stored_number != number or flags not in (_BRANCH, _LEAF):
                     continue
-                nodes = [at for (at,) in struct.iter_unpack("=H", page[_PAGE_HEADER.size : end])]
+                nodes = [
+                    at for (at,) in struct.iter_unpack("=H", data[_PAGE_HEADER.size : free_start])
+                ]
                 if flags == _BRANCH:
-                    waiting += [_child(page, node) for node in reversed(nodes)]
-                elif flags == _LEAF:
-                    yield from (self._item(page_size, page, node) for node in nodes)
+                    waiting += [_child(data, node) for node in reversed(nodes)]
+                yield _Page(data, flags == _LEAF, nodes, free_end)
 
-    def _item(self, page_size: int, page: bytes, node: int) -> tuple[bytes, bytes]:
-        size, flags, key_size = _NODE.unpack_from(page, node)
+    def _items(self, root: int) -> Iterator[tuple[bytes, bytes]]:
+        for page in self._pages(root):
+            for node in page.nodes if page.is_leaf else ():
+                with suppress(struct.error):
+                    yield self._item(page.data, node)
+
+    def _item(self, data: bytes, node: int) -> tuple[bytes, bytes]:
+        size, flags, key_size = _NODE.unpack_from(data, node)
         key_start = node + _NODE.size
         value_start = key_start + key_size
-        key = page[key_start:value_start]
+        key = data[key_start:value_start]
         if flags & _ON_OWN_PAGES:
-            (number,) = _PAGE_NUMBER.unpack_from(page, value_start)
-            return key, self._read(number * page_size + _PAGE_HEADER.size, size)
-        return key, page[value_start : value_start + size]
+            (number,) = _PAGE_NUMBER.unpack_from(data, value_start)
+            return key, self._read(number * self._page_size + _PAGE_HEADER.size, size)
+        return key, data[value_start : value_start + size]
 
     def _read(self, start: int, size: int) -> bytes:
         """Nothing, unless the file has it all."""
@@ -90,8 +117,21 @@ class Pages:
         return os.pread(self._descriptor, size, start)
 
 
-def _child(page: bytes, node: int) -> int:
+def _child(data: bytes, node: int) -> int:
     """In a branch, a node's size and flags together are a page's number."""
-    low, high, _ = _NODE.unpack_from(page, node)
+    low, high, _ = _NODE.unpack_from(data, node)
     number: int = high << 32 | low
     return number
+
+
+def _sizes_add_up(page: _Page) -> bool:
+    end = page.free_end
+    for node in sorted(page.nodes):
+        if node != end or node + _NODE.size > len(page.data):
+            return False
+        size, flags, key_size = _NODE.unpack_from(page.data, node)
+        end += _NODE.size + key_size
+        if page.is_leaf:
+            end += _PAGE_NUMBER.size if flags & _ON_OWN_PAGES else size
+        end += end % 2  # nodes begin at even offsets
+    return end == len(page.data)

@@ -59,10 +59,15 @@ def _fault_in(folder: StreamFolder) -> str | None:
             return None
     try:
         faults = verify(str(folder.data))  # type: ignore[no-untyped-call]
+        if faults:
+            return str(faults[0])
+        with folder.data.open("rb") as file:
+            if not all(map(Pages(file).sizes_add_up, tables.TABLE_NAMES)):
+                return "an entry has the wrong size"
     except VerifyError as error:
         return str(error)
-    if faults:
-        return str(faults[0])
+    except Damaged:
+        return "it no longer says where its streams are"
     with suppress(OSError):  # the disk may be full
         folder.checked.touch()
     return None
