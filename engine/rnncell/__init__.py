@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from rnncell.cancellation import Cancellation
 from rnncell.cell import Cell
 from rnncell.cpu.runtime.threads import available_cpus, get_num_threads, set_num_threads
 from rnncell.devices import is_compiled, load_cached, precompile
 from rnncell.errors import (
     BlockingWarning,
+    CancelledError,
     DescriptorError,
     Error,
     ModelFileError,
@@ -45,6 +47,8 @@ else:
 __all__ = [
     "Binding",
     "BlockingWarning",
+    "Cancellation",
+    "CancelledError",
     "Cell",
     "Cost",
     "Descriptor",

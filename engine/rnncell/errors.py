@@ -44,6 +44,10 @@ class ModelFileError(Error):
     """A file is damaged, or holds something that cannot be served as it is."""
 
 
+class CancelledError(Error):
+    """The call was stopped by a `Cancellation`."""
+
+
 class BlockingWarning(UserWarning):
     """A block size did not divide its axis and was replaced."""
 

@@ -5,5 +5,5 @@ import pytest
 def eager_threads():
     """Share out even the smallest work, in the cells that this module makes."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rnncell.cpu.planning.scheduling.schedule.MIN_SHARE", 1)
+        patch.setattr("rnncell.cpu.planning.scheduling.schedule.GRAIN", 1)
         yield

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from rnncell.cpu.targets import TARGET
+from rnncell.cpu.emit.host import TARGET
 from tests.engine.processes import python
 
 ROWS = {
@@ -12,7 +12,7 @@ ROWS = {
     "portable": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""},
 }
 QUICK = """
-from rnncell.cpu.targets import CPU
+from rnncell.cpu.emit.host import CPU
 from tests import factories
 from tests.engine.checks import assert_forward_matches
 

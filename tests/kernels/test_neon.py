@@ -8,7 +8,7 @@ from llvmlite import binding, ir
 from rnncell.cpu.emit.vector import I64, Emitter, Word
 from rnncell.cpu.kernels import activations, halves
 from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
-from rnncell.cpu.kernels.product.gemm import tile_function
+from rnncell.cpu.kernels.product.tile import tile_function
 from rnncell.cpu.targets import Target
 from rnncell.model import equations
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnncell.cpu.execution import Arrays, Packed, in_slots, run, store_gradient
-from rnncell.cpu.planning.memory import SLOTS, Bytes, Region, aligned
+from rnncell.cpu.planning.memory import SLOTS, Region
 from rnncell.cpu.planning.needs import Needs
 from rnncell.cpu.planning.program import Program
+from rnncell.cpu.runtime.alignment import Bytes, aligned
 from rnncell.errors import StateError, TensorError
 from rnncell.model.calls.arguments import MASKS_ITS_PADDING, fits
 from rnncell.model.calls.kinds import BACKWARD_KINDS, Kind

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rnncell.cpu.planning.memory import Bytes, allocate
+from rnncell.cancellation import this_thread
 from rnncell.cpu.planning.network import Network
 from rnncell.cpu.planning.program import Program
-from rnncell.cpu.runtime import call_state as state
-from rnncell.cpu.runtime import runner
-from rnncell.cpu.runtime.pool import TEAM
+from rnncell.cpu.runtime import call_state, runner
+from rnncell.cpu.runtime.alignment import Bytes, allocate
+from rnncell.cpu.runtime.pool import POOL
 from rnncell.cpu.runtime.threads import available_cpus
-from rnncell.errors import TensorError
+from rnncell.errors import CancelledError, TensorError
 from rnncell.model.calls.arguments import check_lengths
 from rnncell.model.layouts import Layout
 from rnncell.model.number_types import Floats
@@ -32,7 +32,7 @@ class Packed:
     def __init__(self, network: Network, weights: Weights) -> None:
         self._network = network
         self.weights = weights
-        self.memory = network.store.fill(weights.plain)
+        self.memory = network.weights.fill(weights.plain)
 
     @cached_property
     def transposed(self) -> Bytes:
@@ -53,33 +53,38 @@ def return_scratch(scratch: Bytes) -> None:
 
 
 def in_slots(program: Program, named: Mapping[str, Any]) -> Arrays:
-    named = {**named, "program": program.image, "team": TEAM.memory}
+    named = {**named, "program": program.image, "pool": POOL.memory}
     return tuple(map(named.get, program.network.slots))
 
 
 def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -> None:
     """`extent` is the number of steps that the sequences have room for."""
-    while status := runner.execute.run(arrays, steps, extent, batch):
-        if status == state.NEEDS_WORKERS:
-            TEAM.hire(program.schedule.threads)
-        elif status == state.BAD_LENGTH:
-            check_lengths(arrays[runner.LENGTHS_SLOT], steps)
-        else:
-            size = program.network.descriptor.vocabulary_size
-            ids = arrays[program.network.slots.index("x")]
-            wrong = ids[(ids < 0) | (ids >= size)][:8].tolist()
-            raise TensorError(f"the ids in x must be from 0 to {size - 1}, got {wrong}")
+    status = runner.execute.run(arrays, steps, extent, batch, this_thread.flag_address)
+    if not status:
+        return
+    if status == call_state.NEEDS_WORKERS:
+        POOL.start(program.schedule.threads)
+        run(program, arrays, steps, extent, batch)
+    elif status == call_state.CANCELLED:
+        raise CancelledError("the call was cancelled")
+    elif status == call_state.BAD_LENGTH:
+        check_lengths(arrays[runner.LENGTHS_SLOT], steps)
+        run(program, arrays, steps, extent, batch)  # another thread has mended them meanwhile
+    else:
+        size = program.network.descriptor.vocabulary_size
+        ids = arrays[program.network.slots.index("x")]
+        wrong = ids[(ids < 0) | (ids >= size)][:8].tolist()
+        raise TensorError(f"the ids in x must be from 0 to {size - 1}, got {wrong}")
 
 
 def store_gradient(parts: list[Floats], target: Floats, layout: Layout, add: bool) -> None:
-    """Sum the lanes' parts into an array in this layout."""
+    """Sum the shards' parts into an array in this layout."""
     if not (parts or add):
         target.fill(0)
     for part in parts:
-        if layout.format != "packed":
-            into = target.reshape(part.shape)
-        else:
-            into, part = target, layout.blocked_view(part)
+        if layout.format == "packed":
+            part = layout.blocked_view(part)
+        into = target.reshape(part.shape)
         if add:
             np.add(into, part, out=into)
         else:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnncell.cpu.emit.host import LANES
 from rnncell.cpu.kernels import halves
-from rnncell.cpu.targets import LANES
 
 _WORTH_A_CALL = 2048  # values
 

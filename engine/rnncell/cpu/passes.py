@@ -18,11 +18,11 @@ from rnncell.cpu.execution import (
     store_gradient,
 )
 from rnncell.cpu.float16 import convert_float16
-from rnncell.cpu.planning.memory import allocate
 from rnncell.cpu.planning.needs import Needs
 from rnncell.cpu.planning.planner import Planner, check_backward
 from rnncell.cpu.planning.program import Program
-from rnncell.cpu.runtime.pool import TEAM
+from rnncell.cpu.runtime.alignment import allocate
+from rnncell.cpu.runtime.pool import POOL
 from rnncell.model.calls.arguments import CallChecker, Converters, Tensors
 from rnncell.model.calls.kinds import BACKWARD_KINDS
 from rnncell.model.descriptor import Descriptor
@@ -55,7 +55,7 @@ class CpuBackend:
 
     @property
     def packed_nbytes(self) -> int:
-        return self.planner.network.store.arena.nbytes
+        return self.planner.network.weights.nbytes
 
     def require(self, feature: str) -> None:
         if feature == "backward":
@@ -119,7 +119,7 @@ class CpuForward:
         else:
             # What `in_slots` would give. It takes as long as a whole step of a small cell.
             arrays = (
-                program.image, TEAM.memory, scratch, inputs.get("lengths"), None, packed.memory,
+                program.image, POOL.memory, scratch, inputs.get("lengths"), None, packed.memory,
                 x, inputs.get("attention"), inputs.get("h0"), inputs.get("c0"), y, out, h_n, c_n,
             )  # fmt: skip
         call = self.call

@@ -1,8 +1,9 @@
 """The CPUs that the kernels are shaped for, one row each."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from numba.core.registry import cpu_target
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Cpu:
     panel: int  # vectors across a panel of weights, and across a full tile
     fused: bool = True  # has a fused multiply-add
     dots: tuple[Dot, ...] = ()
+
+    # The bytes of weights that stay in each cache. They decide where a sum is cut into bands, so
+    # changing a row's sizes changes the last bits of its results.
+    l1_bytes: int = 48 << 10
+    l2_bytes: int = 768 << 10  # a core's own
+    l3_bytes: int = 8 << 20  # shared between cores
 
 
 ROWS = (
@@ -65,6 +72,12 @@ ROWS = (
 )
 
 
+# Features that LLVM does not report on Arm Linux: the key in the auxiliary vector, and the bit.
+_AT_HWCAP = 16
+_AT_HWCAP2 = 26
+_ARM_HWCAPS = {"dotprod": (_AT_HWCAP, 20), "bf16": (_AT_HWCAP2, 14)}
+
+
 @dataclass(frozen=True)
 class Target:
     """What LLVM compiles for. Unlike the host's own features, it follows NUMBA_CPU_FEATURES."""
@@ -85,12 +98,18 @@ class Target:
         return next(row for row in ROWS if all(map(self.has, row.needs)))
 
     def dot(self, dtype: str) -> Dot | None:
-        return next((d for d in self.cpu.dots if d.dtype == dtype and self.has(d.feature)), None)
+        """The instruction for products in this type, if there is one."""
+        for dot in self.cpu.dots:
+            if dot.dtype == dtype and self.has(dot.feature):
+                return dot
+        return None
 
-
-TARGET = Target(*cpu_target.target_context.codegen().magic_tuple())
-CPU = TARGET.cpu
-LANES = CPU.lanes
-PANEL = CPU.panel
-VECTOR_BYTES = 4 * LANES
-CACHE_LINE = 64
+    def with_hwcaps(self, getauxval: Callable[[int], int]) -> "Target":
+        """With the features that only the operating system knows of. See getauxval(3)."""
+        if self.architecture != "aarch64" or "linux" not in self.triple:
+            return self
+        features = self.feature_list.split(",") if self.feature_list else []
+        for feature, (key, bit) in _ARM_HWCAPS.items():
+            if getauxval(key) & (1 << bit):
+                features.append(f"+{feature}")
+        return replace(self, feature_list=",".join(features))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import logging
 import threading
 from collections.abc import Callable
@@ -14,8 +13,9 @@ from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from rnncell.cpu.emit.host import TARGET
 from rnncell.cpu.emit.structs import numba_type
-from rnncell.cpu.targets import TARGET
+from rnncell.kernel_cache import digest, digest_files, remove_stale
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Compiled = TypeVar("Compiled")
@@ -34,10 +34,6 @@ _log = logging.getLogger("rnncell")
 _compiling = threading.RLock()
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]
-
-
 def _compiled_sources() -> list[Path]:
     """Every file whose text may end up in a kernel."""
     cpu = Path(__file__).parents[1]
@@ -47,7 +43,7 @@ def _compiled_sources() -> list[Path]:
     return files
 
 
-_SOURCES = _digest(b"".join(path.read_bytes() for path in _compiled_sources()))
+_SOURCES = digest_files(_compiled_sources())
 _MARK = "__rnncell_"
 
 
@@ -59,7 +55,7 @@ def inlined(function: Function) -> Function:
 def _cache(function: Callable[..., Any], name: str) -> Any:
     # numba watches only the file that defines a function, and closures share a symbol. A name
     # that covers the variant, every kernel source and the CPU sets both right.
-    function.__qualname__ = f"{name}{_MARK}{_SOURCES}_{_digest(repr(TARGET).encode())}"
+    function.__qualname__ = f"{name}{_MARK}{_SOURCES}_{digest(repr(TARGET).encode())}"
     return FunctionCache(function)
 
 
@@ -77,14 +73,13 @@ def _compile(
 
 @functools.cache
 def _prune(folder: Path) -> None:
-    for path in folder.glob(f"*{_MARK}*"):
-        if _SOURCES not in path.name:
-            with contextlib.suppress(OSError):
-                path.unlink()
+    remove_stale(folder, f"*{_MARK}*", _SOURCES)
 
 
 class Kernel:
-    """A function of words, which other kernels call by address. It is compiled on first use.
+    """A function that other kernels call by address. It is compiled on first use.
+
+    Its annotations give its signature: words, structs, lists and named tuples (see `structs.py`).
 
     Calling by address keeps compile time a sum over the time loop, the number types and the cell
     forms, where inlining would make it their product.
@@ -105,16 +100,17 @@ class Kernel:
         """numba's record of the compiled function."""
         if self._compiled is None:
             with _compiling:
-                self._compiled = self._compiled or _compile(self.function, self.name, self._build)
+                if self._compiled is None:  # another thread may have come first
+                    self._compiled = _compile(self.function, self.name, self._build)
         return self._compiled
 
     def load_cached(self) -> bool:
         """Whether it is ready, after a look in the disk cache. This never compiles."""
         # `compile` deals with a cache that is unusable.
         with _compiling, global_compiler_lock, contextlib.suppress(Exception):
-            self._compiled = self._compiled or _cache(self.function, self.name).load_overload(
-                self._arguments, cpu_target.target_context
-            )
+            if self._compiled is None:
+                cache = _cache(self.function, self.name)
+                self._compiled = cache.load_overload(self._arguments, cpu_target.target_context)
         return self.is_compiled
 
     @functools.cached_property

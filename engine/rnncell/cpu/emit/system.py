@@ -1,34 +1,13 @@
-"""Templates that reach the processor and the C library: atomics, float modes, waiting."""
+"""Templates that reach the processor and the C library: time, waiting, float modes."""
 
 import time
 
 from llvmlite import ir
 from numba.core import cgutils
 
+from rnncell.cpu.emit.host import TARGET
 from rnncell.cpu.emit.intrinsics import emitted
 from rnncell.cpu.emit.vector import I32, I64, Emitter, Word
-from rnncell.cpu.targets import TARGET
-
-
-def _word_at(address: Word) -> ir.Value:
-    return address.emit.builder.inttoptr(address.value, I64.as_pointer())
-
-
-@emitted
-def acquire(emit: Emitter, address: Word) -> Word:
-    return Word(emit, emit.builder.load_atomic(_word_at(address), "acquire", 8))
-
-
-@emitted
-def release(emit: Emitter, address: Word, value: Word) -> None:
-    emit.builder.store_atomic(value.value, _word_at(address), "release", 8)
-
-
-@emitted
-def exchange(emit: Emitter, address: Word, expected: Word, value: Word) -> Word:
-    """Store the value if the expected one is there, and say whether it was."""
-    outcome = emit.builder.cmpxchg(_word_at(address), expected.value, value.value, "seq_cst")
-    return Word(emit, emit.builder.zext(emit.builder.extract_value(outcome, 1), I64))
 
 
 @emitted
@@ -40,7 +19,7 @@ def pause(emit: Emitter) -> None:
 
 
 @emitted
-def give_way(emit: Emitter) -> None:
+def yield_core(emit: Emitter) -> None:
     emit.call("sched_yield", I32)
 
 
@@ -49,12 +28,13 @@ def nanoseconds(emit: Emitter) -> Word:
     builder = emit.builder
     timespec = cgutils.alloca_once(builder, I64, size=2)
     emit.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), timespec)
-    whole, fraction = (Word(emit, builder.load(builder.gep(timespec, [I64(i)]))) for i in (0, 1))
-    return whole * 10**9 + fraction
+    seconds = Word(emit, builder.load(timespec))
+    fraction = Word(emit, builder.load(builder.gep(timespec, [I64(1)])))
+    return seconds * 10**9 + fraction
 
 
 @emitted
-def nap(emit: Emitter, microseconds: Word) -> None:
+def sleep(emit: Emitter, microseconds: Word) -> None:
     emit.call("usleep", I32, emit.builder.trunc(microseconds.value, I32))
 
 
@@ -89,6 +69,15 @@ def float_mode(emit: Emitter) -> Word:
     return emit.word(0)
 
 
+# The bits of x86's MXCSR and of Arm's FPCR. In both, the rounding bits are 0 for "to nearest".
+_X86_SUBNORMALS_ARE_ZERO = 1 << 6  # as operands
+_X86_TRAP_NOTHING = 0b111111 << 7  # a mask for each of the six exceptions
+_X86_FLUSH_TO_ZERO = 1 << 15  # subnormal results
+_ARM_FLUSH_TO_ZERO = 1 << 24  # subnormal operands and results; traps are off while their bits are 0
+
 # Round to nearest, trap nothing, and treat subnormals as zero: a decaying state would otherwise
 # slow a kernel many times over.
-KERNEL_FLOAT_MODE = 1 << 24 if TARGET.has("aarch64") else 0x9FC0
+if TARGET.has("aarch64"):
+    KERNEL_FLOAT_MODE = _ARM_FLUSH_TO_ZERO
+else:
+    KERNEL_FLOAT_MODE = _X86_SUBNORMALS_ARE_ZERO | _X86_TRAP_NOTHING | _X86_FLUSH_TO_ZERO

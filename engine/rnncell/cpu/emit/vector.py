@@ -15,7 +15,18 @@ from numba.core import cgutils
 from rnncell.cpu.targets import Target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16 = ir.HalfType()
 F32 = ir.FloatType()
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, but llvmlite has no class for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BFloat()
 
 
 class Emitter:
@@ -36,6 +47,11 @@ class Emitter:
         signature = ir.FunctionType(result, [arg.type for arg in args])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, args)
+
+    def enable_target_features(self) -> None:
+        """Let this function use all of the target's features, even those that LLVM overlooked."""
+        attribute = f'"target-features"="{self.target.feature_list}"'
+        set.add(self.builder.function.attributes, attribute)  # llvmlite's `add` does not know it
 
     def word(self, value: "Word | int") -> "Word":
         return value if isinstance(value, Word) else Word(self, I64(value))
@@ -58,9 +74,11 @@ class Emitter:
 
     def range(self, start: "Word | int", stop: "Word | int") -> Iterator["Word"]:
         """A loop at run time: the body of `for` is emitted once."""
-        builder, first, last = self.builder, self.word(start).value, self.word(stop).value
+        builder = self.builder
+        first, last = self.word(start).value, self.word(stop).value
         before = builder.block
-        body, after = builder.append_basic_block("loop"), builder.append_basic_block("after")
+        body = builder.append_basic_block("loop")
+        after = builder.append_basic_block("after")
         builder.cbranch(builder.icmp_signed("<", first, last), body, after)
         builder.position_at_end(body)
         index = builder.phi(I64)
@@ -128,9 +146,11 @@ class Word:
         """The option with this index, or the last one."""
         if not others:
             return self.emit.word(first)
-        builder, options = self.emit.builder, (self.emit.word(first), (self - 1).choose(*others))
+        builder = self.emit.builder
+        otherwise = (self - 1).choose(*others)
         is_first = builder.icmp_signed("==", self.value, I64(0))
-        return Word(self.emit, builder.select(is_first, *(option.value for option in options)))
+        chosen = builder.select(is_first, self.emit.word(first).value, otherwise.value)
+        return Word(self.emit, chosen)
 
     @property
     def pointer(self) -> "Pointer":
@@ -278,9 +298,11 @@ class Vec:
 
     def across(self, combine: Any) -> "Vec":
         """Every lane combined with every other, in a fixed order."""
-        total, distance = self, self.emit.cpu.lanes // 2
+        total = self
+        distance = self.emit.cpu.lanes // 2
         while distance:
-            total, distance = combine(total, total._swapped(distance)), distance // 2
+            total = combine(total, total._swapped(distance))
+            distance //= 2
         return total
 
     @property

@@ -19,13 +19,14 @@ _SERIES = (0.693147143, 0.240223511, 0.0555050029, 0.00966626484, 0.00133335386)
 
 def _exp_parts(x: Vec, factor: float = 1) -> tuple[Vec, Vec]:
     """(s, p) with exp(factor * x) = s + s * p, where s is a power of two."""
-    emit, to_base_2 = x.emit, factor / math.log(2)
+    emit = x.emit
+    to_base_2 = factor / math.log(2)
     x = x.at_least(-_REACH / factor).at_most(_REACH / factor)
     rounded = x.fma(to_base_2, _ROUNDER)
     r = x.fma(to_base_2, _ROUNDER - rounded)
     c0, c1, c2, c3, c4 = _SERIES
     square = r * r
-    # Estrin's order: at batch 1 a step waits for this chain.
+    # Estrin's order: at batch 1, a step waits for each of these in sequence.
     fraction = square.fma(square.fma(r.fma(c4, c3), r.fma(c2, c1)), r * c0)
     return Vec.from_bits(emit, emit.builder.shl(rounded.bits, emit.integers(23))), fraction
 
@@ -52,24 +53,24 @@ def elu(x: Vec, alpha: Vec) -> Vec:
 
 
 @dataclass(frozen=True)
-class Activation:
+class VectorActivation:
     value: Callable[[Vec, Vec, Vec], Vec]  # of x, alpha and beta
     slope: Callable[[Vec, Vec], Vec]  # of the value and alpha
 
 
 ACTIVATIONS = {
-    "tanh": Activation(lambda x, *_: tanh(x), lambda y, _: (-y).fma(y, 1)),
-    "sigmoid": Activation(lambda x, *_: sigmoid(x), lambda y, _: (-y).fma(y, y)),
-    "relu": Activation(lambda x, *_: x.at_least(0), lambda y, _: (y > 0).select(1, 0)),
-    "leaky_relu": Activation(
+    "tanh": VectorActivation(lambda x, *_: tanh(x), lambda y, _: (-y).fma(y, 1)),
+    "sigmoid": VectorActivation(lambda x, *_: sigmoid(x), lambda y, _: (-y).fma(y, y)),
+    "relu": VectorActivation(lambda x, *_: x.at_least(0), lambda y, _: (y > 0).select(1, 0)),
+    "leaky_relu": VectorActivation(
         lambda x, alpha, _: (x < 0).select(x * alpha, x),
         lambda y, alpha: (y > 0).select(1, alpha),
     ),
-    "hard_sigmoid": Activation(
+    "hard_sigmoid": VectorActivation(
         lambda x, alpha, beta: x.fma(alpha, beta).at_least(0).at_most(1),
         lambda y, alpha: ((y > 0) & (y < 1)).select(alpha, 0),
     ),
-    "elu": Activation(
+    "elu": VectorActivation(
         lambda x, alpha, _: elu(x, alpha), lambda y, alpha: (y > 0).select(1, y + alpha)
     ),
 }

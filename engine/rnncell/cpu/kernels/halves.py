@@ -1,13 +1,12 @@
 """Callers' float16, to and from float32. numpy takes some twenty times as long."""
 
-from llvmlite import ir
-
 from rnncell.cpu.emit.arrays import Addresses
-from rnncell.cpu.emit.intrinsics import emitted, words_at
+from rnncell.cpu.emit.host import TARGET
+from rnncell.cpu.emit.intrinsics import emitted
 from rnncell.cpu.emit.jit import Entry
-from rnncell.cpu.emit.vector import Emitter, Word
+from rnncell.cpu.emit.structs import words_at
+from rnncell.cpu.emit.vector import F16, Emitter, Word
 from rnncell.cpu.kernels.product.arithmetic import Float16, converts_halves
-from rnncell.cpu.targets import TARGET
 
 
 def emit_convert(emit: Emitter, halves: Word, floats: Word, vectors: Word, widens: Word) -> None:
@@ -18,7 +17,7 @@ def emit_convert(emit: Emitter, halves: Word, floats: Word, vectors: Word, widen
             if case:
                 wide.store(Float16().weights(narrow))
             else:
-                narrow.write(emit.builder.fptrunc(wide.load().value, emit.vector_of(ir.HalfType())))
+                narrow.write(emit.builder.fptrunc(wide.load().value, emit.vector_of(F16)))
 
 
 _convert = emitted(emit_convert)

@@ -1,37 +1,37 @@
-"""Builds one chain: reserves its rows and appends its ops."""
+"""Builds one time loop: reserves its rows and appends its ops."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.ops import recurrence, transfer
-from rnncell.cpu.kernels.ops import weight_gradient as outer
+from rnncell.cpu.kernels.ops import recurrence, row_ops, selections, transfer, weight_gradient
 from rnncell.cpu.kernels.ops.phase import Phase, run_product
-from rnncell.cpu.kernels.pointwise import operands as pointwise
+from rnncell.cpu.kernels.pointwise.operands import Pointwise
 from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
 from rnncell.cpu.kernels.product.gemm import convert_kernel, product_kernel
-from rnncell.cpu.planning.memory import Address, Arena, Code, Gradient, padded, round_up, vectors_of
-from rnncell.cpu.planning.scheduling import band_cuts as bands
-from rnncell.cpu.planning.scheduling.schedule import Schedule, in_share_units
-from rnncell.cpu.planning.slices import Port
-from rnncell.cpu.planning.weight_arena import Matrix
-from rnncell.cpu.runtime import pipeline as relay
-from rnncell.cpu.runtime import runner
-from rnncell.cpu.runtime.call_state import Chain, Lane, Rows
+from rnncell.cpu.kernels.product.panels import Matrix
+from rnncell.cpu.planning.memory import Address, Arena, Code, GradientSum
+from rnncell.cpu.planning.scheduling import band_cuts
+from rnncell.cpu.planning.scheduling.schedule import Schedule, work_units
+from rnncell.cpu.planning.slices import TensorSlice
+from rnncell.cpu.runtime.alignment import ceil_div, padded, round_up, vectors_of
+from rnncell.cpu.runtime.call_state import Level, Op, Rows, Shard, TimeLoop
+from rnncell.cpu.runtime.pipeline import Pipeline, run_pipeline
+from rnncell.cpu.runtime.time_loop import run_time_loop
 from rnncell.cpu.targets import CACHE_LINE
 
 MOVE_WORK = 8  # multiply-adds that take as long as moving or activating one float
+_ROWS_FOR_A_THREAD = 6  # about one register tile
 
 ABSENT = Rows(address=0, stride=0)
 
 
 @dataclass(frozen=True)
-class Context:
-    """What the chains of one program share."""
+class PassContext:
+    """What the time loops of one program share."""
 
     schedule: Schedule
-    lane: Lane
+    shard: Shard
     scratch: Arena
     workspace: Arena | None  # in training
     zeros: Address  # as many as the widest row
@@ -40,7 +40,7 @@ class Context:
     observe: bool  # per-step activations may be asked for
     wants_data: bool
     wants_weights: bool
-    gradients: list[Gradient]
+    gradients: list[GradientSum]
 
     @property
     def backward(self) -> bool:
@@ -55,59 +55,60 @@ def from_column(rows: Rows, column: int) -> Rows:
     return Rows(address=rows.address + 4 * column, stride=rows.stride, advance=rows.advance)
 
 
-class ChainBuilder:
-    """A name that ends in "*" is shared along the chain, but not with the other direction."""
+class TimeLoopBuilder:
+    """A region whose name ends in "*" is shared within the loop, but not with a loop beside it."""
 
-    def __init__(self, context: Context, direction: int, reverse: bool, pooled: bool) -> None:
+    def __init__(self, context: PassContext, direction: int, reverse: bool, pooled: bool) -> None:
+        schedule = context.schedule
         self.context = context
         self._suffix = "_reverse" if direction else ""
-        schedule = context.schedule
-        self._batch = schedule.lane_rows
+        self._batch = schedule.batch_tile_rows
         self._steps = 1 if pooled else schedule.steps
-        self.capacity = self._batch if pooled else schedule.run_rows
-        self._ops: list[Any] = []
-        self.struct = Chain(
-            lane=context.lane,
-            ops=self._ops,
+        self.capacity = self._batch if pooled else schedule.time_tile_rows
+        self.struct = TimeLoop(
+            shard=context.shard,
+            ops=[],
             capacity=self.capacity,
             reverse=reverse,
             backward=context.backward,
             pooled=pooled,
             starts=[0] * (min(self._steps, self.capacity) + 3),
         )
-        self._until_handover = None if pooled else schedule.handover
-        self._first_leg: Chain | None = None
+        self._pipeline_cut = None if pooled else schedule.pipeline_cut
+        self._sections = 0  # that have begun
+        self._first_stage: TimeLoop | None = None
 
-    def next_piece(self, rows: Rows) -> Rows:
-        """Begin one of `Load.pieces`, whose input is returned. A relay's second leg may be due."""
-        if self._until_handover is not None:
-            self._until_handover -= 1
-        if self._until_handover != -1:
-            return rows
-        stride = rows.stride
-        address = self.reserve("handover", 2 * self.capacity * stride)
-        handed = Rows(address=address, stride=stride, advance=stride)
-        self.shift(relay.run_copy, rows, handed, stride // 4)
-        self._first_leg, self._ops, self._suffix = self.struct, [], "_relayed"
-        self.struct.is_leg = True
-        self.struct = replace(self.struct, ops=self._ops, starts=[*self.struct.starts])
-        return handed
+    def begin_section(self, rows: Rows) -> Rows:
+        """Begin one of `Workload.sections`, and say where its input now lies."""
+        if self._sections == self._pipeline_cut:
+            rows = self._begin_second_stage(rows)
+        self._sections += 1
+        return rows
 
-    def stage(self, *others: "ChainBuilder") -> list[Any]:
-        """As `run_lane` takes it, with the chains that run beside this one."""
-        if self._first_leg:
-            return [
-                Code(relay.run_relay),
-                1,
-                [self.struct, self._first_leg, Code(runner.run_chain)],
-            ]
-        return [Code(runner.run_chain), 1 + len(others), [each.struct for each in (self, *others)]]
+    def _begin_second_stage(self, rows: Rows) -> Rows:
+        address = self.reserve("between_stages", 2 * self.capacity * rows.stride)
+        double_buffer = Rows(address=address, stride=rows.stride, advance=rows.stride)
+        self.copy(row_ops.run_copy, rows, double_buffer, rows.stride // 4)
+        self.struct.is_stage = True
+        self._first_stage = self.struct
+        self.struct = replace(self.struct, ops=[], starts=self.struct.starts.copy())
+        self._suffix = "_second_stage"
+        return double_buffer
+
+    def level(self, *others: "TimeLoopBuilder") -> Level:
+        """The finished loop, with those that run beside it."""
+        if self._first_stage:
+            stages = [self.struct, self._first_stage]
+            pipeline = Pipeline(stages=stages, run_time_loop=Code(run_time_loop))
+            return Level(Code(run_pipeline), pipeline, parts=1)
+        loops = [builder.struct for builder in (self, *others)]
+        return Level(Code(run_time_loop), loops, parts=len(loops))
 
     def reserve(self, name: str, nbytes: int) -> Address:
         return self.context.scratch.reserve(name.replace("*", self._suffix), nbytes)
 
     def rows(self, name: str, width: int, *, count: int = 0, before: int = 0) -> Rows:
-        """Scratch for a run's rows, or for `count` rows; with room for some `before` them."""
+        """Scratch for a time tile's rows, or for `count` rows; with room for some `before` them."""
         stride = 4 * padded(width)
         if stride % 1024 == 0:
             stride += CACHE_LINE  # or the rows would compete for the same cache sets
@@ -121,7 +122,8 @@ class ChainBuilder:
     def kept(self, name: str, width: int, *, initial: bool = False) -> Rows:
         """Rows that backward needs, with room for an `initial` state before them."""
         before = self._batch if initial else 0
-        if (workspace := self.context.workspace) is None:
+        workspace = self.context.workspace
+        if workspace is None:
             return self.rows(name, width, before=before)
         stride = 4 * padded(width)
         address = workspace.reserve(name, (before + self._steps * self._batch) * stride)
@@ -129,143 +131,158 @@ class ChainBuilder:
 
     def _per_thread(self, name: str, stride: int, count: int, head: int = 0) -> Rows:
         advance = round_up(count * stride, CACHE_LINE)
-        address = self.reserve(name, self.context.schedule.lane_threads * advance)
+        address = self.reserve(name, self.context.schedule.shard_threads * advance)
         return Rows(address=address + head, stride=stride, advance=advance)
 
-    def add(self, kernel: Kernel, op: Struct, work: int = 0) -> None:
-        """An op with `work` in each row may be divided among threads."""
-        self._ops += [Code(kernel), op, in_share_units(work)]
+    def add(self, kernel: Kernel, argument: Struct, work: int = 0) -> None:
+        """Append an op. One with `work` in each row may be divided among threads."""
+        self.struct.ops.append(Op(Code(kernel), argument, work_units(work)))
 
-    def read(self, port: Port, rows: Rows) -> Rows:
-        self._transfer(port, rows, reads=True)
+    def read(self, tensor: TensorSlice, rows: Rows) -> Rows:
+        self._transfer(tensor, rows, reads=True)
         return rows
 
-    def write(self, port: Port, rows: Rows) -> None:
-        self._transfer(port, rows, reads=False)
-        is_sequence = port.selection == transfer.EACH and not self.struct.pooled
-        if is_sequence and port.format != transfer.PRIVATE and not port.adds:
-            self._transfer(replace(port, selection=transfer.PADDING), rows, reads=False)
+    def write(self, tensor: TensorSlice, rows: Rows) -> None:
+        """The caller's sequences also get zeros past each row's length."""
+        self._transfer(tensor, rows, reads=False)
+        is_sequence = tensor.selection == selections.EACH and not self.struct.pooled
+        if is_sequence and tensor.format != transfer.PRIVATE and not tensor.adds:
+            self._transfer(replace(tensor, selection=selections.PADDING), rows, reads=False)
 
-    def _transfer(self, port: Port, rows: Rows, reads: bool) -> None:
+    def _transfer(self, tensor: TensorSlice, rows: Rows, reads: bool) -> None:
         op = transfer.Transfer(
-            chain=self.struct,
+            loop=self.struct,
             rows=rows,
-            count=port.count,
-            selection=port.selection,
+            count=tensor.count,
+            selection=tensor.selection,
             reads=reads,
-            adds=port.adds,
-            tensor=self._tensor(port),
-            format=port.format,
-            width=port.width,
-            column=port.column,
-            time=port.time,
-            block_n=port.block_n,
-            block_width=port.block_width,
+            adds=tensor.adds,
+            tensor=self._address_of(tensor),
+            format=tensor.format,
+            width=tensor.width,
+            column=tensor.column,
+            time=tensor.time,
+            block_n=tensor.block_n,
+            block_width=tensor.block_width,
         )
-        work = MOVE_WORK * port.count if port.selection == transfer.EACH else 0
-        self.add(transfer.run_transfer, op, work if self._batch > 1 else 0)
+        divides = tensor.selection == selections.EACH and self._batch > 1
+        self.add(transfer.run_transfer, op, MOVE_WORK * tensor.count if divides else 0)
 
-    def _tensor(self, port: Port) -> int:
+    def _address_of(self, tensor: TensorSlice) -> int:
         context = self.context
-        if port.name is None:
+        if tensor.name is None:
             return 0
-        if port.format != transfer.PRIVATE:
-            return Address(0, context.slots.index(port.name))
-        nbytes = 4 * port.width * self._batch * (1 if port.pooled else context.schedule.steps)
-        if context.workspace is not None and not port.is_gradient:
-            return context.workspace.reserve(port.name, nbytes)
-        return context.scratch.reserve(port.reusable_name, nbytes)
+        if tensor.format != transfer.PRIVATE:
+            return Address(0, context.slots.index(tensor.name))
+        steps = 1 if tensor.pooled else context.schedule.steps
+        nbytes = 4 * tensor.width * self._batch * steps
+        if context.workspace is not None and not tensor.is_gradient:
+            return context.workspace.reserve(tensor.name, nbytes)
+        return context.scratch.reserve(tensor.reusable_name, nbytes)
 
-    def shift(self, kernel: Kernel, source: Rows, target: Rows, width: int) -> Rows:
-        op = transfer.Shift(
-            chain=self.struct, source=source, target=target, vectors=vectors_of(width)
-        )
+    def copy(self, kernel: Kernel, source: Rows, target: Rows, width: int) -> Rows:
+        """Append one of the ops that take a `RowCopy`."""
+        vectors = vectors_of(width)
+        op = row_ops.RowCopy(loop=self.struct, source=source, target=target, vectors=vectors)
         self.add(kernel, op)
         return target
 
-    def map(self, function: pointwise.Pointwise, width: int, **operands: Rows) -> None:
-        op = pointwise.Map(
-            chain=self.struct,
+    def map(self, function: Pointwise, width: int, **operands: Rows) -> None:
+        op = row_ops.Map(
+            loop=self.struct,
             kernel=Code(function.kernel),
-            operands=_table(function, width, operands),
-            blocks=vectors_of(width),
+            table=_table(function, width, operands),
+            strips=vectors_of(width),
         )
-        self.add(pointwise.run_map, op, MOVE_WORK * width)
+        self.add(row_ops.run_map, op, MOVE_WORK * width)
 
     def _phase(self, matrix: Matrix, source: Rows, out: Rows, rows: int) -> Phase:
-        convert, converted = convert_kernel(matrix.arithmetic), ABSENT
-        if convert:
+        convert = convert_kernel(matrix.arithmetic)
+        converted = ABSENT
+        if convert:  # a line before each row has room for its scale
             row_bytes = 4 * padded(matrix.depth) // matrix.arithmetic.group
             stride = round_up(row_bytes, CACHE_LINE) + CACHE_LINE
             converted = self._per_thread("converted*", stride, rows, head=CACHE_LINE)
         return Phase(
-            chain=self.struct,
+            loop=self.struct,
             source=source,
             start=self.context.zeros,
             out=out,
-            work=in_share_units(matrix.cost),
+            work=work_units(matrix.cost),
             product=Code(product_kernel(matrix.arithmetic)),
             weights=matrix.address,
             panel_bytes=matrix.panel_bytes,
             lines=matrix.lines,
-            blocks=matrix.blocks,
+            strips=matrix.strips,
             gates=matrix.gates,
             bundle_shift=matrix.bundle.bit_length() - 1,
-            band_blocks=matrix.blocks,
+            band_strips=matrix.strips,
             convert=Code(convert) if convert else 0,
             depth=matrix.depth,
             converted=converted,
         )
 
     def multiply(
-        self, matrix: Matrix, source: Rows, out: Rows, bias: int | None = None, fan: int = 1
+        self, matrix: Matrix, source: Rows, out: Rows, bias: int | None = None, windows: int = 1
     ) -> Rows:
-        """out = bias + source @ matrix, for a whole run."""
-        rows, threads = self.capacity * fan, self.context.schedule.lane_threads
-        bundles = -(-matrix.blocks // matrix.bundle)
-        op = self._phase(matrix, source, out, rows)
-        op.start, op.fan = op.start if bias is None else bias, fan
-        op.by_rows = bundles % threads > 0 and bundles < 4 * threads and rows >= 6 * threads
-        self.add(run_product, op, fan * matrix.cost)
+        """out = bias + source @ matrix, for a whole time tile."""
+        rows = self.capacity * windows
+        phase = self._phase(matrix, source, out, rows)
+        phase.windows = windows
+        if bias is not None:
+            phase.start = bias
+        threads = self.context.schedule.shard_threads
+        bundles = ceil_div(matrix.strips, matrix.bundle)
+        columns_divide_badly = bundles % threads > 0 and bundles < 4 * threads
+        phase.by_rows = columns_divide_badly and rows >= _ROWS_FOR_A_THREAD * threads
+        self.add(run_product, phase, windows * matrix.cost)
         return out
 
-    def step(
+    def step_phase(
         self,
         matrix: Matrix,
         source: Rows,
         timing: int,
-        then: pointwise.Pointwise,
+        then: Pointwise,
         operands: dict[str, Rows],
         *,
         sums: Rows | None = None,
         banded: bool = False,
     ) -> Phase:
-        """One step's sums = source @ matrix, and `then` on them. `banded` is for a step whose one
-        phase makes its own next source."""
+        """One step's sums = source @ matrix, and `then` on them.
+
+        `banded` is for a step whose one phase makes its own next source.
+        """
         schedule = self.context.schedule
-        pairs = banded and bands.can_pair(matrix, schedule)
+        pairs = banded and band_cuts.can_pair(matrix, schedule)
+        # A paired step multiplies two steps' rows, and keeps three (see `multiply_paired`).
         sums = sums or self.rows("sums*", matrix.columns, count=self._batch * (3 if pairs else 1))
         phase = self._phase(matrix, source, sums, self._batch * (2 if pairs else 1))
-        phase.timing, phase.pointwise = timing, Code(then.kernel)
-        phase.operands = _table(then, matrix.units, operands | {"sums": sums})
+        phase.timing = timing
+        phase.pointwise = Code(then.kernel)
+        phase.table = _table(then, matrix.units, operands | {"sums": sums})
         if banded:
-            bands.cut(phase, matrix)
+            band_cuts.cut(phase, matrix)
         if pairs:
-            bands.pair(phase, matrix, schedule.lane_threads)
+            band_cuts.pair(phase, matrix, schedule.shard_threads)
         return phase
 
-    def recur(self, phases: list[Any]) -> None:
+    def recur(self, phases: list[Phase]) -> None:
         op = recurrence.Recurrence(
-            chain=self.struct, task=Code(recurrence.run_steps), phases=phases
+            loop=self.struct,
+            phases=phases,
+            run_steps=Code(recurrence.run_steps),
+            run_step_part=Code(recurrence.run_step_part),
+            run_band_part=Code(recurrence.run_band_part),
         )
         self.add(recurrence.run_recurrence, op)
 
-    def outer(
+    def weight_gradient(
         self, left: Rows, width: int, right: Rows, columns: int, out: Rows, bias: int = 0
     ) -> None:
         """out = left.T @ right, and bias = the sum of right's rows, over the whole sequence."""
-        op = outer.Outer(
-            chain=self.struct,
+        op = weight_gradient.WeightGradient(
+            loop=self.struct,
             product=Code(product_kernel(arithmetic_for("float32"))),
             left=left,
             width=width,
@@ -273,15 +290,16 @@ class ChainBuilder:
             vectors=vectors_of(columns),
             out=out,
             bias=bias,
-            panel=self._per_thread("panel*", outer.LINE_BYTES, self.capacity),
+            panel=self._per_thread("panel*", weight_gradient.LINE_BYTES, self.capacity),
             zeros=self.context.zeros,
             one=self.context.one,
         )
-        self.add(outer.run_outer, op, (width + 1) * columns)
+        self.add(weight_gradient.run_weight_gradient, op, (width + 1) * columns)
 
     def column_sums(self, rows: Rows, columns: int, out: int) -> None:
-        self.outer(ABSENT, 0, rows, columns, ABSENT, out)
+        self.weight_gradient(ABSENT, 0, rows, columns, ABSENT, bias=out)
 
 
-def _table(function: pointwise.Pointwise, width: int, operands: dict[str, Rows]) -> list[Any]:
+def _table(function: Pointwise, width: int, operands: dict[str, Rows]) -> list[int | Rows]:
+    """As a `Patch` has it."""
     return [width, *(operands.get(name, ABSENT) for name in function.operands)]

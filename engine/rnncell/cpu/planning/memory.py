@@ -3,18 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rnncell.cpu.emit.jit import Kernel
-from rnncell.cpu.targets import CACHE_LINE, LANES
+from rnncell.cpu.runtime.alignment import round_up
+from rnncell.cpu.targets import CACHE_LINE
 from rnncell.model.tensors import INPUT_GRADIENTS, INPUTS, OUTPUT_GRADIENTS, OUTPUTS
-
-Bytes = NDArray[np.uint8]
 
 # The arrays of a call, in the order in which they are passed. Per-step activations follow.
 SLOTS = (
-    *("program", "team", "scratch", "lengths"),  # as the runner has them
+    *("program", "pool", "scratch", "lengths"),  # as the runner has them
     *("workspace", "weights"),
     *(name for name in INPUTS if name != "lengths"),
     *OUTPUTS,
@@ -28,26 +24,6 @@ class Region(NamedTuple):
     name: str
     offset: int
     nbytes: int
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def vectors_of(width: int) -> int:
-    return -(-width // LANES)
-
-
-def padded(width: int) -> int:
-    return round_up(width, LANES)
-
-
-def aligned(buffer: Bytes, boundary: int = CACHE_LINE) -> Bytes:
-    return buffer[-buffer.ctypes.data % boundary :]
-
-
-def allocate(nbytes: int) -> Bytes:
-    return aligned(np.empty(nbytes + CACHE_LINE, np.uint8))[:nbytes]
 
 
 class Arena:
@@ -81,7 +57,8 @@ class Address(int):
 
     def __new__(cls, offset: int, slot: int, region: str | None = None) -> "Address":
         address = super().__new__(cls, offset)
-        address.slot, address.region = slot, region
+        address.slot = slot
+        address.region = region
         return address
 
     def __add__(self, offset: int) -> "Address":
@@ -100,8 +77,8 @@ class Code(int):
 
 
 @dataclass(frozen=True)
-class Gradient:
-    """Where a lane sums a weight's gradient: a strided view that splits the weight's plain axes."""
+class GradientSum:
+    """Where a shard sums a weight's gradient: a strided view that splits its plain axes."""
 
     name: str
     address: Address

@@ -4,12 +4,14 @@ from functools import lru_cache, partial
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.kernels import halves
+from rnncell.cpu.kernels.ops.row_ops import run_copy
 from rnncell.cpu.planning.memory import SLOTS, Arena
 from rnncell.cpu.planning.network import Network
 from rnncell.cpu.planning.program import Program
 from rnncell.cpu.planning.scheduling.schedule import schedule
-from rnncell.cpu.runtime import pipeline as relay
-from rnncell.cpu.runtime import pool as team
+from rnncell.cpu.runtime import pool
+from rnncell.cpu.runtime.alignment import round_up
+from rnncell.cpu.runtime.pipeline import run_pipeline
 from rnncell.errors import UnsupportedError
 from rnncell.model.calls.kinds import BACKWARD_KINDS
 from rnncell.model.descriptor import Descriptor
@@ -17,8 +19,8 @@ from rnncell.model.descriptor import Descriptor
 
 def _coarse(size: int) -> int:
     """The next size with two leading bits, so that similar calls share a program."""
-    spare = max((size - 1).bit_length() - 2, 0)
-    return (((size - 1) >> spare) + 1) << spare
+    low_bits = max((size - 1).bit_length() - 2, 0)
+    return round_up(size, 1 << low_bits)
 
 
 def check_backward(descriptor: Descriptor) -> None:
@@ -34,15 +36,16 @@ def _forward(
     observe: bool,
     *,
     train: bool = False,
-    flexible: bool = False,
+    with_fallback: bool = False,
 ) -> Program:
     if train:
         check_backward(network.descriptor)
     plan = schedule(network.load, steps, batch, threads, train)
-    needs_team = plan.lanes > 1 or plan.handover is not None
-    alone = _forward(network, steps, batch, 1, observe) if flexible and needs_team else None
+    fallback = None
+    if with_fallback and (plan.shards > 1 or plan.pipeline_cut is not None):
+        fallback = _forward(network, steps, batch, 1, observe)
     workspace = Arena(SLOTS.index("workspace")) if train else None
-    return Program(network, plan, workspace=workspace, observe=observe, alone=alone)
+    return Program(network, plan, workspace=workspace, observe=observe, fallback=fallback)
 
 
 def _backward(forward: Program, kind: str) -> Program:
@@ -61,14 +64,14 @@ class Planner:
         self.backward = lru_cache(256)(_backward)
 
     def inference(self, steps: int, batch: int, threads: int, observe: bool) -> Program:
-        """A program for at least this size that also runs well when other calls have the team."""
-        return self.forward(_coarse(steps), _coarse(batch), threads, observe, flexible=True)
+        """A program for at least this size that also runs well when other calls hold the pool."""
+        return self.forward(_coarse(steps), _coarse(batch), threads, observe, with_fallback=True)
 
     def kernels(self, backward: bool) -> frozenset[Kernel]:
         """Every kernel that a call of any size may need."""
-        long = 1 << 20  # enough for several runs
+        long = 1 << 20  # enough for several time tiles
         kernels = self.forward(long, 1, 1, False).kernels | halves.KERNELS
-        kernels |= {team.serve, team.dismiss, relay.run_relay, relay.run_copy}
+        kernels |= pool.KERNELS | {run_pipeline, run_copy}  # what only several threads need
         if backward:
             training = self.forward(long, 1, 1, False, train=True)
             kernels |= self.backward(training, "backward").kernels

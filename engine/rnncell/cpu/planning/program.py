@@ -2,50 +2,85 @@
 
 from dataclasses import fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.planning.loop_builder import ChainBuilder, Context
-from rnncell.cpu.planning.memory import Address, Arena, Bytes, Code, Region, round_up
+from rnncell.cpu.planning.loop_builder import PassContext
+from rnncell.cpu.planning.memory import Address, Arena, Code, Region
 from rnncell.cpu.planning.network import Network
 from rnncell.cpu.planning.scheduling.schedule import Schedule
 from rnncell.cpu.runtime import runner
-from rnncell.cpu.runtime.call_state import Lane
+from rnncell.cpu.runtime.alignment import Bytes, round_up
+from rnncell.cpu.runtime.call_state import Level, Shard
+from rnncell.cpu.runtime.runner import SCRATCH_SLOT, ProgramHeader, Relocation
 from rnncell.cpu.targets import CACHE_LINE
 from rnncell.model.number_types import Floats
 
-_SCRATCH = runner.SCRATCH_SLOT
+_IMAGE_REGION = "program"
 
 
-def _place(value: Any, words: list[int], placed: dict[Struct, Address]) -> int:
-    """Append the words of a struct or a list, and of all that it leads to. A list ends with 0.
+class _ImageWriter:
+    """Turns a struct, and all that it leads to, into words."""
 
-    The lists are emptied, since their cycles would keep every struct until a collection.
-    """
-    if isinstance(value, int):
-        return value
-    if isinstance(value, Struct) and value in placed:
-        return placed[value]
-    first = len(words)
-    address = Address(8 * first, _SCRATCH, "program")
-    if isinstance(value, list):
-        members, value[:] = [*value, 0], []
-    else:
-        members, placed[value] = list(vars(value).values()), address
-    words.extend([0] * len(members))
-    for index, member in enumerate(members, first):
-        words[index] = _place(member, words, placed)
-    return address
+    def __init__(self) -> None:
+        self.words: list[int] = []
+        self._structs: dict[Struct, Address] = {}
+
+    def word_for(self, value: int | Struct | list[Any]) -> int:
+        """A number itself, or the address at which a struct or a list has been written."""
+        if isinstance(value, int):
+            return value
+        if isinstance(value, list):
+            self.words.append(len(value))  # for `count_of`
+            address = self._next_address()
+            self._write(_flattened(value))
+            return address
+        if value not in self._structs:
+            self._structs[value] = self._next_address()
+            self._write(list(vars(value).values()))
+        return self._structs[value]
+
+    def _next_address(self) -> Address:
+        return Address(8 * len(self.words), SCRATCH_SLOT, _IMAGE_REGION)
+
+    def _write(self, members: list[Any]) -> None:
+        first = len(self.words)
+        self.words += [0] * len(members)  # what they lead to comes after them
+        for index, member in enumerate(members, first):
+            self.words[index] = self.word_for(member)
+
+    def break_cycles(self) -> None:
+        """Empty the structs' lists. Otherwise the structs would stay until a garbage collection."""
+        for struct in self._structs:
+            for member in vars(struct).values():
+                if isinstance(member, list):
+                    member.clear()
+
+
+def _flattened(members: list[Any]) -> list[Any]:
+    """The tuples of a list lie in it, one after another."""
+    flat: list[Any] = []
+    for member in members:
+        flat += member if isinstance(member, tuple) else [member]
+    return flat
+
+
+class _Placement(NamedTuple):
+    """Where a region lies in its slot's array."""
+
+    offset: int
+    shard_bytes: int  # from one shard's to the next's; 0 if they share it
 
 
 class Program:
     """One pass of a network at one schedule. It holds no weights and no memory of a call's.
 
-    A backward program takes the workspace of the forward one that it follows.
+    A backward program takes the workspace of the forward one that it follows. The `fallback` runs
+    in this one's place when no worker is to be had.
     """
 
     def __init__(
@@ -57,16 +92,19 @@ class Program:
         observe: bool = False,
         data: bool = False,
         weights: bool = False,
-        alone: "Program | None" = None,
+        fallback: "Program | None" = None,
     ) -> None:
-        self.schedule, self.workspace = schedule, workspace
-        self.network, self._alone = network, alone
-        self._scratch = Arena(_SCRATCH)
-        stages: list[Any] = []
-        call: Any = Address(0, _SCRATCH)
-        context = Context(
+        self.network = network
+        self.schedule = schedule
+        self.workspace = workspace
+        self._fallback = fallback
+        self._scratch = Arena(SCRATCH_SLOT)
+
+        call: Any = Address(0, SCRATCH_SLOT)  # the runner fills it
+        shard = Shard(call=call, levels=[], keys=[])
+        context = PassContext(
             schedule=schedule,
-            lane=Lane(call=call, stages=stages, keys=[]),
+            shard=shard,
             scratch=self._scratch,
             workspace=workspace,
             zeros=network.zeros,
@@ -77,109 +115,128 @@ class Program:
             wants_weights=weights,
             gradients=[],
         )
-        for chain, *others in self._chains(context):
-            stages += chain.stage(*others)
+        shard.levels = self._backward(context) if context.backward else self._forward(context)
         self._gradients = context.gradients
-        self._words: list[int] = []
-        _place(context.lane, self._words, {})
-        self._scratch.reserve("program", 8 * len(self._words))
-        self._call_bytes = round_up(runner.CALL_BYTES + 8 * schedule.batch, CACHE_LINE)
-        self.scratch_bytes = self._call_bytes + schedule.lanes * self._scratch.nbytes
-        if alone:
-            self.scratch_bytes = max(self.scratch_bytes, alone.scratch_bytes)
 
-    def _chains(self, context: Context) -> list[list[ChainBuilder]]:
-        """Groups of chains that may run side by side, in order."""
-        stages, groups = self.network.stages, []
-        if not context.backward:
-            for stage in stages:
-                chains = [segment.forward(context) for segment in stage]
-                together = self.schedule.side_by_side and not stage[-1].adds
-                groups += [chains] if together else [[chain] for chain in chains]
-            return groups
-        for index, stage in reversed(list(enumerate(stages))):
-            weights_below = any(
-                segment.has_weights for below in stages[:index] for segment in below
-            )
-            groups += [[s.backward(context, context.wants_data or weights_below)] for s in stage]
-        return groups
+        writer = _ImageWriter()
+        writer.word_for(shard)
+        writer.break_cycles()
+        self._words = writer.words
+        self._scratch.reserve(_IMAGE_REGION, 8 * len(self._words))
+
+        self._call_bytes = round_up(runner.CALL_BYTES + 8 * schedule.batch, CACHE_LINE)
+        self.scratch_bytes = self._call_bytes + schedule.shards * self._scratch.nbytes
+        if fallback:
+            self.scratch_bytes = max(self.scratch_bytes, fallback.scratch_bytes)
+
+    def _forward(self, context: PassContext) -> list[Level]:
+        """Directions that do not run side by side become a level each."""
+        levels = []
+        for plans in self.network.levels:
+            loops = [plan.forward(context) for plan in plans]
+            if self.schedule.side_by_side and not plans[-1].adds:
+                levels.append(loops[0].level(*loops[1:]))
+            else:
+                levels += [loop.level() for loop in loops]
+        return levels
+
+    def _backward(self, context: PassContext) -> list[Level]:
+        """Both directions add to their input's gradient, so they never run side by side."""
+        levels = []
+        for index, plans in reversed(list(enumerate(self.network.levels))):
+            below = [plan for lower in self.network.levels[:index] for plan in lower]
+            pass_on = context.wants_data or any(plan.has_weights for plan in below)
+            levels += [plan.backward(context, pass_on).level() for plan in plans]
+        return levels
 
     @property
     def workspace_bytes(self) -> int:
-        return self.schedule.lanes * self.workspace.nbytes if self.workspace else 0
+        return self.schedule.shards * self.workspace.nbytes if self.workspace else 0
 
     def scratch_regions(self) -> list[Region]:
         call = Region("call", 0, self._call_bytes)
-        return [call, *self._in_each_lane(self._scratch, self._call_bytes)]
+        return [call, *self._in_each_shard(self._scratch, self._call_bytes)]
 
     def workspace_regions(self) -> list[Region]:
-        return self._in_each_lane(self.workspace, 0) if self.workspace else []
+        return self._in_each_shard(self.workspace, 0) if self.workspace else []
 
-    def _in_each_lane(self, arena: Arena, offset: int) -> list[Region]:
-        lanes = self.schedule.lanes
+    def _in_each_shard(self, arena: Arena, offset: int) -> list[Region]:
+        if self.schedule.shards == 1:
+            return arena.regions(offset)
         return [
-            region._replace(name=f"lane{lane}.{region.name}") if lanes > 1 else region
-            for lane in range(lanes)
-            for region in arena.regions(offset + lane * arena.nbytes)
+            region._replace(name=f"shard{shard}.{region.name}")
+            for shard in range(self.schedule.shards)
+            for region in arena.regions(offset + shard * arena.nbytes)
         ]
 
     @cached_property
     def kernels(self) -> frozenset[Kernel]:
         used = frozenset(word.kernel for word in self._words if isinstance(word, Code))
-        return used | {runner.execute, runner.run_lane}
+        return used | {runner.execute, runner.run_shard}
 
     @cached_property
-    def _places(self) -> dict[tuple[int, str | None], tuple[int, int]]:
-        """Each region's offset in its slot, and the distance to the next lane's."""
-        network = self.network
-        arenas = [(self._scratch, self._call_bytes, self._scratch.nbytes)]
-        arenas += [(store.arena, 0, 0) for store in (network.store, network.transposed)]
+    def _placements(self) -> dict[tuple[int, str | None], _Placement]:
+        """By slot and region."""
+        placements: dict[tuple[int, str | None], _Placement] = {}
+
+        def place(arena: Arena, offset: int, shard_bytes: int) -> None:
+            for region in arena.regions(offset):
+                placements[arena.slot, region.name] = _Placement(region.offset, shard_bytes)
+
+        place(self._scratch, self._call_bytes, self._scratch.nbytes)
+        place(self.network.weights, 0, 0)
+        place(self.network.transposed, 0, 0)
         if self.workspace:
-            arenas.append((self.workspace, 0, self.workspace.nbytes))
-        return {
-            (arena.slot, region.name): (region.offset, pitch)
-            for arena, offset, pitch in arenas
-            for region in arena.regions(offset)
-        }
+            place(self.workspace, 0, self.workspace.nbytes)
+        return placements
+
+    def _placement(self, address: Address) -> _Placement:
+        if address.region is None:
+            return _Placement(0, 0)
+        return self._placements[address.slot, address.region]
 
     @cached_property
     def image(self) -> NDArray[np.int64]:
         """What the runner takes as the program. Asking for it compiles the kernels."""
-        words, links = [], []
+        words = []
+        relocations = []
         for index, word in enumerate(self._words):
             if isinstance(word, Code):
-                word = word.kernel.address
+                words.append(word.kernel.address)
             elif isinstance(word, Address):
-                offset, pitch = self._places[word.slot, word.region] if word.region else (0, 0)
-                links += [index, word.slot, pitch]
-                word = offset + int(word)
-            words.append(word)
-        head = len(fields(runner.Program))
-        header = runner.Program(
-            image=8 * head,
+                placement = self._placement(word)
+                words.append(placement.offset + int(word))
+                relocations.append(Relocation(index, word.slot, placement.shard_bytes))
+            else:
+                words.append(word)
+
+        relocation_words = _flattened(relocations)
+        image_at = 8 * len(fields(ProgramHeader))
+        relocations_at = image_at + 8 * len(words)
+        fallback_at = relocations_at + 8 * len(relocation_words)
+        header = ProgramHeader(
+            image=image_at,
             image_words=len(words),
-            links=8 * (head + len(words)),
-            link_count=len(links) // 3,
-            copy=self._places[_SCRATCH, "program"][0],
-            lane_bytes=self._scratch.nbytes,
-            lanes=self.schedule.lanes,
-            turns=self.schedule.turns,
+            relocations=relocations_at,
+            relocation_count=len(relocations),
+            copy=self._placements[SCRATCH_SLOT, _IMAGE_REGION].offset,
+            shard_bytes=self._scratch.nbytes,
+            shards=self.schedule.shards,
+            batch_tiles=self.schedule.batch_tiles,
             threads=self.schedule.threads,
-            alone=8 * (head + len(words) + len(links)) if self._alone else 0,
-            run_lane=runner.run_lane.address,
+            fallback=fallback_at if self._fallback else 0,
+            run_shard=runner.run_shard.address,
         )
-        alone = self._alone.image.tolist() if self._alone else []
-        return np.array([*vars(header).values(), *words, *links, *alone], np.int64)
+        fallback = self._fallback.image.tolist() if self._fallback else []
+        return np.array([*vars(header).values(), *words, *relocation_words, *fallback], np.int64)
 
     def gradient_parts(self, scratch: Bytes, batch: int) -> dict[str, list[Floats]]:
         """For each weight, the views of scratch that add up to its gradient."""
         parts: dict[str, list[Floats]] = {}
         for gradient in self._gradients:
-            offset, pitch = self._places[_SCRATCH, gradient.address.region]
-            parts.setdefault(gradient.name, []).extend(
-                np.ndarray(
-                    gradient.shape, np.float32, scratch, offset + lane * pitch, gradient.strides
-                )
-                for lane in range(min(self.schedule.lanes, batch))
-            )
+            placement = self._placement(gradient.address)
+            views = parts.setdefault(gradient.name, [])
+            for shard in range(min(self.schedule.shards, batch)):
+                at = placement.offset + shard * placement.shard_bytes
+                views.append(np.ndarray(gradient.shape, np.float32, scratch, at, gradient.strides))
         return parts

@@ -1,58 +1,61 @@
-"""Where a chain meets a whole tensor: the caller's, or one that passes between stages."""
+"""Where a time loop meets a whole tensor: the caller's, or one that passes between levels."""
 
 from dataclasses import dataclass, replace
 
-from rnncell.cpu.kernels.ops import transfer
+from rnncell.cpu.kernels.ops import selections, transfer
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import layout
 
 ID_WIDTH = 2  # an int64 moves as two floats
 
+_FORMATS = {"packed": transfer.PACKED, "ntc": transfer.BATCH_MAJOR}
+
 
 @dataclass(frozen=True)
-class Port:
+class TensorSlice:
     """`count` columns of a tensor, from `column` on. One without a name reads as zeros."""
 
     name: str | None
     width: int
     count: int
     format: int = transfer.TIME_MAJOR
-    selection: int = transfer.EACH
+    selection: int = selections.EACH
     column: int = 0
     time: int = 0
     adds: bool = False
     block_n: int = 1
     block_width: int = 1
     # Of private tensors:
-    stage: int = 0
+    level: int = 0  # that writes it
     pooled: bool = False
     is_gradient: bool = False
 
     @property
-    def gradient(self) -> "Port":
+    def gradient(self) -> "TensorSlice":
         return replace(self, name=f"d{self.name}", adds=False, is_gradient=True)
 
     @property
     def reusable_name(self) -> str:
-        """A stage needs only its input and its output, so two buffers serve any depth."""
-        return f"{'d' if self.is_gradient else ''}sequence_{'odd' if self.stage % 2 else 'even'}"
+        """A level needs only its input and its output, so two buffers serve any depth."""
+        name = "sequence_odd" if self.level % 2 else "sequence_even"
+        return f"d{name}" if self.is_gradient else name
 
 
-def caller_port(descriptor: Descriptor, name: str) -> Port:
+def caller_tensor(descriptor: Descriptor, name: str) -> TensorSlice:
     """The whole of one of the caller's sequences, or of a pooled `out`."""
     form = layout(descriptor, name, steps=0, batch=0)
     width = ID_WIDTH if form.dtype == "int64" else form.plain_shape[-1]
-    if form.format == "packed":
-        block_n, block_width = descriptor.block_n, form.shape[-1]
-        return Port(name, width, width, transfer.PACKED, block_n=block_n, block_width=block_width)
-    return Port(
-        name, width, width, transfer.BATCH_MAJOR if form.format == "ntc" else transfer.TIME_MAJOR
-    )
+    whole = TensorSlice(name, width, width, _FORMATS.get(form.format, transfer.TIME_MAJOR))
+    if whole.format == transfer.PACKED:
+        return replace(whole, block_n=descriptor.block_n, block_width=form.shape[-1])
+    return whole
 
 
-def private_port(stage: int, width: int, pooled: bool = False) -> Port:
-    return Port(f"sequence{stage}", width, width, transfer.PRIVATE, stage=stage, pooled=pooled)
+def private_tensor(level: int, width: int, pooled: bool = False) -> TensorSlice:
+    name = f"sequence{level}"
+    return TensorSlice(name, width, width, transfer.PRIVATE, level=level, pooled=pooled)
 
 
-def state_port(name: str | None, width: int, index: int, selection: int) -> Port:
-    return Port(name, width, width, selection=selection, time=index)
+def state_slice(name: str | None, width: int, index: int, selection: int) -> TensorSlice:
+    """One scan's part of a state. The state's first axis takes the place of time."""
+    return TensorSlice(name, width, width, selection=selection, time=index)

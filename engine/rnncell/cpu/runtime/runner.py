@@ -1,134 +1,94 @@
-"""The one crossing: from Python's arrays to a program's lanes, chains and ops."""
+"""The one crossing: from Python's arrays to a program's shards and time loops."""
+
+from typing import NamedTuple
 
 from rnncell.cpu.emit import system
 from rnncell.cpu.emit.arrays import Addresses
-from rnncell.cpu.emit.intrinsics import struct_at, words_at
 from rnncell.cpu.emit.jit import Entry, Kernel, inlined
-from rnncell.cpu.emit.structs import Struct
+from rnncell.cpu.emit.structs import Struct, count_of, struct_at, tuples_at, words_at
 from rnncell.cpu.runtime.call_state import (
     BAD_LENGTH,
     NEEDS_WORKERS,
     OK,
-    SHARE_UNIT,
-    Call,
-    Chain,
-    Lane,
+    UNITS_IN_GRAIN,
+    CallState,
+    Shard,
     key_of,
-    length_of,
-    shares_of,
 )
-from rnncell.cpu.runtime.pool import disband, enlist, round_trip, share, sought
+from rnncell.cpu.runtime.mailboxes import PoolState
+from rnncell.cpu.runtime.pool import acquire, release, run_parts
 
 # The first slots of a call's tensors. The rest are for programs to assign.
-PROGRAM_SLOT, TEAM_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)
-CALL_BYTES = 128  # scratch starts with the `Call`, and its keys follow
-_USUAL_TRIP_NS = 170  # to a worker and back: what SHARE_UNIT of work repays
+PROGRAM_SLOT, POOL_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)
+CALL_BYTES = 128  # scratch starts with the `CallState`, and its keys follow
+_USUAL_TRIP_NS = 170  # to a worker and back: what one grain of work repays
 
 
-class Program(Struct):
-    """The head of an image of structs, a `Lane` first, of which each lane links its own copy.
+class ProgramHeader(Struct):
+    """The start of a program. Its image is a heap of structs, with a `Shard` first.
 
-    The links are a word, a slot and the bytes per lane, for each word that is an address.
+    Each shard copies the image into its own scratch, and relocates the addresses in the copy.
     """
 
-    image: int  # this and `links` count bytes from the head
+    image: int  # bytes from the header
     image_words: int
-    links: int
-    link_count: int
-    copy: int  # where in scratch the first lane's copy goes
-    lane_bytes: int
-    lanes: int
-    turns: int  # parts of the batch that each lane takes, one after another
+    relocations: int  # bytes from the header
+    relocation_count: int
+    copy: int  # where in scratch the first shard's copy goes
+    shard_bytes: int  # from one shard's scratch to the next's
+    shards: int
+    batch_tiles: int  # parts of its rows that a shard takes one after another
     threads: int
-    alone: int  # bytes to a program that is better when the team is not to be had, or 0
-    run_lane: int
+    fallback: int  # bytes to a program that is better without workers, or 0
+    run_shard: int
+
+
+class Relocation(NamedTuple):
+    """A word of the image that holds an offset into a slot's array."""
+
+    word: int
+    slot: int
+    shard_bytes: int  # to add for each shard
 
 
 @inlined
-def _longer_than(lane: Lane, step: int) -> int:
-    """How many of the lane's rows are."""
-    low, high = 0, lane.rows
-    while low < high:
-        middle = (low + high) >> 1
-        if length_of(lane, middle) > step:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+def _link(call: CallState, address: int, shard: int) -> None:
+    """Put a fresh copy of the image at this address."""
+    program = struct_at(ProgramHeader, call.program)
+    image = words_at(call.program + program.image)
+    copy = words_at(address)
+    for index in range(program.image_words):
+        copy[index] = image[index]
+
+    tensors = words_at(call.tensors)
+    relocations = tuples_at(Relocation, call.program + program.relocations)
+    for index in range(program.relocation_count):
+        relocation = relocations[index]
+        copy[relocation.word] += tensors[relocation.slot] + shard * relocation.shard_bytes
 
 
 @Kernel
-def run_chain(chains: list[int], threads: int, part: int, parts: int) -> None:
-    """Take every run that is left or, of a relay's leg, the next one."""
-    chain = struct_at(Chain, chains[part])
-    lane, starts, ops, backward = chain.lane, chain.starts, chain.ops, chain.backward
-    steps = 1 if chain.pooled else length_of(lane, 0)
-    all_rows, shortest = lane.rows, 1 if chain.pooled else length_of(lane, lane.rows - 1)
-    chain.threads = threads
-    if backward:
-        chain.first_step = steps
-        for row in range(all_rows):
-            chain.first_row += 1 if chain.pooled else length_of(lane, row)
+def run_shard(call: CallState, _: int, part: int, parts: int) -> None:
+    """Take one shard through the network, a batch tile at a time.
 
-    def rows_at(step: int) -> int:
-        return all_rows if step < shortest else _longer_than(lane, step)
-
-    while True:
-        first = last = chain.first_step if backward else chain.first_step + chain.steps
-        rows = 0
-        while first > 0 if backward else last < steps:
-            more = rows_at(first - 1 if backward else last)
-            if rows + more > chain.capacity:
-                break
-            rows += more
-            if backward:
-                first -= 1
-            else:
-                last += 1
-        row = -rows_at(first - 1)
-        for step in range(first - 1, last):
-            starts[step - first + 1] = row
-            row += rows_at(step)
-        starts[last - first + 1] = starts[last - first + 2] = rows
-
-        if chain.is_leg:  # so that rows which advance take turns between two places
-            chain.first_row = chain.capacity - chain.first_row
-        else:
-            chain.first_row += -rows if backward else chain.rows
-        chain.earlier_rows = chain.rows
-        chain.later_rows = rows_at(last) if last < steps else 0
-        chain.first_step, chain.steps, chain.rows = first, last - first, rows
-        chain.closing = first == 0 if backward else last == steps
-
-        index = 0
-        while ops[index]:
-            shares = shares_of(chain, rows, ops[index + 2])
-            share(lane.call.team, threads, ops[index], ops[index + 1], 0, shares)
-            index += 3
-        chain.opening = False
-        if chain.closing or chain.is_leg:
-            return
-
-
-@Kernel
-def run_lane(job: Call, _: int, part: int, parts: int) -> None:
-    """A stage is (task, the number of chains that run side by side, those chains); 0 ends them."""
-    program, tensors = struct_at(Program, job.program), words_at(job.tensors)
-    address = tensors[SCRATCH_SLOT] + program.copy + part * program.lane_bytes
-    copy, lane, pitch = words_at(address), struct_at(Lane, address), parts * program.turns
-    image, links = words_at(job.program + program.image), words_at(job.program + program.links)
-    for first in range(part * program.turns, min((part + 1) * program.turns, job.batch)):
-        for index in range(program.image_words):
-            copy[index] = image[index]
-        for index in range(0, 3 * program.link_count, 3):
-            copy[links[index]] += tensors[links[index + 1]] + part * links[index + 2]
-        lane.keys, lane.pitch = words_at(job.keys + 8 * first), pitch
-        lane.rows = (job.batch - first + pitch - 1) // pitch
-        stages, index = lane.stages, 0
-        while stages[index]:
-            task, count, chains = stages[index], stages[index + 1], stages[index + 2]
-            share(job.team, job.threads, task, chains, job.threads if count == 1 else 1, count)
-            index += 3
+    The sorted rows are dealt round the tiles of all shards, so each gets long and short ones.
+    """
+    program = struct_at(ProgramHeader, call.program)
+    address = words_at(call.tensors)[SCRATCH_SLOT] + program.copy + part * program.shard_bytes
+    shard = struct_at(Shard, address)
+    all_tiles = parts * program.batch_tiles
+    first_tile = part * program.batch_tiles
+    for tile in range(first_tile, min(first_tile + program.batch_tiles, call.batch)):
+        _link(call, address, part)
+        shard.keys = words_at(call.keys + 8 * tile)
+        shard.pitch = all_tiles
+        shard.rows = (call.batch - tile + all_tiles - 1) // all_tiles
+        for index in range(count_of(shard.levels)):
+            level = shard.levels[index]
+            threads_each = call.threads if level.parts == 1 else 1
+            run_parts(
+                call.pool, call.threads, level.task, level.argument, threads_each, level.parts
+            )
 
 
 @inlined
@@ -143,7 +103,8 @@ def _sort_rows(keys: list[int], lengths: list[int], batch: int, steps: int) -> b
     while gap > 1:
         gap = max(1, gap * 5 // 11)
         for index in range(gap, batch):
-            key, place = keys[index], index
+            key = keys[index]
+            place = index
             while place >= gap and keys[place - gap] < key:
                 keys[place] = keys[place - gap]
                 place -= gap
@@ -151,40 +112,62 @@ def _sort_rows(keys: list[int], lengths: list[int], batch: int, steps: int) -> b
     return True
 
 
+@inlined
+def _deal_equal_rows(keys: list[int], batch: int, steps: int, tiles: int) -> None:
+    """Give each batch tile neighbouring rows, so that shards write to different cache lines."""
+    row = 0
+    for tile in range(tiles):
+        for index in range(tile, batch, tiles):
+            keys[index] = key_of(steps, row)
+            row += 1
+
+
+@inlined
+def _grain(pool: PoolState) -> int:
+    """The units of work that are worth a thread, at the workers' present distance."""
+    trip_ns = pool.round_trip_ns or _USUAL_TRIP_NS
+    return UNITS_IN_GRAIN * max(trip_ns, _USUAL_TRIP_NS // 3) // _USUAL_TRIP_NS
+
+
 @Entry
-def execute(addresses: Addresses, steps: int, extent: int, batch: int) -> int:
+def execute(addresses: Addresses, steps: int, extent: int, batch: int, cancel_flag: int) -> int:
+    """Run the program in the first slot, and return its status."""
     tensors = words_at(addresses)
-    job = struct_at(Call, tensors[SCRATCH_SLOT])
-    job.program, job.tensors, job.team = tensors[PROGRAM_SLOT], addresses, tensors[TEAM_SLOT]
-    job.steps, job.extent, job.batch, job.status = steps, extent, batch, OK
-    job.keys = tensors[SCRATCH_SLOT] + CALL_BYTES
-    keys, lengths = words_at(job.keys), tensors[LENGTHS_SLOT]
-    if lengths and not _sort_rows(keys, words_at(lengths), batch, steps):
+    scratch = tensors[SCRATCH_SLOT]
+    call = struct_at(CallState, scratch)
+    call.program = tensors[PROGRAM_SLOT]
+    call.tensors = addresses
+    call.steps = steps
+    call.extent = extent
+    call.batch = batch
+    call.pool = tensors[POOL_SLOT]
+    call.status = OK
+    call.keys = scratch + CALL_BYTES
+    call.cancel_flag = cancel_flag
+
+    lengths = tensors[LENGTHS_SLOT]
+    if lengths and not _sort_rows(words_at(call.keys), words_at(lengths), batch, steps):
         return BAD_LENGTH
 
-    program, workers = struct_at(Program, job.program), 0
+    pool = struct_at(PoolState, call.pool)
+    program = struct_at(ProgramHeader, call.program)
+    workers = 0
     if program.threads > 1:
-        if sought(job.team) < program.threads - 1:
+        if pool.requested < program.threads - 1:
             return NEEDS_WORKERS
-        workers = enlist(job.team, program.threads - 1)
-        if workers == 0 and program.alone:
-            job.program += program.alone
-            program = struct_at(Program, job.program)
-    lanes = program.lanes
+        workers = acquire(call.pool, program.threads - 1)
+        if workers == 0 and program.fallback:
+            call.program += program.fallback
+            program = struct_at(ProgramHeader, call.program)
+    call.threads = workers + 1 if program.shards == 1 else 1
+    call.grain = _grain(pool)
     if not lengths:
-        row = 0  # each lane gets neighbouring rows, so that lanes write to different cache lines
-        for first in range(lanes * program.turns):
-            for index in range(first, batch, lanes * program.turns):
-                keys[index] = key_of(steps, row)
-                row += 1
+        _deal_equal_rows(words_at(call.keys), batch, steps, program.shards * program.batch_tiles)
 
     mode = system.float_mode()
     system.set_float_mode(system.KERNEL_FLOAT_MODE)
-    job.threads = workers + 1 if lanes == 1 else 1
-    trip = round_trip(job.team) or _USUAL_TRIP_NS
-    job.least_share = SHARE_UNIT * max(trip, _USUAL_TRIP_NS // 3) // _USUAL_TRIP_NS
-    share(job.team, workers + 1, program.run_lane, tensors[SCRATCH_SLOT], 0, lanes)
+    run_parts(call.pool, workers + 1, program.run_shard, scratch, 0, program.shards)
     system.set_float_mode(mode)
     if workers:
-        disband(job.team, workers)
-    return job.status
+        release(call.pool, workers)
+    return call.status

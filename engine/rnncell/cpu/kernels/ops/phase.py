@@ -1,34 +1,34 @@
 """A product with packed weights, and how threads divide it."""
 
-from dataclasses import field
+from typing import Any
 
+from rnncell.cpu.emit.host import PANEL, VECTOR_BYTES
 from rnncell.cpu.emit.intrinsics import call
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.product.gemm import DEPTH_BLOCK
-from rnncell.cpu.runtime.call_state import Chain, Rows, portion, row_address
-from rnncell.cpu.targets import PANEL, VECTOR_BYTES
+from rnncell.cpu.kernels.product.gemm import DEPTH_TILE, Conversion, Gemm
+from rnncell.cpu.runtime.call_state import Rows, TimeLoop, portion, row_address
 
 # The step whose rows a phase multiplies, counted from its own.
 EARLIER, SAME, LATER = -1, 0, 1
 
-Range = tuple[int, int]
+Range = tuple[int, int]  # the first, and one past the last
 Strided = tuple[int, int]  # an address, and the bytes from row to row
 
 
 class Phase(Struct):
     """out = start + source @ weights, and then a pointwise kernel over the same columns.
 
-    Columns come in blocks: the `gates` vectors that belong to one vector of units. Threads divide
-    the blocks, in bundles that begin on a panel, and so each keeps the same weights at every step.
+    Threads divide the strips, in bundles that begin on a panel, and so each keeps the same weights
+    at every step.
     """
 
-    chain: Chain
+    loop: TimeLoop
     timing: int = SAME
     source: Rows
     start: int  # one row, for all
     out: Rows
-    fan: int = 1  # rows of the product in each row of the run
+    windows: int = 1  # rows of the product in each row of the time tile
     by_rows: bool = False  # threads divide the rows instead
     work: int  # of one row
 
@@ -36,14 +36,14 @@ class Phase(Struct):
     weights: int
     panel_bytes: int
     lines: int
-    depth_block: int = DEPTH_BLOCK
-    blocks: int
+    depth_tile: int = DEPTH_TILE
+    strips: int
     gates: int
-    bundle_shift: int  # a bundle has 2 ** this many blocks
+    bundle_shift: int  # a bundle has 2 ** this many strips
 
     # See `bands.py`.
     bands: int = 1
-    band_blocks: int
+    band_strips: int
     band_lines: int = 0
     first_line: int = 0  # of the first band
     pairs: bool = False  # steps may share a reading of the weights
@@ -54,14 +54,15 @@ class Phase(Struct):
     converted: Rows  # each thread's own; `advance` leads from one to the next
 
     pointwise: int = 0
-    operands: list[int] = field(default_factory=list)
+    table: Any = 0  # see `Patch`
 
 
 @inlined
-def blocks_of(phase: Phase, first: int, count: int, part: int, parts: int) -> Range:
-    """A thread's part of `count` blocks."""
+def strips_of(phase: Phase, first: int, count: int, part: int, parts: int) -> Range:
+    """A thread's part of the `count` strips from `first` on."""
     shift = phase.bundle_shift
-    low, high = portion(((count - 1) >> shift) + 1, part, parts)
+    bundles = ((count - 1) >> shift) + 1
+    low, high = portion(bundles, part, parts)
     return first + (low << shift), first + min(high << shift, count)
 
 
@@ -70,10 +71,16 @@ def operand(phase: Phase, source: int, rows: int, part: int) -> Strided:
     """These rows of the source, in the product's number type."""
     if not phase.convert:
         return source, phase.source.stride
-    converted = phase.converted
-    target = converted.address + part * converted.advance
-    call(phase.convert, source, phase.source.stride, target, converted.stride, rows, phase.depth)
-    return target, converted.stride
+    conversion = Conversion(
+        source=source,
+        source_stride=phase.source.stride,
+        target=phase.converted.address + part * phase.converted.advance,
+        target_stride=phase.converted.stride,
+        rows=rows,
+        width=phase.depth,
+    )
+    call(phase.convert, conversion)
+    return conversion.target, conversion.target_stride
 
 
 @inlined
@@ -81,32 +88,48 @@ def multiply(
     phase: Phase,
     a: Strided,
     rows: int,
-    blocks: Range,
+    strips: Range,
     lines: Range,
-    band: int,
     start: Strided,
     out: int,
-    turned: int,
+    descending: int,
+    band_lines: int,
 ) -> None:
-    vector, vectors = blocks[0] * phase.gates, (blocks[1] - blocks[0]) * phase.gates
-    panels, column = phase.weights + vector // PANEL * phase.panel_bytes, vector * VECTOR_BYTES
-    call(
-        phase.product, a[0], a[1], 4, rows, panels, phase.panel_bytes, vectors,
-        lines[0], lines[1], band, phase.depth_block,
-        start[0] + column, start[1], out + column, phase.out.stride, turned,
-    )  # fmt: skip
+    """out = start + a @ weights, over these strips and lines of the weights."""
+    vector = strips[0] * phase.gates
+    gemm = Gemm(
+        a=a[0],
+        a_stride=a[1],
+        a_step=4,
+        rows=rows,
+        panels=phase.weights + vector // PANEL * phase.panel_bytes,
+        panel_stride=phase.panel_bytes,
+        vectors=(strips[1] - strips[0]) * phase.gates,
+        first=lines[0],
+        last=lines[1],
+        band_lines=band_lines,
+        depth_tile=phase.depth_tile,
+        start=start[0] + vector * VECTOR_BYTES,
+        start_stride=start[1],
+        out=out + vector * VECTOR_BYTES,
+        out_stride=phase.out.stride,
+        descending=descending,
+    )
+    call(phase.product, gemm)
 
 
 @Kernel
 def run_product(phase: Phase, _: int, part: int, parts: int) -> None:
-    """A phase over all the rows of a run, without a pointwise kernel."""
-    chain = phase.chain
-    row, end, blocks = 0, chain.rows * phase.fan, (0, phase.blocks)
+    """A phase over all the rows of a time tile, without a pointwise kernel."""
+    loop = phase.loop
+    first, last = 0, loop.rows * phase.windows
+    strips = (0, phase.strips)
     if phase.by_rows:
-        row, end = portion(end, part, parts)
+        first, last = portion(last, part, parts)
     else:
-        blocks = blocks_of(phase, 0, phase.blocks, part, parts)
-    if blocks[0] < blocks[1]:
-        a = operand(phase, row_address(phase.source, chain, row), end - row, part)
-        out = row_address(phase.out, chain, row)
-        multiply(phase, a, end - row, blocks, (0, phase.lines), 0, (phase.start, 0), out, 0)
+        strips = strips_of(phase, 0, phase.strips, part, parts)
+    if strips[0] < strips[1]:
+        rows = last - first
+        a = operand(phase, row_address(phase.source, loop, first), rows, part)
+        out = row_address(phase.out, loop, first)
+        multiply(phase, a, rows, strips, (0, phase.lines), (phase.start, 0), out, 0, 0)

@@ -1,94 +1,197 @@
-"""The time loop of both passes."""
+"""The steps of a time tile, one after another, in both passes.
 
-from rnncell.cpu.emit.intrinsics import call, struct_at
-from rnncell.cpu.emit.jit import Kernel
-from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.ops.bands import looks_ahead, multiply_paired, multiply_whole
-from rnncell.cpu.kernels.ops.phase import LATER, Phase, blocks_of, operand
-from rnncell.cpu.runtime.call_state import Chain, row_address, shares_of
-from rnncell.cpu.runtime.pool import share
+Going backward, a step's first phase takes the product of the step after it. So one more product is
+due at the end, as step -1: it is the gradient of the state before the tile.
+"""
 
-# What `run_steps` takes is one word: a step, and in the low bits a band.
-_BAND_BITS = 8
-_EVERY_BAND = (1 << _BAND_BITS) - 1
-_EVERY_STEP = -2
+from typing import NamedTuple
+
+from rnncell.cpu.emit.intrinsics import call
+from rnncell.cpu.emit.jit import Kernel, inlined
+from rnncell.cpu.emit.structs import Struct, address_of, count_of
+from rnncell.cpu.kernels.ops.bands import begins_next, multiply_paired, multiply_whole
+from rnncell.cpu.kernels.ops.phase import LATER, Phase, Range, operand, strips_of
+from rnncell.cpu.kernels.pointwise.operands import Patch
+from rnncell.cpu.runtime.call_state import TimeLoop, parts_for, row_address, rows_in, start_of
+from rnncell.cpu.runtime.pool import run_parts
 
 
 class Recurrence(Struct):
-    chain: Chain
-    task: int
-    phases: list[int]  # ends with 0
+    loop: TimeLoop
+    phases: list[Phase]  # one or two
+    # The kernels below.
+    run_steps: int
+    run_step_part: int
+    run_band_part: int
+
+
+class PhasePart(NamedTuple):
+    """The columns of a phase that one thread computes. Both ranges leave out their last."""
+
+    first_strip: int
+    last_strip: int
+    first_band: int  # the bands that those strips lie in
+    last_band: int
+    pairs: int  # if not 0, steps may share a reading of the weights
+    part: int
+
+
+@inlined
+def _is_descending(loop: TimeLoop, step: int) -> int:
+    """Every other step takes the columns downward, so it begins with weights that are cached."""
+    return (loop.first_step + step) & 1
+
+
+@inlined
+def _nth_band(first: int, last: int, n: int, descending: int) -> int:
+    return last - 1 - n if descending else first + n
+
+
+@inlined
+def _strips_in_band(phase: Phase, mine: PhasePart, band: int) -> Range:
+    size = phase.band_strips
+    return max(band * size, mine.first_strip), min((band + 1) * size, mine.last_strip)
+
+
+@inlined
+def _finish(phase: Phase, step: int, rows: int, strips: Range) -> None:
+    """Apply the pointwise kernel to these strips of a step's sums."""
+    loop = phase.loop
+    patch = Patch(
+        table=phase.table,
+        first_row=loop.first_row,
+        now=start_of(loop.starts, step),
+        before=start_of(loop.starts, max(step - 1, -1)),
+        rows=rows,
+        first_strip=strips[0],
+        last_strip=strips[1],
+    )
+    call(phase.pointwise, patch)
 
 
 @Kernel
-def run_steps(phase: Phase, index: int, part: int, parts: int) -> None:
-    """One band, one step or every step of a phase: a small one takes less time than a call."""
-    chain, timing, size = phase.chain, phase.timing, phase.band_blocks
-    step, lowest = index >> _BAND_BITS, index & _EVERY_BAND
-    pairs, highest = phase.pairs, lowest
-    if lowest != _EVERY_BAND:
-        count = min(size, phase.blocks - lowest * size)
-        first, last = blocks_of(phase, lowest * size, count, part, parts)
-    elif parts == 1:
-        first, last, lowest, highest = 0, phase.blocks, 0, phase.bands - 1
-    else:
-        first, last = blocks_of(phase, 0, phase.blocks, part, parts)
-        pairs, lowest, highest = False, first // size, (last - 1) // size
-    origin, stride = row_address(phase.source, chain, 0), phase.source.stride
-    starts, first_step, first_row = chain.starts, chain.first_step, chain.first_row
-    stop, direction = step + 1, 1
-    if step == _EVERY_STEP:
-        step, stop, direction = (chain.steps - 1, -2, -1) if chain.backward else (0, chain.steps, 1)
+def run_steps(phase: Phase, mine: PhasePart, step: int, count: int) -> None:
+    """`count` steps of a phase, from `step` on. A small step takes less time than a call."""
+    loop = phase.loop
+    starts = loop.starts
+    origin = row_address(phase.source, loop, 0)
+    bands = mine.last_band - mine.first_band
+    for _ in range(count):
+        rows = rows_in(starts, step) if step >= 0 else 0
+        source = origin + start_of(starts, step + phase.timing) * phase.source.stride
+        descending = _is_descending(loop, step)
+        begins = mine.pairs != 0 and begins_next(starts, step)
+        was_begun = mine.pairs != 0 and step > 0 and begins_next(starts, step - 1)
 
-    while step != stop and first < last:
-        row, before = starts[step + 1], starts[max(step, 0)]
-        rows = starts[step + 2] - row if step >= 0 else 0
-        source_row = starts[step + 1 + timing]
-        source = origin + source_row * stride
-        # Turning round at each step also begins it with the weights that are still in the cache.
-        turned = (first_step + step) & 1
-        ahead = pairs and looks_ahead(starts, step)
-        begun = pairs and step > 0 and looks_ahead(starts, step - 1)
-        if ahead or begun:
-            for number in range(lowest, highest + 1):
-                band = lowest + highest - number if turned else number
-                low, high = max(band * size, first), min((band + 1) * size, last)
-                a = operand(phase, source, 2 * rows if ahead else rows, part)
-                multiply_paired(phase, a, rows, band, (low, high), turned, begun, ahead)
-                call(phase.pointwise, phase.operands, first_row, row, before, rows, low, high)
+        if begins or was_begun:  # each band needs the new h of those before it
+            for n in range(bands):
+                band = _nth_band(mine.first_band, mine.last_band, n, descending)
+                strips = _strips_in_band(phase, mine, band)
+                a = operand(phase, source, 2 * rows if begins else rows, mine.part)
+                multiply_paired(phase, a, rows, band, strips, descending, was_begun, begins)
+                _finish(phase, step, rows, strips)
         else:
-            source_rows = starts[step + 3] - source_row if timing == LATER else rows
-            a = operand(phase, source, source_rows, part)
-            for number in range(lowest, highest + 1):
-                band = lowest + highest - number if turned else number
-                low, high = max(band * size, first), min((band + 1) * size, last)
-                multiply_whole(phase, a, source_rows, band, (low, high), turned)
-            call(phase.pointwise, phase.operands, first_row, row, before, rows, first, last)
-        step += direction
+            source_rows = rows_in(starts, step + 1) if phase.timing == LATER else rows
+            a = operand(phase, source, source_rows, mine.part)
+            for n in range(bands):
+                band = _nth_band(mine.first_band, mine.last_band, n, descending)
+                strips = _strips_in_band(phase, mine, band)
+                multiply_whole(phase, a, source_rows, band, strips, descending)
+            _finish(phase, step, rows, (mine.first_strip, mine.last_strip))
+        step += -1 if loop.backward else 1
+
+
+@inlined
+def _whole(phase: Phase) -> PhasePart:
+    return PhasePart(
+        first_strip=0,
+        last_strip=phase.strips,
+        first_band=0,
+        last_band=phase.bands,
+        pairs=phase.pairs,
+        part=0,
+    )
+
+
+@Kernel
+def run_step_part(op: Recurrence, index: int, part: int, parts: int) -> None:
+    """A thread's strips of one phase of a step. `index` is 2 * step + the phase's number.
+
+    The threads do not meet between bands, so the step cannot be paired.
+    """
+    phase = op.phases[index % 2]
+    first, last = strips_of(phase, 0, phase.strips, part, parts)
+    if first < last:
+        mine = PhasePart(
+            first_strip=first,
+            last_strip=last,
+            first_band=first // phase.band_strips,
+            last_band=(last - 1) // phase.band_strips + 1,
+            pairs=0,
+            part=part,
+        )
+        call(op.run_steps, phase, mine, index // 2, 1)
+
+
+@Kernel
+def run_band_part(op: Recurrence, index: int, part: int, parts: int) -> None:
+    """A thread's strips of one band of a step. `index` is bands * step + band."""
+    phase = op.phases[0]
+    step, band = divmod(index, phase.bands)
+    begin = band * phase.band_strips
+    first, last = strips_of(phase, begin, min(phase.band_strips, phase.strips - begin), part, parts)
+    if first < last:
+        mine = PhasePart(
+            first_strip=first,
+            last_strip=last,
+            first_band=band,
+            last_band=band + 1,
+            pairs=phase.pairs,
+            part=part,
+        )
+        call(op.run_steps, phase, mine, step, 1)
+
+
+@inlined
+def _step_by_bands(op: Recurrence, bands: int, step: int) -> None:
+    """All threads divide each band, and meet after it."""
+    pool = op.loop.shard.call.pool
+    threads = op.loop.threads
+    for n in range(bands):
+        band = _nth_band(0, bands, n, _is_descending(op.loop, step))
+        run_parts(pool, threads, op.run_band_part, address_of(op), bands * step + band, threads)
+
+
+@inlined
+def _step_by_phases(op: Recurrence, step: int, rows: int) -> None:
+    """As many threads as each phase is worth divide it, and meet after it."""
+    loop = op.loop
+    for number in range(count_of(op.phases) if step >= 0 else 1):
+        phase = op.phases[number]
+        parts = parts_for(loop, rows, phase.work)
+        if parts == 1:
+            call(op.run_steps, phase, _whole(phase), step, 1)
+        else:
+            pool = loop.shard.call.pool
+            index = 2 * step + number
+            run_parts(pool, loop.threads, op.run_step_part, address_of(op), index, parts)
 
 
 @Kernel
 def run_recurrence(op: Recurrence, _: int, part: int, parts: int) -> None:
-    """Going backward, a step's first phase takes the product of the step after it.
+    loop = op.loop
+    phase = op.phases[0]
+    step = loop.steps - 1 if loop.backward else 0
+    count = loop.steps + 1 if loop.backward else loop.steps
 
-    So one more product is due at the end, as step -1: it is the gradient of the state before
-    the run.
-    """
-    chain, phases, opening = op.chain, op.phases, struct_at(Phase, op.phases[0])
-    team, threads, starts = chain.lane.call.team, chain.threads, chain.starts
-    if not phases[1] and shares_of(chain, starts[2] - starts[1], opening.work) == 1:
-        call(op.task, phases[0], _EVERY_STEP << _BAND_BITS | _EVERY_BAND, 0, 1)
+    most_rows = rows_in(loop.starts, 0)
+    if count_of(op.phases) == 1 and parts_for(loop, most_rows, phase.work) == 1:
+        call(op.run_steps, phase, _whole(phase), step, count)
         return
-    for index in range(chain.steps + chain.backward):
-        step = chain.steps - 1 - index if chain.backward else index
-        rows = starts[step + 2] - starts[step + 1]
-        if opening.band_work and shares_of(chain, rows, opening.band_work) == threads:
-            for number in range(opening.bands):
-                band = opening.bands - 1 - number if (chain.first_step + step) & 1 else number
-                share(team, threads, op.task, phases[0], step << _BAND_BITS | band, threads)
-            continue
-        number = 0
-        while phases[number] and (step >= 0 or number == 0):
-            shares = shares_of(chain, rows, struct_at(Phase, phases[number]).work)
-            share(team, threads, op.task, phases[number], step << _BAND_BITS | _EVERY_BAND, shares)
-            number += 1
+    for _ in range(count):
+        rows = rows_in(loop.starts, step)
+        if phase.band_work and parts_for(loop, rows, phase.band_work) == loop.threads:
+            _step_by_bands(op, phase.bands, step)
+        else:
+            _step_by_phases(op, step, rows)
+        step += -1 if loop.backward else 1

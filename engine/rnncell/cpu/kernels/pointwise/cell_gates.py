@@ -12,7 +12,7 @@ from dataclasses import astuple, dataclass
 
 from rnncell.cpu.emit.vector import Vec
 from rnncell.cpu.kernels.activations import ACTIVATIONS
-from rnncell.cpu.kernels.pointwise.operands import Block, Pointwise, Row, pointwise
+from rnncell.cpu.kernels.pointwise.operands import Pointwise, Row, Strip, pointwise
 from rnncell.model import equations
 
 CONSTANTS = ("activation_alpha", "activation_beta", "gate_alpha", "gate_beta", "clip")
@@ -33,15 +33,18 @@ class Form:
 Specializer = Callable[[Form], Pointwise]
 
 
-class _Function:
+def _constant(row: Row, name: str) -> Vec:
+    return row.scalar("constants", CONSTANTS.index(name))
+
+
+class _Activation:
     """An activation with its parameters, and perhaps a clip before it."""
 
     def __init__(self, row: Row, name: str, role: str, clip: bool) -> None:
         self._activation = ACTIVATIONS[name]
-        self._alpha, self._beta, bound = (
-            row.scalar("constants", CONSTANTS.index(constant))
-            for constant in (f"{role}_alpha", f"{role}_beta", "clip")
-        )
+        self._alpha = _constant(row, f"{role}_alpha")
+        self._beta = _constant(row, f"{role}_beta")
+        bound = _constant(row, "clip")
         self._bounds = (-bound, bound) if clip else None
         self._ends = [self._unclipped(end) for end in self._bounds or ()]
 
@@ -60,33 +63,33 @@ class _Function:
         return slope
 
 
-class _Cell:
+class _CellMath:
     def __init__(self, form: Form, row: Row) -> None:
         self.form = form
-        self.gate = _Function(row, form.gate_activation, "gate", form.clip)
-        self.candidate = _Function(row, form.activation, "activation", form.clip)
-        self.squash = _Function(row, form.activation, "activation", clip=False)
+        self.gate = _Activation(row, form.gate_activation, "gate", form.clip)
+        self.candidate = _Activation(row, form.activation, "activation", form.clip)
+        self.squash = _Activation(row, form.activation, "activation", clip=False)
         self.attention = row.scalar("attention") if form.attention else None
 
-    def peephole(self, at: Block) -> tuple[Vec, Vec, Vec] | None:
+    def peephole(self, at: Strip) -> tuple[Vec, Vec, Vec] | None:
         if not self.form.peephole:
             return None
         i, f, o = at.planes("peephole", 3)
         return i, f, o
 
 
-def _phase(operands: str) -> Callable[[Callable[[_Cell, Block], None]], Specializer]:
-    def define(body: Callable[[_Cell, Block], None]) -> Specializer:
+def _phase(operands: str) -> Callable[[Callable[[_CellMath, Strip], None]], Specializer]:
+    def define(body: Callable[[_CellMath, Strip], None]) -> Specializer:
         @functools.cache
         def specialize(form: Form) -> Pointwise:
-            def each_block(row: Row) -> None:
-                cell = _Cell(form, row)
-                for block in row.blocks():
-                    body(cell, block)
+            def each_strip(row: Row) -> None:
+                cell = _CellMath(form, row)
+                for strip in row.strips():
+                    body(cell, strip)
 
             options = (int(o) if isinstance(o, bool) else o for o in astuple(form))
             name = "_".join(map(str, (body.__name__, *options)))
-            return pointwise(name, f"constants attention sums {operands}", each_block)
+            return pointwise(name, f"constants attention sums {operands}", each_strip)
 
         return specialize
 
@@ -94,18 +97,18 @@ def _phase(operands: str) -> Callable[[Callable[[_Cell, Block], None]], Speciali
 
 
 @_phase("z h")
-def rnn(cell: _Cell, at: Block) -> None:
+def rnn(cell: _CellMath, at: Strip) -> None:
     at["h"] = equations.rnn(cell.candidate, at["z"] + at.carried["sums"])
 
 
 @_phase("h dy dz")
-def rnn_backward(cell: _Cell, at: Block) -> None:
+def rnn_backward(cell: _CellMath, at: Strip) -> None:
     dh = at["dy"] + at.carried["sums"]
     at.set_real_planes("dz", equations.rnn_backward(cell.candidate.slope, at["h"], dh))
 
 
 @_phase("z unprojected c peephole gates")
-def lstm(cell: _Cell, at: Block) -> None:
+def lstm(cell: _CellMath, at: Strip) -> None:
     pairs = zip(at.interleaved("z", 4), at.carried.interleaved("sums", 4), strict=True)
     i, g, f, o = (z + recurrent for z, recurrent in pairs)
     at["unprojected"], at["c"], gates = equations.lstm(
@@ -115,10 +118,10 @@ def lstm(cell: _Cell, at: Block) -> None:
 
 
 @_phase("c peephole gates dy carry dz dpeephole")
-def lstm_backward(cell: _Cell, at: Block) -> None:
+def lstm_backward(cell: _CellMath, at: Strip) -> None:
     dh = at.carried["sums"] if cell.form.projection else at["dy"] + at.carried["sums"]
     c_before = at.before["c"]
-    (di, dg, df, do), at.carried["carry"] = equations.lstm_backward(
+    (di, dg, df, do), dc = equations.lstm_backward(
         cell.gate.slope,
         cell.candidate.slope,
         cell.squash.slope,
@@ -128,23 +131,24 @@ def lstm_backward(cell: _Cell, at: Block) -> None:
         dh,
         at.carried["carry"],
     )
+    at.carried["carry"] = dc
     at.set_real_planes("dz", di, dg, df, do)
     if cell.form.peephole:
         at.offer_planes("dpeephole", di * c_before, df * c_before, do * at["c"])
 
 
 @_phase("h")
-def projection(cell: _Cell, at: Block) -> None:
+def projection(cell: _CellMath, at: Strip) -> None:
     at["h"] = at.carried["sums"]
 
 
 @_phase("dy dh")
-def projection_backward(cell: _Cell, at: Block) -> None:
+def projection_backward(cell: _CellMath, at: Strip) -> None:
     at.set_real_planes("dh", at["dy"] + at.carried["sums"])
 
 
 @_phase("z h b_x gates")
-def linear_gru(cell: _Cell, at: Block) -> None:
+def linear_gru(cell: _CellMath, at: Strip) -> None:
     z_r, z_u, z_n = at.interleaved("z", 3)
     r, u, recurrent_n = at.carried.interleaved("sums", 3)
     recurrent_n += at["b_x"]
@@ -155,7 +159,7 @@ def linear_gru(cell: _Cell, at: Block) -> None:
     at.offer_planes("gates", r, u, n, recurrent_n)
 
 
-def _gru_update_backward(cell: _Cell, at: Block, u: Vec, n: Vec) -> tuple[Vec, Vec]:
+def _gru_update_backward(cell: _CellMath, at: Strip, u: Vec, n: Vec) -> tuple[Vec, Vec]:
     dh = at["dy"] + at.carried["sums"] + at.carried["carry"]
     du, dn, at.carried["carry"], dattention = equations.gru_update_backward(
         cell.gate.slope, cell.candidate.slope, n, u, at.before["h"], cell.attention, dh
@@ -166,7 +170,7 @@ def _gru_update_backward(cell: _Cell, at: Block, u: Vec, n: Vec) -> tuple[Vec, V
 
 
 @_phase("h gates dy carry dz dsums dattention")
-def linear_gru_backward(cell: _Cell, at: Block) -> None:
+def linear_gru_backward(cell: _CellMath, at: Strip) -> None:
     r, u, n, recurrent_n = at.planes("gates", 4)
     du, dn = _gru_update_backward(cell, at, u, n)
     dr, drecurrent_n = equations.gru_gates_backward(cell.gate.slope, r, recurrent_n, dn)
@@ -175,7 +179,7 @@ def linear_gru_backward(cell: _Cell, at: Block) -> None:
 
 
 @_phase("z h gates")
-def gru_reset(cell: _Cell, at: Block) -> None:
+def gru_reset(cell: _CellMath, at: Strip) -> None:
     z_r, z_u, _ = at.interleaved("z", 3)
     r, u = at.carried.interleaved("sums", 2)
     r, u, reset_h = equations.gru_gates(cell.gate, z_r + r, z_u + u, at.before["h"])
@@ -183,20 +187,22 @@ def gru_reset(cell: _Cell, at: Block) -> None:
 
 
 @_phase("z h gates")
-def gru_update(cell: _Cell, at: Block) -> None:
-    n, u = at.interleaved("z", 3)[2] + at.carried["sums"], at.planes("gates", 2)[1]
+def gru_update(cell: _CellMath, at: Strip) -> None:
+    _, _, z_n = at.interleaved("z", 3)
+    _, u = at.planes("gates", 2)
+    n = z_n + at.carried["sums"]
     at["h"], n = equations.gru_update(cell.candidate, n, u, at.before["h"], cell.attention)
     at.set_planes("gates", None, None, n)
 
 
 @_phase("h gates dy carry dz dattention")
-def gru_update_backward(cell: _Cell, at: Block) -> None:
+def gru_update_backward(cell: _CellMath, at: Strip) -> None:
     _, u, n = at.planes("gates", 3)
     at.set_real_planes("dz", None, *_gru_update_backward(cell, at, u, n))
 
 
 @_phase("h gates carry dz")
-def gru_reset_backward(cell: _Cell, at: Block) -> None:
+def gru_reset_backward(cell: _CellMath, at: Strip) -> None:
     dr, dh = equations.gru_gates_backward(
         cell.gate.slope, at["gates"], at.before["h"], at.carried["sums"]
     )

@@ -1,17 +1,31 @@
-"""Kernels that walk rows of named operands a vector at a time: the frame that their math fills."""
+"""How a pointwise kernel reaches its operands: by name, a row and a vector of units at a time."""
 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from rnncell.cpu.emit.intrinsics import call, expand, template
+from rnncell.cpu.emit.intrinsics import expand, template
 from rnncell.cpu.emit.jit import Kernel
-from rnncell.cpu.emit.structs import Struct
 from rnncell.cpu.emit.vector import Emitter, Mask, Pointer, Vec, Word
-from rnncell.cpu.runtime.call_state import Chain, portion
 
-# A kernel's table holds the width in floats, then the address of each operand's `Rows`.
-_TABLE_HEAD = 1
+# Which of an operand's rows is meant: the one being computed, the same one a step earlier, or that
+# of an operand which holds just one step's rows.
+When = Literal["now", "before", "carried"]
+
+W = TypeVar("W", int, Word)  # int in the loops that call a kernel, and Word while it is generated
+
+
+class Patch(NamedTuple, Generic[W]):
+    """What one call of a pointwise kernel computes: some strips of some rows."""
+
+    table: W  # the width in floats, then the address of each operand's `Rows`
+    first_row: W  # of the time tile, in the whole sequence
+    now: W  # the first row to compute, in the time tile
+    before: W  # that row a step earlier
+    rows: W
+    first_strip: W
+    last_strip: W
 
 
 @dataclass(frozen=True)
@@ -20,39 +34,38 @@ class Row:
 
     emit: Emitter
     width: Word
-    first_block: Word
-    last_block: Word
-    pointer: Callable[[str, str], Pointer]  # of an operand's name, and a `Block`'s `which`
+    first_strip: Word
+    last_strip: Word
+    pointer: Callable[[str, When], Pointer]  # of an operand's name
     present: Callable[[str], Word]
 
-    def blocks(self) -> Iterator["Block"]:
-        for index in self.emit.range(self.first_block, self.last_block):
-            yield Block(self, index)
+    def strips(self) -> Iterator["Strip"]:
+        for index in self.emit.range(self.first_strip, self.last_strip):
+            yield Strip(self, index)
 
     def scalar(self, name: str, index: int = 0) -> Vec:
         return (self.pointer(name, "now") + 4 * index).splat()
 
 
 @dataclass(frozen=True)
-class Block:
+class Strip:
     """One vector of units in a row.
 
-    `before` leads to the same units one step earlier, and `carried` to operands that hold just one
-    step's rows. Operands with several gates hold them side by side for each block (`interleaved`),
-    or each in a stretch of its own (`planes`).
+    Operands with several gates hold them side by side for each strip (`interleaved`), or each in
+    a stretch of its own (`planes`).
     """
 
     row: Row
     index: Word
-    which: str = "now"
+    when: When = "now"
 
     @property
-    def before(self) -> "Block":
-        return Block(self.row, self.index, "before")
+    def before(self) -> "Strip":
+        return Strip(self.row, self.index, "before")
 
     @property
-    def carried(self) -> "Block":
-        return Block(self.row, self.index, "carried")
+    def carried(self) -> "Strip":
+        return Strip(self.row, self.index, "carried")
 
     @property
     def real(self) -> Mask:
@@ -60,11 +73,12 @@ class Block:
         return self.row.emit.first_lanes(self.row.width - self.index * self.row.emit.cpu.lanes)
 
     def _at(self, name: str, vector: Word) -> Pointer:
-        return self.row.pointer(name, self.which) + vector * self.row.emit.vector_bytes
+        return self.row.pointer(name, self.when) + vector * self.row.emit.vector_bytes
 
     def _plane(self, name: str, plane: int) -> Pointer:
         lanes = self.row.emit.cpu.lanes
-        return self._at(name, (self.row.width + (lanes - 1)) // lanes * plane + self.index)
+        vectors_in_plane = (self.row.width + (lanes - 1)) // lanes
+        return self._at(name, vectors_in_plane * plane + self.index)
 
     def __getitem__(self, name: str) -> Vec:
         return self._at(name, self.index).load()
@@ -79,13 +93,15 @@ class Block:
         return tuple(self._plane(name, plane).load() for plane in range(count))
 
     def set_planes(self, name: str, *values: Vec | None) -> None:
+        """A plane whose value is None is left as it is."""
         for plane, value in enumerate(values):
             if value is not None:
                 self._plane(name, plane).store(value)
 
     def set_real_planes(self, name: str, *values: Vec | None) -> None:
         """With zeros for the padding, in an operand whose whole width a product sums over."""
-        self.set_planes(name, *(value and self.real.select(value, 0) for value in values))
+        masked = (None if value is None else self.real.select(value, 0) for value in values)
+        self.set_planes(name, *masked)
 
     def offer_planes(self, name: str, *values: Vec | None) -> None:
         """Store them if the operand is there."""
@@ -95,61 +111,43 @@ class Block:
 
 @dataclass(frozen=True)
 class Pointwise:
+    """A kernel that takes a `Patch`, and the names of the operands in its table."""
+
     kernel: Kernel
     operands: tuple[str, ...]
 
 
-def emit_rows(
-    body: Callable[[Row], None],
-    operands: tuple[str, ...],
-    emit: Emitter,
-    table: Word,
-    first_row: Word,
-    now: Word,
-    before: Word,
-    rows: Word,
-    first_block: Word,
-    last_block: Word,
+def _emit_rows(
+    body: Callable[[Row], None], operands: tuple[str, ...], emit: Emitter, patch: Patch[Word]
 ) -> None:
     # Read up front, since LLVM must assume that any store may change the table.
-    width = table.pointer.word()
-    addresses, origins, strides = {}, {}, {}
-    for index, name in enumerate(operands, _TABLE_HEAD):
-        address, strides[name], advance = map(table.pointer.word(index).pointer.word, range(3))
-        addresses[name], origins[name] = address, address.pointer + first_row * advance
-    steps = {"now": now, "before": before, "carried": emit.word(0)}
+    table = patch.table.pointer
+    width = table.word(0)
+    addresses: dict[str, Word] = {}
+    strides: dict[str, Word] = {}
+    origins: dict[str, Pointer] = {}
+    for index, name in enumerate(operands, start=1):
+        rows = table.word(index).pointer
+        address, stride, advance = (rows.word(field) for field in range(3))  # as in `Rows`
+        addresses[name] = address
+        strides[name] = stride
+        origins[name] = address.pointer + patch.first_row * advance
+    first_rows = {"now": patch.now, "before": patch.before, "carried": emit.word(0)}
 
-    def pointer(row: Word, name: str, which: str) -> Pointer:
-        return origins[name] + (steps[which] + row) * strides[name]
+    def pointer(row: Word, name: str, when: When) -> Pointer:
+        return origins[name] + (first_rows[when] + row) * strides[name]
 
-    for row in emit.range(0, rows):
+    for row in emit.range(0, patch.rows):
         locate = functools.partial(pointer, row)
-        body(Row(emit, width, first_block, last_block, locate, addresses.__getitem__))
+        body(Row(emit, width, patch.first_strip, patch.last_strip, locate, addresses.__getitem__))
 
 
 def pointwise(name: str, operands: str, body: Callable[[Row], None]) -> Pointwise:
     """Make a kernel of `body`. `name` must tell it from every other."""
     names = tuple(operands.split())
-    template(name, functools.partial(emit_rows, body, names))
+    template(name, functools.partial(_emit_rows, body, names))
 
-    def kernel(
-        table: int, first_row: int, now: int, before: int, rows: int, first: int, last: int
-    ) -> None:
-        expand(name, table, first_row, now, before, rows, first, last)
+    def kernel(patch: Patch[int]) -> None:
+        expand(name, patch)
 
     return Pointwise(Kernel(kernel, name), names)
-
-
-class Map(Struct):
-    """A pointwise kernel over all the rows of a run."""
-
-    chain: Chain
-    kernel: int
-    operands: list[int]
-    blocks: int
-
-
-@Kernel
-def run_map(op: Map, _: int, part: int, parts: int) -> None:
-    first, last = portion(op.chain.rows, part, parts)
-    call(op.kernel, op.operands, op.chain.first_row, first, first, last - first, 0, op.blocks)

@@ -8,20 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from rnncell.cpu.emit.host import TARGET
+from rnncell.cpu.emit.vector import BF16, F16, I8, I16, Pointer, Variable, Vec, Word
+from rnncell.cpu.targets import Dot, Target
 
-from rnncell.cpu.emit.vector import I8, I16, Pointer, Variable, Vec, Word
-from rnncell.cpu.targets import TARGET, Dot, Target
-
-ROW_HEAD = 8  # bytes before a quantised row: its scale, then its offset
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT = _BFloat()
+# A quantised row has two floats before its codes.
+_SCALE_AT = -8
+_OFFSET_AT = -4
 
 
 class Arithmetic:
@@ -41,7 +34,7 @@ class Arithmetic:
         return operand.fma(weights, total)
 
     def finish(self, total: Vec, start: Vec, row: Pointer, head: Pointer, opening: Vec) -> Vec:
-        """start + total. `opening` is 1 in the first block of the depth and 0 in later ones."""
+        """start + total. `opening` is 1 in the first depth tile and 0 in later ones."""
         return total + start
 
 
@@ -80,9 +73,10 @@ class Float16(Arithmetic):
     itemsize = 2
 
     def weights(self, at: Pointer) -> Vec:
-        emit, builder = at.emit, at.emit.builder
+        emit = at.emit
+        builder = emit.builder
         if converts_halves(emit.target):
-            return Vec(emit, builder.fpext(at.read(emit.vector_of(ir.HalfType())), emit.floats))
+            return Vec(emit, builder.fpext(at.read(emit.vector_of(F16)), emit.floats))
         # Move the fields into place and correct the exponent's bias. A subnormal is built as
         # 2**-14 more than its value, since the kernels treat float32 subnormals as zero.
         bits = _widened(at, I16, "sext")
@@ -118,7 +112,9 @@ class _Dotted(Arithmetic):
         self.dot = dot
 
     def _dot(self, total: Vec, operand: Vec, weights: Vec, sums: Any, element: Any) -> Vec:
-        emit, cast = total.emit, total.emit.builder.bitcast
+        emit = total.emit
+        emit.enable_target_features()
+        cast = emit.builder.bitcast
         factors = [cast(v.value, emit.vector_of(element, self.group)) for v in (operand, weights)]
         return Vec.from_bits(
             emit, emit.call(self.dot.intrinsic, sums, cast(total.value, sums), *factors)
@@ -130,13 +126,13 @@ class DotBFloat16(_Dotted):
     itemsize = group = 2
 
     def accumulate(self, total: Vec, operand: Vec, weights: Vec) -> Vec:
-        return self._dot(total, operand, weights, total.emit.floats, _BFLOAT)
+        return self._dot(total, operand, weights, total.emit.floats, BF16)
 
     def convert(self, source: Pointer, target: Pointer, width: Word) -> None:
         emit = source.emit
 
         def round_to_even(index: Word, values: Vec) -> None:
-            halves = emit.builder.fptrunc(values.value, emit.vector_of(_BFLOAT))
+            halves = emit.builder.fptrunc(values.value, emit.vector_of(BF16))
             (target + index * (2 * emit.cpu.lanes)).write(halves)
 
         _each_vector(source, width, round_to_even)
@@ -145,7 +141,7 @@ class DotBFloat16(_Dotted):
 class DotInt8(_Dotted):
     """A row is `scale * (code + offset)`, with 256 codes spread over its range and zero exact.
 
-    A block of the depth is far too short for its sum of 8-bit products to overflow 32 bits.
+    A depth tile is far too short for its sum of 8-bit products to overflow 32 bits.
     """
 
     name = dtype = "int8"
@@ -158,7 +154,8 @@ class DotInt8(_Dotted):
 
     def finish(self, total: Vec, start: Vec, row: Pointer, head: Pointer, opening: Vec) -> Vec:
         emit = total.emit
-        scale, offset = (row + -ROW_HEAD).splat(), (row + (4 - ROW_HEAD)).splat() * opening
+        scale = (row + _SCALE_AT).splat()
+        offset = (row + _OFFSET_AT).splat() * opening
         column_sums = (head + emit.cpu.panel * emit.vector_bytes).load()
         codes = Vec(emit, emit.builder.sitofp(total.bits, emit.floats))
         return (offset.fma(column_sums, codes) * head.load()).fma(scale, start)
@@ -181,8 +178,8 @@ class DotInt8(_Dotted):
         rounder = 1.5 * 2**23  # adding it rounds to even, and leaves the integer in the low bits
         lowest_code = -128 if self.dot.signed else 0
         zero = (-lowest).fma(inverse, rounder + lowest_code)
-        (target + -ROW_HEAD).write(scale.first)
-        (target + (4 - ROW_HEAD)).write((rounder - zero).first)
+        (target + _SCALE_AT).write(scale.first)
+        (target + _OFFSET_AT).write((rounder - zero).first)
 
         def quantize(index: Word, values: Vec) -> None:
             codes = values.fma(inverse, zero).at_least(rounder + lowest_code)
@@ -195,7 +192,8 @@ class DotInt8(_Dotted):
 
 @functools.cache
 def arithmetic_for(dtype: str, target: Target = TARGET) -> Arithmetic:
-    if dot := target.dot(dtype):
+    dot = target.dot(dtype)
+    if dot:
         return {"bfloat16": DotBFloat16, "int8": DotInt8}[dtype](dot)
     widened = (Arithmetic, WidenedBFloat16, Float16, WidenedInt8)
     return next(kind() for kind in widened if kind.dtype == dtype)

@@ -1,241 +1,173 @@
-"""The one matrix product: a register tile, and the loops that cover a matrix with it."""
+"""The loops that cover a whole product with register tiles."""
 
 import functools
-import itertools
 from typing import NamedTuple
 
-from llvmlite import ir
-from numba.core import cgutils
-
+from rnncell.cpu.emit.host import CPU, PANEL, VECTOR_BYTES
 from rnncell.cpu.emit.intrinsics import expand, template
-from rnncell.cpu.emit.jit import Kernel
-from rnncell.cpu.emit.vector import I64, Emitter, Variable, Word
+from rnncell.cpu.emit.jit import Kernel, inlined
+from rnncell.cpu.emit.vector import Emitter, Word
 from rnncell.cpu.kernels.product.arithmetic import Arithmetic
-from rnncell.cpu.targets import CACHE_LINE, CPU, PANEL, VECTOR_BYTES, Cpu
+from rnncell.cpu.kernels.product.panels import head_bytes, line_bytes
+from rnncell.cpu.kernels.product.tile import WIDE, Tile, emit_any_tile
 
-WIDE = 8  # vectors in a one-row tile: it takes that many independent sums to hide FMA latency
-DEPTH_BLOCK = 512  # lines of a panel that stay in L2, beside the next ones, while rows pass over
+DEPTH_TILE = 512  # lines of a panel that stay in L2, beside the next ones, while rows pass over
 _TILE_ROWS = CPU.tile_rows
-_L1_BYTES = 48 * 1024
+_L1_BYTES = CPU.l1_bytes
 _STREAM_LINE = 256  # bytes that L2 delivers within the latency of one multiply-add
 
 
-class Tile(NamedTuple):
-    """out[r, :] = start[r, :] + sum(a[r, k] * panel[k, :] for first <= k < last)
+class Gemm(NamedTuple):
+    """out[rows, vectors] = start + a[:, first:last] @ panels[first:last]
 
-    The sum runs in the order of k whatever the tile's shape, so a row's bits do not depend on
-    its neighbours. With a `band`, two more sums are added in turn: from line 0 to `band` lines
-    before `first`, and then over those lines.
-
-    Strides count bytes. `start` may be `out`, or one row with a stride of zero. A tile wider than
-    a panel goes on `panel_stride` further. At line k it prefetches `ahead + k * ahead_step`.
+    The fields that a `Tile` also has mean the same here.
     """
 
-    a: Word
-    a_stride: Word
-    a_step: Word
-    panel: Word
-    panel_stride: Word
-    first: Word
-    last: Word
-    band: Word
-    start: Word
-    start_stride: Word
-    out: Word
-    out_stride: Word
-    ahead: Word
-    ahead_step: Word
+    a: int
+    a_stride: int
+    a_step: int
+    rows: int
+    panels: int
+    panel_stride: int
+    vectors: int
+    first: int
+    last: int
+    band_lines: int
+    depth_tile: int  # the lines in one sum. Each is added to those before, so this sets the bits
+    start: int
+    start_stride: int
+    out: int
+    out_stride: int
+    descending: int  # if not 0, the last panel comes first
 
 
-def head_bytes(arithmetic: Arithmetic, cpu: Cpu = CPU) -> int:
-    return 2 * cpu.panel * cpu.lanes * 4 if arithmetic.scaled else 0
+class Conversion(NamedTuple):
+    """float32 rows, and the place for them as a product's operand."""
+
+    source: int
+    source_stride: int
+    target: int
+    target_stride: int
+    rows: int
+    width: int
 
 
-def line_bytes(arithmetic: Arithmetic, cpu: Cpu = CPU) -> int:
-    """The size of one step of a panel along the depth."""
-    return cpu.panel * cpu.lanes * arithmetic.group * arithmetic.itemsize
+@inlined
+def _tile_height(rows_left: int) -> int:
+    if _TILE_ROWS < rows_left < 2 * _TILE_ROWS:
+        return (rows_left + 1) // 2  # two even tiles beat a full and a thin one
+    return min(rows_left, _TILE_ROWS)
 
 
-def emit_tile(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, tile: Tile) -> None:
-    with emit.when(tile.start_stride):  # running sums, which are seldom in the cache
-        for row, offset in itertools.product(
-            range(rows), range(0, vectors * emit.vector_bytes, CACHE_LINE)
-        ):
-            (tile.start.pointer + tile.start_stride * row + offset).prefetch()
-
-    if arithmetic.scaled:  # it has no bands
-        _emit_sum(emit, arithmetic, rows, vectors, tile)
-        return
-    low = tile.first - tile.band
-    for turn in emit.range(0, tile.band.choose(1, 3)):
-        piece = tile._replace(
-            first=turn.choose(tile.first, 0, low),
-            last=turn.choose(tile.last, low, tile.first),
-            start=turn.choose(tile.start, tile.out),
-            start_stride=turn.choose(tile.start_stride, tile.out_stride),
-        )
-        _emit_sum(emit, arithmetic, rows, vectors, piece)
-
-
-def _emit_sum(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int, tile: Tile) -> None:
-    cpu = emit.cpu
-    head, line = head_bytes(arithmetic, cpu), line_bytes(arithmetic, cpu)
-    a = [tile.a.pointer + tile.a_stride * row for row in range(rows)]
-    panels = [tile.panel.pointer + tile.panel_stride * (v // cpu.panel) for v in range(vectors)]
-    inside = [v % cpu.panel for v in range(vectors)]
-    totals = [[Variable(emit.vec(0)) for _ in range(vectors)] for _ in range(rows)]
-
-    for k in emit.range(tile.first, tile.last):
-        weights = [
-            arithmetic.weights(panel + k * line + (head + v * line // cpu.panel))
-            for panel, v in zip(panels, inside, strict=True)
-        ]
-        if rows >= cpu.tile_rows - 1:  # shorter tiles need all the bandwidth that there is
-            ahead = tile.ahead.pointer + k * tile.ahead_step
-            for offset in range(0, line // 2, CACHE_LINE):
-                (ahead + offset).prefetch()
-        for row in range(rows):
-            operand = (a[row] + k * tile.a_step).splat()
-            for total, weight in zip(totals[row], weights, strict=True):
-                total.set(arithmetic.accumulate(total.get(), operand, weight))
-
-    opening = emit.real(tile.first.equals(0))
-    for row in range(rows):
-        start = tile.start.pointer + tile.start_stride * row
-        out = tile.out.pointer + tile.out_stride * row
-        results = [
-            arithmetic.finish(
-                totals[row][v].get(),
-                (start + v * emit.vector_bytes).load(),
-                a[row],
-                panels[v] + inside[v] * emit.vector_bytes,
-                opening,
-            )
-            for v in range(vectors)
-        ]
-        for v, result in enumerate(results):
-            (out + v * emit.vector_bytes).store(result)
+@inlined
+def _as_one_tile(gemm: Gemm) -> Tile[int]:
+    return Tile(
+        a=gemm.a,
+        a_stride=gemm.a_stride,
+        a_step=gemm.a_step,
+        panel=gemm.panels,
+        panel_stride=gemm.panel_stride,
+        first=gemm.first,
+        last=gemm.last,
+        band_lines=gemm.band_lines,
+        start=gemm.start,
+        start_stride=gemm.start_stride,
+        out=gemm.out,
+        out_stride=gemm.out_stride,
+        prefetch=gemm.a,
+        prefetch_step=0,
+    )
 
 
-def tile_function(emit: Emitter, arithmetic: Arithmetic, rows: int, vectors: int) -> ir.Function:
-    """A function of its own, so that the tile has all the registers to itself."""
-    signature = ir.FunctionType(ir.VoidType(), [I64] * len(Tile._fields))
-    name = f"tile_{arithmetic.name}_{rows}x{vectors}_{emit.cpu.name}"
-    function = ir.Function(emit.builder.module, signature, name)
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    inner = Emitter(ir.IRBuilder(function.append_basic_block()), emit.target)
-    emit_tile(inner, arithmetic, rows, vectors, Tile(*(Word(inner, a) for a in function.args)))
-    inner.builder.ret_void()
-    return function
-
-
-def emit_any_tile(
-    arithmetic: Arithmetic, emit: Emitter, rows: Word, vectors: Word, *tile: Word
-) -> None:
-    """Call the tile of this shape, through a table."""
-    builder, cpu = emit.builder, emit.cpu
-    if (table := builder.module.globals.get("tiles")) is None:
-        functions = [
-            tile_function(emit, arithmetic, height, width)
-            for height in range(1, cpu.tile_rows + 1)
-            for width in range(1, 1 + (WIDE if height == 1 else cpu.panel))
-        ]
-        table = cgutils.global_constant(builder, "tiles", ir.Constant.literal_array(functions))
-    wide = rows.equals(1) * (WIDE - cpu.panel)
-    index = (rows - 1) * cpu.panel + vectors - wide + (WIDE - cpu.panel - 1)
-    builder.call(builder.load(builder.gep(table, [I64(0), index.value])), [w.value for w in tile])
+@inlined
+def _next_weights(gemm: Gemm, panel: int, high: int, head: int, line: int) -> int:
+    """The weights that are needed after this panel's lines up to `high`."""
+    if high < gemm.last:
+        return panel + head + high * line
+    next_panel = panel - gemm.panel_stride if gemm.descending else panel + gemm.panel_stride
+    return next_panel if gemm.band_lines else next_panel + gemm.first * line
 
 
 @functools.cache
 def product_kernel(arithmetic: Arithmetic) -> Kernel:
-    tile = template(f"tile_{arithmetic.name}", functools.partial(emit_any_tile, arithmetic))
-    head, line = head_bytes(arithmetic), line_bytes(arithmetic)
+    """The kernel that takes a `Gemm` in this number type."""
+    any_tile = template(f"tile_{arithmetic.name}", functools.partial(emit_any_tile, arithmetic))
+    head = head_bytes(arithmetic)
+    line = line_bytes(arithmetic)
 
-    def product(
-        a: int,
-        a_stride: int,
-        a_step: int,
-        rows: int,
-        panels: int,
-        panel_stride: int,
-        vectors: int,
-        first: int,
-        last: int,
-        band: int,
-        block: int,
-        start: int,
-        start_stride: int,
-        out: int,
-        out_stride: int,
-        turned: int,
-    ) -> None:
-        """out[rows, vectors] = start + a @ panels, as in a `Tile`, `block` lines at a time.
-
-        If `turned`, the last panel comes first.
-        """
+    def product(gemm: Gemm) -> None:
+        rows, vectors = gemm.rows, gemm.vectors
         # Beyond L1, two streams of weights come slower than one that is wide enough by itself.
-        wide = rows == 1 and (line < _STREAM_LINE or panel_stride * vectors <= PANEL * _L1_BYTES)
-        span = WIDE if wide else PANEL
-        if 0 < rows <= _TILE_ROWS and vectors <= span and last - first <= block:
+        fits_l1 = gemm.panel_stride * vectors <= PANEL * _L1_BYTES
+        wide = rows == 1 and (line < _STREAM_LINE or fits_l1)
+        span = WIDE if wide else PANEL  # the vectors across a tile
+        if 0 < rows <= _TILE_ROWS and vectors <= span and gemm.last - gemm.first <= gemm.depth_tile:
             # One tile does it, in less time than it takes to set up the loops.
-            expand(
-                tile, rows, vectors, a, a_stride, a_step, panels, panel_stride, first, last, band,
-                start, start_stride, out, out_stride, a, 0,
-            )  # fmt: skip
+            expand(any_tile, rows, vectors, _as_one_tile(gemm))
             return
-        spans = (vectors + WIDE - 1) // WIDE if wide else (vectors + PANEL - 1) // PANEL
-        tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
+
         # Each tile fetches its part of the weights that come next, so no tile waits for memory.
-        ahead_step = (line + tiles - 1) // tiles if tiles > 1 else 0
+        tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
+        prefetch_step = (line + tiles - 1) // tiles if tiles > 1 else 0
+        spans = (vectors + WIDE - 1) // WIDE if wide else (vectors + PANEL - 1) // PANEL
         for index in range(spans):
-            column = (spans - 1 - index if turned else index) * span
-            width, offset = min(span, vectors - column), column * VECTOR_BYTES
-            panel = panels + column // PANEL * panel_stride
-            low, origin, origin_stride = first, start, start_stride
-            while True:
-                high = min(low + block, last)
-                lowest = 0 if band else low
-                ahead = panel + head + high * line
-                if high == last:
-                    ahead = panel + (-panel_stride if turned else panel_stride)
-                    ahead += 0 if band else first * line
+            vector = (spans - 1 - index if gemm.descending else index) * span
+            width = min(span, vectors - vector)
+            panel = gemm.panels + vector // PANEL * gemm.panel_stride
+            out = gemm.out + vector * VECTOR_BYTES
+            start = gemm.start + vector * VECTOR_BYTES
+            start_stride = gemm.start_stride
+            low = gemm.first
+            while True:  # over the depth; once even if that is empty, to copy `start`
+                high = min(low + gemm.depth_tile, gemm.last)
+                lowest_read = 0 if gemm.band_lines else low
+                prefetch = _next_weights(gemm, panel, high, head, line)
                 row = 0
                 while row < rows:
-                    left = rows - row
-                    height = min(left, _TILE_ROWS)
-                    if _TILE_ROWS < left < 2 * _TILE_ROWS:
-                        height = (left + 1) // 2  # two even tiles beat a full and a thin one
-                    expand(
-                        tile, height, width, a + row * a_stride, a_stride, a_step,
-                        panel, panel_stride, low, high, band,
-                        origin + row * origin_stride + offset, origin_stride,
-                        out + row * out_stride + offset, out_stride,
-                        ahead - lowest * ahead_step, ahead_step,
-                    )  # fmt: skip
-                    ahead += ahead_step * (high - lowest)
+                    height = _tile_height(rows - row)
+                    tile = Tile(
+                        a=gemm.a + row * gemm.a_stride,
+                        a_stride=gemm.a_stride,
+                        a_step=gemm.a_step,
+                        panel=panel,
+                        panel_stride=gemm.panel_stride,
+                        first=low,
+                        last=high,
+                        band_lines=gemm.band_lines,
+                        start=start + row * start_stride,
+                        start_stride=start_stride,
+                        out=out + row * gemm.out_stride,
+                        out_stride=gemm.out_stride,
+                        prefetch=prefetch - lowest_read * prefetch_step,
+                        prefetch_step=prefetch_step,
+                    )
+                    expand(any_tile, height, width, tile)
+                    prefetch += (high - lowest_read) * prefetch_step
                     row += height
-                if high == last:
+                if high == gemm.last:
                     break
-                low, origin, origin_stride = high, out, out_stride
+                low = high
+                start, start_stride = out, gemm.out_stride
 
     return Kernel(product, f"product_{arithmetic.name}")
 
 
 @functools.cache
 def convert_kernel(arithmetic: Arithmetic) -> Kernel | None:
-    """The kernel that turns float32 rows into this arithmetic's operand, if it needs one."""
-    if (emit_row := arithmetic.convert) is None:
+    """The kernel that takes a `Conversion`, if this number type needs one."""
+    convert_row = arithmetic.convert
+    if convert_row is None:
         return None
-    name = template(
-        f"convert_{arithmetic.name}",
-        lambda _, source, target, width: emit_row(source.pointer, target.pointer, width),
-    )
 
-    def convert(
-        source: int, source_stride: int, target: int, target_stride: int, rows: int, width: int
-    ) -> None:
-        for row in range(rows):
-            expand(name, source + row * source_stride, target + row * target_stride, width)
+    def emit_row(_: Emitter, source: Word, target: Word, width: Word) -> None:
+        convert_row(source.pointer, target.pointer, width)
+
+    name = template(f"convert_{arithmetic.name}", emit_row)
+
+    def convert(conversion: Conversion) -> None:
+        for row in range(conversion.rows):
+            source = conversion.source + row * conversion.source_stride
+            target = conversion.target + row * conversion.target_stride
+            expand(name, source, target, conversion.width)
 
     return Kernel(convert, name)

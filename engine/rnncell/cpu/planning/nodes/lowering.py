@@ -8,33 +8,41 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from rnncell.cpu.emit.host import LANES
 from rnncell.cpu.kernels.ops import lookups
-from rnncell.cpu.kernels.pointwise import layer_math as frames
-from rnncell.cpu.planning.memory import padded
-from rnncell.cpu.planning.nodes.layer_nodes import Dense, Linear, Lookup, Mapped, Scale, row_source
-from rnncell.cpu.planning.nodes.node import Node
+from rnncell.cpu.kernels.pointwise import layer_math
+from rnncell.cpu.kernels.product.panels import pad
+from rnncell.cpu.planning.nodes.layer_nodes import (
+    DenseNode,
+    LinearNode,
+    LookupNode,
+    MapNode,
+    ScaleNode,
+    row_source,
+)
+from rnncell.cpu.planning.nodes.node import LayerNode
 from rnncell.cpu.planning.slices import ID_WIDTH
-from rnncell.cpu.planning.weight_arena import Store, pad
-from rnncell.cpu.targets import LANES
+from rnncell.cpu.planning.weight_arena import WeightArena
+from rnncell.cpu.runtime.alignment import padded
 from rnncell.model import layers
 from rnncell.model.descriptor import Descriptor
 
 Places = NDArray[np.int64]  # where in a row each value lies; -1 for a zero
 
 _ROW_WISE = {
-    "softmax": (frames.softmax, frames.softmax_backward),
-    "log_softmax": (frames.log_softmax, frames.log_softmax_backward),
+    "softmax": (layer_math.softmax, layer_math.softmax_backward),
+    "log_softmax": (layer_math.log_softmax, layer_math.log_softmax_backward),
 }
 
 
 def lower_layers(
     descriptor: Descriptor,
-    store: Store,
-    transposed: Store,
+    weights: WeightArena,
+    transposed: WeightArena,
     frame: layers.Frame,
     named_layers: Iterable[tuple[str, layers.Layer]],
-) -> list[Node]:
-    lowering = _Lowering(descriptor, store, transposed, frame)
+) -> list[LayerNode]:
+    lowering = _Lowering(descriptor, weights, transposed, frame)
     for name, layer in named_layers:
         lowering.add(name, layer)
         frame = layer.output(frame)
@@ -45,15 +53,21 @@ def lower_layers(
 
 class _Lowering:
     def __init__(
-        self, descriptor: Descriptor, store: Store, transposed: Store, frame: layers.Frame
+        self,
+        descriptor: Descriptor,
+        weights: WeightArena,
+        transposed: WeightArena,
+        frame: layers.Frame,
     ) -> None:
-        self.descriptor, self.store, self.transposed = descriptor, store, transposed
-        self.nodes: list[Node] = []
+        self.descriptor = descriptor
+        self.weights = weights
+        self.transposed = transposed
+        self.nodes: list[LayerNode] = []
         self.name = ""
         self.width = frame.width  # of the rows
         self.places: Places = np.arange(frame.width).reshape(frame)
 
-    def push(self, node: Node, places: Places | None = None) -> None:
+    def push(self, node: LayerNode, places: Places | None = None) -> None:
         self.nodes.append(node)
         self.width = node.width
         self.places = np.arange(node.width)[:, None] if places is None else places
@@ -61,12 +75,15 @@ class _Lowering:
     def rearrange(self, purpose: str, places: Places) -> None:
         """Move the values to lie in the order of `places`."""
         order = places.ravel()
-        follows = np.where(order[1:] < 0, order[:-1] < 0, (order[:-1] >= 0) & (np.diff(order) == 1))
-        begins = np.flatnonzero(np.r_[True, ~follows])
-        table = np.stack([begins, order[begins], np.diff(begins, append=order.size)], axis=1)
+        before, after = order[:-1], order[1:]
+        both_zero = (before < 0) & (after < 0)
+        neighbours = (before >= 0) & (after == before + 1)
+        begins = np.flatnonzero(np.r_[True, ~(both_zero | neighbours)])
+        counts = np.diff(begins, append=order.size)
+        table = np.stack([begins, order[begins], counts], axis=1)  # a `Stretch` in each row
         name = f"{self.name}.{purpose}"
-        address = self.store.array(name, table.nbytes, lambda _: table)
-        self.push(Lookup(name, order.size, lookups.run_rearrange, address, len(table)))
+        address = self.weights.array(name, table.nbytes, lambda _: table)
+        self.push(LookupNode(name, order.size, lookups.run_rearrange, address, len(table)))
 
     def flatten(self, purpose: str) -> Places:
         """Put the frame in order, and return its places."""
@@ -76,7 +93,8 @@ class _Lowering:
         return places
 
     def add(self, name: str, layer: layers.Layer) -> None:
-        self.name, store = name, self.store
+        self.name = name
+        weights = self.weights
         match layer:
             case layers.ReflectPad():
                 places = self.places.reshape(layer.view(layers.Frame(*self.places.shape)))
@@ -85,63 +103,74 @@ class _Lowering:
                 self.convolve(layer)
             case layers.Magnitude():
                 halves = self.places.reshape(2, -1, self.places.shape[1]).swapaxes(1, 2)
-                self.rearrange("parts", _windows(halves.reshape(2, -1)))
+                self.rearrange("parts", _padded_rows(halves.reshape(2, -1)))
                 places = np.arange(halves[0].size).reshape(halves[0].shape).T
-                self.push(Mapped(name, places.size, frames.magnitude), places)
+                self.push(MapNode(name, places.size, layer_math.magnitude), places)
             case layers.Activation() if layer.type not in _ROW_WISE:
-                functions = frames.activation(layer.type), frames.activation_backward(layer.type)
-                alpha = store.numbers(f"{name}.alpha", layer.parameter)
-                self.push(Mapped(name, self.width, *functions, constants=alpha), self.places)
+                functions = (
+                    layer_math.activation(layer.type),
+                    layer_math.activation_backward(layer.type),
+                )
+                alpha = weights.numbers(f"{name}.alpha", layer.parameter)
+                self.push(MapNode(name, self.width, *functions, constants=alpha), self.places)
             case layers.Embedding():
-                size, entries = layer.output_size, layer.vocabulary_size
-                table = store.array(
+                size = layer.output_size
+                entries = layer.vocabulary_size
+                table = weights.array(
                     name, 4 * entries * padded(size), lambda w: pad(w[layer.weight])
                 )
-                self.push(Lookup(name, size, lookups.run_embedding, table, entries))
+                self.push(LookupNode(name, size, lookups.run_embedding, table, entries))
             case layers.Dense():
                 self.flatten("input")
                 dtype = self.descriptor.dtype_of(layer)
-                self.push(Dense(name, layer, dtype, store, self.transposed))
+                self.push(DenseNode(name, layer, dtype, weights, self.transposed))
             case layers.Argmax():
-                self.push(Mapped(name, self.flatten("input").size, frames.argmax, width=ID_WIDTH))
+                self.push(
+                    MapNode(name, self.flatten("input").size, layer_math.argmax, width=ID_WIDTH)
+                )
             case _:
                 places = self.flatten("input")
                 self.push(self.same_shape(layer, places.size), places)
 
-    def same_shape(self, layer: layers.Layer, width: int) -> Node:
-        name, store = self.name, self.store
+    def same_shape(self, layer: layers.Layer, width: int) -> LayerNode:
+        name = self.name
+        weights = self.weights
         if isinstance(layer, layers.Scale):
-            return Scale(name, width, layer, store)
+            return ScaleNode(name, width, layer, weights)
         if not isinstance(layer, layers.LayerNorm | layers.L2Norm):
-            return Mapped(name, width, *_ROW_WISE[layer.type])
-        epsilon = store.numbers(f"{name}.epsilon", layer.epsilon)
+            return MapNode(name, width, *_ROW_WISE[layer.type])
+        epsilon = weights.numbers(f"{name}.epsilon", layer.epsilon)
         if isinstance(layer, layers.L2Norm):
-            return Mapped(name, width, frames.l2_norm, constants=epsilon)
-        scale = store.row(f"{name}.scale", row_source(layer.weight or 1.0, width), width)
-        shift = store.row(f"{name}.shift", row_source(layer.bias or 0.0, width), width)
-        return Mapped(name, width, frames.layer_norm, constants=epsilon, scale=scale, shift=shift)
+            return MapNode(name, width, layer_math.l2_norm, constants=epsilon)
+        scale = weights.row(f"{name}.scale", row_source(layer.weight or 1.0, width), width)
+        shift = weights.row(f"{name}.shift", row_source(layer.bias or 0.0, width), width)
+        return MapNode(
+            name, width, layer_math.layer_norm, constants=epsilon, scale=scale, shift=shift
+        )
 
     def convolve(self, layer: layers.Conv1d) -> None:
         """Lay each position's window out as a row of a product."""
         places = self.places.reshape(layer.in_channels, -1)
         places = np.pad(places, [(0, 0), (layer.padding,) * 2], constant_values=-1)
-        windows = np.lib.stride_tricks.sliding_window_view(places, layer.kernel_size, axis=1)
-        windows = windows[:, :: layer.stride].transpose(1, 2, 0)  # position, tap, channel
-        taps = np.flatnonzero((windows >= 0).any(axis=(0, 2)))  # the rest only ever meet padding
-        fan, depth, units = len(windows), len(taps) * layer.in_channels, layer.out_channels
-        self.rearrange("windows", _windows(windows[:, taps].reshape(fan, depth)))
-        node = Linear(
+        views = np.lib.stride_tricks.sliding_window_view(places, layer.kernel_size, axis=1)
+        views = views[:, :: layer.stride].transpose(1, 2, 0)  # position, tap, channel
+        taps = np.flatnonzero((views >= 0).any(axis=(0, 2)))  # the rest only ever meet padding
+        windows = len(views)
+        depth = len(taps) * layer.in_channels
+        units = layer.out_channels
+        self.rearrange("windows", _padded_rows(views[:, taps].reshape(windows, depth)))
+        node = LinearNode(
             self.name,
             layer,
             self.descriptor.dtype_of(layer),
-            self.store,
+            self.weights,
             lambda plain: plain[layer.weight][:, :, taps].transpose(2, 1, 0),
             (depth, units),
-            fan,
+            windows,
         )
-        self.push(node, np.arange(units)[:, None] + padded(units) * np.arange(fan))
+        self.push(node, np.arange(units)[:, None] + padded(units) * np.arange(windows))
 
 
-def _windows(places: Places) -> Places:
+def _padded_rows(places: Places) -> Places:
     """Each row of `places`, filled up to whole vectors."""
     return np.pad(places, [(0, 0), (0, -places.shape[1] % LANES)], constant_values=-1)

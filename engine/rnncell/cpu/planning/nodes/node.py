@@ -1,14 +1,15 @@
-"""What every link of a chain can do."""
+"""What every layer of a network can do."""
 
-from rnncell.cpu.planning.loop_builder import ChainBuilder
-from rnncell.cpu.planning.memory import Address, Gradient, padded
-from rnncell.cpu.planning.scheduling.pipeline_cut import Piece
-from rnncell.cpu.planning.slices import Port
-from rnncell.cpu.planning.weight_arena import Matrix
+from rnncell.cpu.kernels.product.panels import Matrix
+from rnncell.cpu.planning.loop_builder import TimeLoopBuilder
+from rnncell.cpu.planning.memory import Address, GradientSum
+from rnncell.cpu.planning.scheduling.pipeline_cut import Section
+from rnncell.cpu.planning.slices import TensorSlice
+from rnncell.cpu.runtime.alignment import padded
 from rnncell.cpu.runtime.call_state import Rows
 
 
-class Node:
+class LayerNode:
     """Makes rows of `width` floats out of the rows before it."""
 
     has_weights = False
@@ -24,49 +25,50 @@ class Node:
         return sum(matrix.depth * matrix.columns for matrix in self.matrices)
 
     @property
-    def pieces(self) -> list[Piece]:
-        return [Piece(self.work)]
+    def sections(self) -> list[Section]:
+        """Its parts, before each of which a pipeline may be cut."""
+        return [Section(self.work)]
 
-    def output(self, chain: ChainBuilder, source: Rows) -> Rows:
+    def output(self, loop: TimeLoopBuilder, source: Rows) -> Rows:
         """Where the result lies; in training, the same place in both passes."""
-        return chain.kept(self.name, self.width)
+        return loop.kept(self.name, self.width)
 
-    def forward(self, chain: ChainBuilder, source: Rows, output: Rows) -> None:
+    def forward(self, loop: TimeLoopBuilder, source: Rows, output: Rows) -> None:
         raise NotImplementedError
 
     def backward(
-        self, chain: ChainBuilder, source: Rows, output: Rows, gradient: Rows, pass_on: bool
+        self, loop: TimeLoopBuilder, source: Rows, output: Rows, gradient: Rows, pass_on: bool
     ) -> Rows:
         """Take the output's gradient. If `pass_on`, return the source's."""
         raise NotImplementedError
 
 
-class Tap(Node):
+class TapNode(LayerNode):
     """Gives the caller a copy of the rows on their way."""
 
-    def __init__(self, port: Port) -> None:
-        super().__init__("tap", port.count)
-        self.port = port
+    def __init__(self, tensor: TensorSlice) -> None:
+        super().__init__("tap", tensor.count)
+        self.tensor = tensor
 
     @property
-    def pieces(self) -> list[Piece]:
-        """None: a handover would drop the initial state, which an empty row's pooling reads."""
+    def sections(self) -> list[Section]:
+        """None: a cut here would drop the initial state, which an empty row's pooling reads."""
         return []
 
-    def output(self, chain: ChainBuilder, source: Rows) -> Rows:
+    def output(self, loop: TimeLoopBuilder, source: Rows) -> Rows:
         return source
 
-    def forward(self, chain: ChainBuilder, source: Rows, output: Rows) -> None:
-        chain.write(self.port, source)
+    def forward(self, loop: TimeLoopBuilder, source: Rows, output: Rows) -> None:
+        loop.write(self.tensor, source)
 
     def backward(
-        self, chain: ChainBuilder, source: Rows, output: Rows, gradient: Rows, pass_on: bool
+        self, loop: TimeLoopBuilder, source: Rows, output: Rows, gradient: Rows, pass_on: bool
     ) -> Rows:
         return gradient
 
 
 def gradient_rows(
-    chain: ChainBuilder,
+    loop: TimeLoopBuilder,
     region: str,
     weight: str,
     rows: int,
@@ -76,9 +78,11 @@ def gradient_rows(
 ) -> Rows:
     """Where the gradient of a (rows, gates * units) weight, or of its `flip`, is summed."""
     plane = 4 * padded(units)
-    sums = chain.rows(f"d{region}", gates * padded(units), count=rows)
+    sums = loop.rows(f"d{region}", gates * padded(units), count=rows)
     assert isinstance(sums.address, Address)
     axes = [(rows, sums.stride), (gates, plane), (units, 4)]
-    shape, strides = zip(*(axes[::-1] if flip else axes), strict=True)
-    chain.context.gradients.append(Gradient(weight, sums.address, shape, strides))
+    if flip:
+        axes.reverse()
+    shape, strides = zip(*axes, strict=True)
+    loop.context.gradients.append(GradientSum(weight, sums.address, shape, strides))
     return sums

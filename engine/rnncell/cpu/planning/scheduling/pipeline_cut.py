@@ -1,4 +1,4 @@
-"""Whether a chain is worth cutting into two legs, and where. See `kernels/relay.py`.
+"""Whether a time loop is worth cutting into two stages, and where. See `runtime/pipeline.py`.
 
 Times are estimates, in float32 multiply-adds.
 """
@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from rnncell.cpu.planning.memory import round_up
-from rnncell.cpu.targets import CPU
+from rnncell.cpu.emit.host import CPU
+from rnncell.cpu.runtime.alignment import ceil_div, round_up
 
 _STEP_MEETING = 60_000  # what threads lose at each step if they divide its units
-_RUN_MEETING = 150_000  # what the legs lose at each run
+_TILE_MEETING = 150_000  # what the stages lose at each time tile
 _DIVIDED = 1.3  # what a product's sums cost if several cores make them and one needs them
 
 
-class Piece(NamedTuple):
-    """A stretch of a chain, after which another thread could take over."""
+class Section(NamedTuple):
+    """A stretch of a time loop, after which another thread could take over."""
 
     work: int  # of one row at one step
     is_recurrence: bool = False
@@ -29,25 +29,26 @@ class Piece(NamedTuple):
         return min(alone, alone / threads + _STEP_MEETING)
 
 
-class Relay(NamedTuple):
+class PipelineCut(NamedTuple):
     time: float
-    handover: int  # how many pieces the first leg has
-    run_steps: int
+    sections: int  # in the first stage
+    tile_steps: int
 
 
-def time_without(pieces: Sequence[Piece], steps: int, rows: int, threads: int) -> float:
-    return steps * sum(piece.step_time(rows, threads) for piece in pieces)
+def time_without(sections: Sequence[Section], steps: int, rows: int, threads: int) -> float:
+    return steps * sum(section.step_time(rows, threads) for section in sections)
 
 
-def quickest(pieces: Sequence[Piece], steps: int, batch: int, most_rows: int) -> Relay:
-    *firsts, whole = accumulate(piece.step_time(batch) for piece in pieces)
+def quickest(sections: Sequence[Section], steps: int, batch: int, most_rows: int) -> PipelineCut:
+    *first_stages, whole = accumulate(section.step_time(batch) for section in sections)
 
-    def cut(handover: int, first: float) -> Relay:
-        short, long = sorted((first, whole - first))
-        # Only one leg has work at the first run and at the last, so runs should not be long.
-        best_rows = batch * math.sqrt(steps * _RUN_MEETING / (short or 1))
-        run_steps = min(round_up(math.ceil(best_rows), CPU.tile_rows), most_rows) // batch or 1
-        time = steps * long + run_steps * short + -(-steps // run_steps) * _RUN_MEETING
-        return Relay(time, handover, run_steps)
+    def cut(count: int, first_stage: float) -> PipelineCut:
+        quicker, slower = sorted((first_stage, whole - first_stage))
+        # Only one stage has work at the first tile and at the last, so tiles should not be long.
+        best_rows = batch * math.sqrt(steps * _TILE_MEETING / (quicker or 1))
+        rows = min(round_up(math.ceil(best_rows), CPU.tile_rows), most_rows)
+        tile_steps = max(rows // batch, 1)
+        meetings = ceil_div(steps, tile_steps) * _TILE_MEETING
+        return PipelineCut(steps * slower + tile_steps * quicker + meetings, count, tile_steps)
 
-    return min(cut(handover, first) for handover, first in enumerate(firsts, 1))
+    return min(cut(count, time) for count, time in enumerate(first_stages, start=1))

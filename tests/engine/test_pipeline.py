@@ -1,11 +1,11 @@
-"""A chain that two threads take in legs gives the bits of one thread, wherever it is cut."""
+"""A time loop that two threads take in stages gives the bits of one thread, wherever it is cut."""
 
 import numpy as np
 import pytest
 
 from rnncell import TensorError
 from rnncell.cpu.planning.planner import Planner
-from rnncell.cpu.planning.scheduling import pipeline_cut as relay
+from rnncell.cpu.planning.scheduling import pipeline_cut
 from tests import factories
 from tests.engine.cases import VARIANTS, conv, dense, each, layer
 from tests.engine.checks import assert_same, plain_outputs
@@ -38,33 +38,35 @@ def describe(fields):
 
 
 def never_alone(planner, *size):
-    """On a busy machine, the usual program gives way to one without a relay."""
+    """On a busy machine, the usual program gives way to one without a pipeline."""
     return planner.forward(*size)
 
 
-def cut_at(monkeypatch, descriptor, handover, run_steps):
-    monkeypatch.setattr(relay, "quickest", lambda *_: relay.Relay(0, handover, run_steps))
+def cut_at(monkeypatch, descriptor, sections, tile_steps):
+    monkeypatch.setattr(
+        pipeline_cut, "quickest", lambda *_: pipeline_cut.PipelineCut(0, sections, tile_steps)
+    )
     monkeypatch.setattr(Planner, "inference", never_alone)
-    assert Planner(descriptor).inference(41, 3, 2, False).schedule.handover == handover
+    assert Planner(descriptor).inference(41, 3, 2, False).schedule.pipeline_cut == sections
     return factories.cell(descriptor, threads=2)
 
 
-@pytest.mark.parametrize("run_steps", [1, 5])
+@pytest.mark.parametrize("tile_steps", [1, 5])
 @each("fields", CELLS)
-def test_every_cut_gives_the_same_bits(fields, run_steps, monkeypatch):
+def test_every_cut_gives_the_same_bits(fields, tile_steps, monkeypatch):
     descriptor = describe(fields)
     calls = [factories.inputs(descriptor, 41, 3) for _ in range(4)]
     for inputs, lengths in zip(calls, ([41] * 3, [7, 41, 0], [1, 0, 1], [0] * 3), strict=True):
         inputs["lengths"] = np.array(lengths)
     alone = factories.cell(descriptor, threads=1)
     expected = [plain_outputs(alone, inputs, gates=True) for inputs in calls]
-    for handover in range(1, len(Planner(descriptor).network.load.pieces)):
-        cell = cut_at(monkeypatch, descriptor, handover, run_steps)
+    for sections in range(1, len(Planner(descriptor).network.load.sections)):
+        cell = cut_at(monkeypatch, descriptor, sections, tile_steps)
         for inputs, outputs in zip(calls, expected, strict=True):
             assert_same(plain_outputs(cell, inputs, gates=True), outputs)
 
 
-def test_a_bad_id_in_the_workers_leg_is_refused(monkeypatch):
+def test_a_bad_id_in_the_workers_stage_is_refused(monkeypatch):
     ids = np.zeros((41, 3), np.int64)
     ids[30, 1] = 11
     with pytest.raises(TensorError, match=r"from 0 to 10, got \[11\]"):
@@ -73,5 +75,5 @@ def test_a_bad_id_in_the_workers_leg_is_refused(monkeypatch):
 
 def test_two_equal_layers_get_a_thread_each():
     descriptor = factories.descriptor("lstm", 128, 128, num_layers=2)
-    assert Planner(descriptor).inference(200, 1, 2, False).schedule.handover == 2
-    assert Planner(descriptor).inference(1, 1, 2, False).schedule.handover is None
+    assert Planner(descriptor).inference(200, 1, 2, False).schedule.pipeline_cut == 2
+    assert Planner(descriptor).inference(1, 1, 2, False).schedule.pipeline_cut is None

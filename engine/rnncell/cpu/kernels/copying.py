@@ -1,9 +1,9 @@
 """Copying, adding and clearing floats. A copy keeps their bits, so it serves for integers too."""
 
+from rnncell.cpu.emit.host import LANES
 from rnncell.cpu.emit.intrinsics import emitted
 from rnncell.cpu.emit.jit import inlined
 from rnncell.cpu.emit.vector import Emitter, Mask, Word
-from rnncell.cpu.targets import LANES
 
 # FILL is a copy that goes on with zeros to the end of the target's last vector.
 COPY, FILL, ADD, CLEAR = range(4)
