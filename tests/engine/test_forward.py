@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from numpy.testing import assert_array_equal
 
+from rnncell import Result
 from tests import factories, optional, reference
 from tests.engine import checks, peers, strategies
 from tests.engine.cases import FORMS, IN_ONNX, IN_TORCH, STACKS, VARIANTS, each
@@ -175,7 +176,7 @@ def test_pytorch_agrees(variant):
     with torch.no_grad():
         y, h_n, c_n = peers.torch_forward(module, **tensors, lengths=[4, 6, 1])
     found = outputs(cell.forward(**tensors, lengths=[4, 6, 1]))
-    assert_close(found, {"y": y, "out": y, "h_n": h_n, "c_n": c_n})
+    assert_close(found, outputs(Result(y, y, h_n, c_n)))
 
 
 @each("variant", IN_ONNX)
@@ -185,7 +186,7 @@ def test_onnxruntime_agrees(variant):
     inputs = factories.inputs(descriptor) | {"lengths": np.array([4, 6, 1])}
     y, h_n, c_n = peers.onnxruntime_forward(descriptor, weights, **inputs)
     found = outputs(factories.cell(descriptor, weights).forward(**inputs))
-    assert_close(found, {"y": y, "out": y, "h_n": h_n, "c_n": c_n})
+    assert_close(found, outputs(Result(y, y, h_n, c_n)))
 
 
 @pytest.mark.parametrize("bias", [4.0, 7.0, 12.0])
