@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from rnncell.cpu.runtime import threads as cpus
-from rnncell.devices import Backend, DeviceWeights, Dispatcher, Feature, backend_type
+from rnncell.devices import Backend, CheckedBackend, DeviceWeights, Feature, backend_type
 from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
 from rnncell.model.calls import signatures
 from rnncell.model.calls.arguments import Tensors, gate_names
@@ -38,7 +38,7 @@ class Cell:
     def __init__(
         self, descriptor: Descriptor, threads: int | None = None, device: str = "cpu"
     ) -> None:
-        self._dispatcher_of = cache(partial(Dispatcher, backend_type(descriptor, device)))
+        self._checked_backend_of = cache(partial(CheckedBackend, backend_type(descriptor, device)))
         tensor_table(descriptor)  # refuses layers whose tensors' names clash
         self._descriptor = descriptor
         self._threads = None if threads is None else cpus.checked(threads)
@@ -57,19 +57,19 @@ class Cell:
         return self._threads or cpus.default
 
     @cached_property
-    def _dispatcher(self) -> Dispatcher:
-        return self._dispatcher_of(self._descriptor)
+    def _for_sequences(self) -> CheckedBackend:
+        return self._checked_backend_of(self._descriptor)
 
     @cached_property
-    def _stream_dispatcher(self) -> Dispatcher:
+    def _for_streams(self) -> CheckedBackend:
         self.require("streams")
         # The packed weights do not depend on the fields that change here.
         changes = {"activation_format": "tnc", "max_batch": None, "needs_lengths": False}
-        return self._dispatcher_of(self._descriptor.replace(**changes))
+        return self._checked_backend_of(self._descriptor.replace(**changes))
 
     @property
     def _backend(self) -> Backend:
-        return self._dispatcher.backend
+        return self._for_sequences.backend
 
     def _current(self) -> DeviceWeights:
         packed = self._packed
@@ -127,12 +127,12 @@ class Cell:
         `train` keeps what `backward` needs, and `gates` returns every step's activations, or those
         that it names.
         """
-        result = self._dispatcher.forward(
+        result = self._for_sequences.forward(
             self._packed or self._current(),
             self._threads or cpus.default,
             x,
             _given(h0, c0, lengths, attention),
-            bool(train),
+            train is not False and bool(train),
             () if gates is False else gate_names(self._descriptor, gates),
         )
         if output_dtype is not None:
@@ -151,7 +151,7 @@ class Cell:
     ) -> Result:
         """`forward` for batches of streams: `tnc`, without `max_batch` or `needs_lengths`."""
         inputs = _given(h0, c0, lengths, attention)
-        return self._stream_dispatcher.forward(self._current(), self.threads, x, inputs)
+        return self._for_streams.forward(self._current(), self.threads, x, inputs)
 
     @cached_property
     def signature(self) -> Signature:

@@ -99,7 +99,7 @@ def is_compiled(descriptor: Descriptor, backward: bool = False, device: str = "c
     return backend_type(descriptor, device)(descriptor).is_compiled(backward)
 
 
-class Dispatcher:
+class CheckedBackend:
     """The one way into a back end's forward: it checks the arguments, and keeps the plans."""
 
     def __init__(

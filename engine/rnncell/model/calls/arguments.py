@@ -70,9 +70,8 @@ class CallChecker:
                 and value.flags.carray
             ):
                 inputs[name] = self._converted(name, value)
-        for name in self.required:
-            if name not in inputs:
-                raise self._lack_of(name)
+        if self.required:
+            self._check_required(inputs)
 
     def checked_gradients(self, given: Mapping[str, object]) -> Tensors:
         """The gradients of outputs, converted. Those that are None are left out."""
@@ -87,10 +86,13 @@ class CallChecker:
             raise TensorError(f"{name} must have shape {expected}, got {array.shape}")
         return array
 
-    def _lack_of(self, name: str) -> TensorError:
-        if name == "lengths":
-            return TensorError(MASKS_ITS_PADDING)
-        return TensorError(f"this cell needs {name}, of shape {self.shapes[name]}")
+    def _check_required(self, inputs: Tensors) -> None:
+        for name in self.required:
+            if name in inputs:
+                continue
+            if name == "lengths":
+                raise TensorError(MASKS_ITS_PADDING)
+            raise TensorError(f"this cell needs {name}, of shape {self.shapes[name]}")
 
 
 def fits(tensor: Tensor, found: Shape, expected: Shape) -> bool:
