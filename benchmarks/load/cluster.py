@@ -23,7 +23,7 @@ from benchmarks.load import servers, traffic
 from benchmarks.load.driver import Traffic, drive
 from benchmarks.table import Row, Table
 from rnnserve.stores import open_store
-from rnnserve.streams.batcher import MAX_ROWS
+from rnnserve.streams.batching.bucket import MAX_ROWS
 from rnnserve.support.settings import Settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import rnncell
 from rnnserve.models.catalogue import Catalogue
-from rnnserve.models.compiler import Compiler
 from rnnserve.models.inference import Inference
+from rnnserve.models.loaded import LoadedModels
 from rnnserve.stores import open_store
 from rnnserve.stores.base import StandbyStore, Store
+from rnnserve.streams.batching.runner import BatchRunner
 from rnnserve.streams.lifecycle import Streams
-from rnnserve.streams.steps import Steps
+from rnnserve.streams.steps import StepQueue
 from rnnserve.support.budget import MemoryBudget
+from rnnserve.support.messages import Messages
 from rnnserve.support.metrics import Metrics
 from rnnserve.support.offload import Offload
 from rnnserve.support.problems import Problem
@@ -30,18 +32,21 @@ class Service:
     def __init__(
         self, settings: Settings, store: Store, metrics_folder: Path | None = None
     ) -> None:
-        compiler = Compiler(settings.device)
-        self.settings, self.store = settings, store
-        self.offload = Offload(
-            rnncell.get_num_threads(), settings.max_queued_jobs, settings.max_request_bytes
-        )
-        self.catalogue = Catalogue(store, compiler, settings)
-        self.metrics = Metrics(metrics_folder, self.catalogue.names)
-        self.inference = Inference(self.catalogue, compiler, self.offload)
-        self.steps = Steps(store, self.catalogue, self.offload, self.metrics, settings)
-        self.streams = Streams(store, self.catalogue, self.steps, settings)
+        self.settings = settings
+        self.store = store
         self.budget = MemoryBudget(settings)
-        self.ready = False  # until every stored cell has been loaded once
+        self.offload = Offload(rnncell.get_num_threads(), settings.max_queued_jobs)
+        self.messages = Messages(self.offload, settings.max_request_bytes)
+
+        self.loaded = LoadedModels(self.budget, settings)
+        self.catalogue = Catalogue(store, self.loaded, settings)
+        self.metrics = Metrics(metrics_folder, self.catalogue.names)
+        self.inference = Inference(self.catalogue, self.loaded, self.offload)
+
+        runner = BatchRunner(store, self.catalogue, self.loaded, self.offload, self.metrics)
+        self.steps = StepQueue(runner, self.catalogue, self.loaded, self.offload, settings)
+        self.streams = Streams(store, self.catalogue, self.steps, settings)
+        self.ready = False  # until every stored cell that has weights has been loaded once
 
     async def refresh(self) -> None:
         try:
@@ -51,7 +56,10 @@ class Service:
             raise
         self.ready = True
 
-    async def sweep(self) -> None:
+    async def compile_ahead(self) -> None:
+        await self.catalogue.compile_ahead()
+
+    async def expire(self) -> None:
         await self.store.expire(self.store.now())
 
     async def sample_queues(self) -> None:
@@ -80,7 +88,7 @@ async def running(settings: Settings, metrics_folder: Path | None = None) -> Asy
         stack.push_async_callback(service.offload.close)
         stack.push_async_callback(service.catalogue.close)
         stack.push_async_callback(service.steps.close)
-        for chore in service.refresh, service.sweep, service.sample_queues:
+        for chore in service.refresh, service.compile_ahead, service.expire, service.sample_queues:
             stack.push_async_callback(_stop, asyncio.create_task(_repeat(chore)))
         yield service
 

@@ -10,13 +10,14 @@ import pytest
 import rnncell
 from rnnserve.http import websocket
 from rnnserve.service import running
-from rnnserve.streams import compute, stepper
+from rnnserve.streams.batching import compute, runner
 from rnnserve.support.keys import ANYONE, Caller
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import Forward, OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, pack, unpack
+from tests.service.direct import requester
 
 pytestmark = pytest.mark.anyio
 
@@ -50,25 +51,27 @@ def batches(monkeypatch):
     """The steps and rows of each call to the engine."""
     shapes, forward = [], rnncell.Cell.forward_time_major
 
-    def watched(cell, x, *rest):
+    def watched(cell, x, **rest):
         shapes.append(x.shape[:2])
-        return forward(cell, x, *rest)
+        return forward(cell, x, **rest)
 
     monkeypatch.setattr(rnncell.Cell, "forward_time_major", watched)
     return shapes
 
 
 async def step(service, id, start, end, seq="any", caller=ANYONE):
-    ticket = await service.steps.submit("a", id, Step(x=X[start:end, 0], seq=seq), caller)
-    return await service.steps.reply(ticket)
+    request = Step(x=X[start:end, 0], seq=seq)
+    pending = await service.steps.submit("a", id, request, requester(service, caller))
+    return await service.steps.reply(pending)
 
 
 async def step_many(service, request, caller=ANYONE):
-    return await service.steps.reply(await service.steps.submit_many("a", request, caller))
+    pending = await service.steps.submit_many("a", request, requester(service, caller))
+    return await service.steps.reply(pending)
 
 
 async def settled(service):
-    while service.steps.queued:
+    while service.steps.by_cell():
         await asyncio.sleep(0.01)
 
 
@@ -114,7 +117,7 @@ async def test_a_step_sent_twice_at_once_advances_once(service):
 
 async def test_a_caller_who_leaves_or_errs_touches_no_other_stream(service, cell):
     leaving = asyncio.create_task(step(service, "s0", 0, 1, seq=1))
-    narrow = await service.steps.submit("a", "s1", Step(x=X[:1, 0, :2], seq=1), ANYONE)
+    narrow = await service.steps.submit("a", "s1", Step(x=X[:1, 0, :2], seq=1), requester(service))
     staying = asyncio.create_task(step(service, "s2", 0, 3))
     await asyncio.sleep(0)
     leaving.cancel()
@@ -122,7 +125,7 @@ async def test_a_caller_who_leaves_or_errs_touches_no_other_stream(service, cell
         await service.steps.reply(narrow)
     assert_same_bits((await staying)["y"], cell.forward(X[:3]).y[:, 0])
     assert (await step(service, "s0", 0, 1, seq=1))["seq"] == 1
-    assert service.steps.queued == 0
+    assert service.steps.by_cell() == {}
 
 
 @pytest.mark.parametrize(("seq", "outcome"), [(1, "seq_conflict"), ("any", 2)])
@@ -150,7 +153,9 @@ async def test_a_step_that_another_worker_overtakes_is_judged_again(
 
 
 async def test_large_forwards_queue_up_to_a_limit_and_small_ones_pass(service):
-    forwards = (service.inference.forward("a", Forward(x=x)) for x in (X, X, X, X[:1]))
+    forwards = (
+        service.inference.forward("a", Forward(x=x), requester(service)) for x in (X, X, X, X[:1])
+    )
     outcomes = await asyncio.gather(*forwards, return_exceptions=True)
     assert [getattr(each, "code", "ok") for each in outcomes] == ["ok", "ok", "overloaded", "ok"]
 
@@ -244,7 +249,7 @@ async def test_an_unconfirmed_renewal_is_no_unconfirmed_step(service, monkeypatc
         raise Problem("outcome_unknown", "the store did not confirm this change")
 
     await service.streams.open("a", "brief", OpenStream(ttl=30), ANYONE)
-    monkeypatch.setattr(stepper, "_SLOWEST_PACE", 1)
+    monkeypatch.setattr(runner, "_SLOWEST_PACE", 1)
     monkeypatch.setattr(service.store, "commit_streams", unconfirmed)
     with pytest.raises(Problem) as refusal:
         await step(service, "brief", 0, 19_999)

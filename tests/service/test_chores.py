@@ -35,7 +35,7 @@ async def workers(data_dir):
 
 
 async def chores(worker):
-    await worker.sweep()
+    await worker.expire()
     await worker.refresh()
 
 
@@ -43,7 +43,7 @@ async def test_a_worker_loads_and_drops_versions_unasked(workers):
     first, second = workers
 
     def loaded():
-        return [bool(second.catalogue.loaded("a", cell.version)) for cell in (OLD, NEW)]
+        return [bool(second.loaded.get("a", cell.version)) for cell in (OLD, NEW)]
 
     await chores(second)
     assert loaded() == [True, True]
@@ -80,7 +80,7 @@ async def test_a_version_that_went_while_it_was_loaded_is_dropped(workers, monke
     monkeypatch.setattr(store, "read_version", read_and_lose)
     await late.catalogue.model("a", OLD.version)
     await chores(late)
-    assert late.catalogue.loaded("a", OLD.version) is None
+    assert late.loaded.get("a", OLD.version) is None
 
 
 async def test_the_weights_of_a_failed_upload_are_swept(workers, monkeypatch):
@@ -121,4 +121,4 @@ async def test_the_revision_file_may_be_removed(workers, data_dir):
     (data_dir / "revision").unlink()
     await first.catalogue.delete("a")
     await chores(second)
-    assert second.catalogue.likely_model("a") is None
+    assert second.loaded.latest("a") is None

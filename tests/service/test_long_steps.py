@@ -6,15 +6,16 @@ import threading
 import pytest
 
 from rnnserve.http.v2 import calls
-from rnnserve.http.v2.messages import Call, Parameters
+from rnnserve.http.v2.messages import InferCall, Parameters
 from rnnserve.service import Service, running
-from rnnserve.streams import compute
+from rnnserve.streams.batching import compute
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import OpenStream, Step
 from tests import factories
 from tests.service.api import assert_same_bits
+from tests.service.direct import requester
 
 pytestmark = pytest.mark.anyio
 
@@ -67,7 +68,7 @@ def hold(monkeypatch):
 
 async def step(worker, x, seq="any", **fields):
     request = Step(x=x[:, 0], seq=seq, **fields)
-    return await worker.steps.reply(await worker.steps.submit("a", "s", request, ANYONE))
+    return await worker.steps.reply(await worker.steps.submit("a", "s", request, requester(worker)))
 
 
 def open_on(worker, **fields):
@@ -75,8 +76,8 @@ def open_on(worker, **fields):
 
 
 def infer(worker, x, **parameters):
-    call = Call({"x": x}, {}, None, Parameters(sequence_id="s", **parameters))
-    return calls.run(worker, "a", call, ANYONE)
+    call = InferCall({"x": x}, {}, None, Parameters(sequence_id="s", **parameters))
+    return calls.run(worker, "a", call, requester(worker))
 
 
 async def refusal(request):
@@ -99,10 +100,10 @@ async def test_a_reopened_id_does_not_take_a_running_step(service, other, hold, 
 async def test_a_reopened_id_does_not_take_a_queued_step(service, other, hold, cell, here):
     await open_on(service)
     finish = await hold(step(service, X))
-    queued = await service.steps.submit("a", "s", Step(x=X[5:9, 0], seq="any"), ANYONE)
+    queued = await service.steps.submit("a", "s", Step(x=X[5:9, 0], seq="any"), requester(service))
     await (service if here == "close" else other).streams.close("a", "s", ANYONE)
     await open_on(service if here == "open" else other)
-    own = await service.steps.submit("a", "s", Step(x=X[:2, 0], seq="any"), ANYONE)
+    own = await service.steps.submit("a", "s", Step(x=X[:2, 0], seq="any"), requester(service))
     assert await refusal(finish()) == await refusal(service.steps.reply(queued)) == "epoch_conflict"
     assert_same_bits((await service.steps.reply(own))["y"], cell.forward(X[:2]).y[:, 0])
 
@@ -145,7 +146,7 @@ async def test_a_step_may_outlast_its_streams_ttl(service, hold, monkeypatch):
     await open_on(service, ttl=0.1)
     finish = await hold(step(service, X, 1))
     now += 0.5
-    await service.sweep()
+    await service.expire()
     await finish()
     assert (await service.streams.read("a", "s", ANYONE))["expires_at"] == now + 0.1
     assert (await step(service, X[:1], 2))["seq"] == 2

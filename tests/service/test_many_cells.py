@@ -79,7 +79,7 @@ async def test_the_sweep_removes_what_crashes_left_and_strays_are_no_cells(worke
     files.weights_path("e", OLD.version).parent.touch()
     (files.root / "notes").touch()
     assert len(leftovers(data_dir)) == 3
-    await worker.sweep()
+    await worker.expire()
     assert leftovers(data_dir) == []
     assert [cell["name"] for cell in await worker.catalogue.show_all()] == ["b", "c"]
     assert await worker.store.count_streams() == {"b": 0, "c": 0}

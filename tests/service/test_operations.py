@@ -275,7 +275,7 @@ async def test_replacing_weights_leaves_nothing_behind(data_dir):
             for file in files:
                 await catalogue.put("a", file)
                 for batch in range(1, 20):
-                    (await catalogue.current("a")).cell.forward(X[:, [0] * batch])
+                    (await catalogue.current("a")).model.forward(X[:, [0] * batch])
                 held.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()

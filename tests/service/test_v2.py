@@ -67,7 +67,7 @@ def test_large_json_and_unaligned_bytes_give_the_same_bits(api):
 def test_each_mistake_is_named(api):
     api.serve("m")
     for inputs, cause in [
-        ([], "x is missing"),
+        ([], "needs x"),
         ([tensor(), tensor()], "twice"),
         ([tensor(), tensor(name="version")], "no input 'version', only x, h0, c0, lengths"),
         ([tensor(datatype="BYTES")], "datatype must be one of"),

@@ -17,7 +17,7 @@ ONE = packed(np.ones(1, np.float32)) | {"shape": [1]}
 
 
 def test_the_wire_format_loads_neither_engine_nor_framework():
-    modules = "archives", "encodings", "replies", "requests", "tensors"
+    modules = "encodings", "replies", "requests", "tensors"
     code = "; ".join(f"import rnnserve.wire.{module}" for module in modules)
     code += "; import sys; print({'numba', 'rnncell', 'fastapi', 'starlette'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -118,6 +118,9 @@ class Model(Protocol):
     def stream_signature(self) -> StreamSignature:
         """Raises UnsupportedError, with the cause, for a model that cannot stream."""
 
+    def to_bytes(self) -> bytes:
+        """The file that holds it whole."""
+
     def cost(
         self, shapes: Mapping[str, tuple[int, ...]], outputs: Collection[str] | None = None
     ) -> Cost:

@@ -48,7 +48,8 @@ def convert(
         chosen = products.in_float32(chosen, keep or [])
         data = saved_bytes(chosen, arrays)
         if check:
-            accuracy.report(chosen, arrays, samples.read(check))
+            sample = samples.read(check, rnncell.Cell(chosen).signature.inputs)
+            accuracy.report(chosen, arrays, sample)
     if output:
         try:
             rnncell.write_atomically(output, data)

@@ -38,19 +38,17 @@ def inspect(file: ModelFile, prefix: Prefix = None, descriptor: DescriptorFile =
 
 def _print_served(descriptor: "rnncell.Descriptor") -> None:
     import rnncell
-    from rnnserve.models.signature import ANY, signature
-    from rnnserve.streams.lifecycle import why_cannot_stream
+    from rnnserve.models.served import stream_refusal
 
     typer.echo(f"\nWould serve: {summary(dict(descriptor))}")
-    inputs, outputs = signature(rnncell.Cell(descriptor))
+    cell = rnncell.Cell(descriptor)
     rows = []
-    for verb, ports in ("takes", inputs), ("gives", outputs):
-        for name, port in ports.items():
-            sizes = (a if n == ANY else str(n) for a, n in zip(port.axes, port.shape, strict=True))
-            shape = f"({', '.join(sizes)})"
-            rows.append((verb, name, port.dtype, shape, "optional" if port.is_optional else ""))
+    for verb, specs in ("takes", cell.signature.inputs), ("gives", cell.signature.outputs):
+        for name, spec in specs.items():
+            shape = f"({', '.join(map(str, spec.shape))})"
+            rows.append((verb, name, spec.dtype, shape, "optional" if spec.is_optional else ""))
     print_table(rows, indent="  ")
-    causes = {"streams": why_cannot_stream(descriptor), "backward": descriptor.backward_refusal}
+    causes = {"streams": stream_refusal(cell), "backward": descriptor.backward_refusal}
     for feature, cause in causes.items():
         typer.echo(f"  {feature}: {f'no, since {cause}' if cause else 'yes'}")
     typer.echo(f"\n{axes_note(descriptor.activation_format)}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from urllib.parse import urlencode
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
@@ -14,7 +15,6 @@ from rnnserve.client import messages
 from rnnserve.client.messages import BackwardResult, ForwardResult, OutputDType, path
 from rnnserve.client.streams import AsyncStream, Opener, close_after, open_stream, step_together
 from rnnserve.client.transport import Body, Progress, Transport
-from rnnserve.wire import archives
 from rnnserve.wire.requests import Naming
 from rnnserve.wire.tensors import Array
 
@@ -98,7 +98,7 @@ class AsyncClient:
             key: np.ascontiguousarray(messages.as_tensor(key, value), np.float32)
             for key, value in weights.items()
         }
-        file = Body(archives.write(arrays, "safetensors"))  # a file may be larger than a message
+        file = Body(safetensors.numpy.save(arrays))  # a file may be larger than a message
         info: CellInfo = await self._call("PUT", path(name, "weights"), file)
         return info
 

@@ -13,7 +13,7 @@ from rnnserve.http.reply import Body, Reply
 from rnnserve.service import Service
 from rnnserve.support.budget import Reservation
 from rnnserve.support.keys import Caller
-from rnnserve.support.offload import LOOP_BODY_BYTES
+from rnnserve.support.messages import LOOP_BODY_BYTES
 from rnnserve.support.problems import Problem
 from rnnserve.support.requester import Requester
 from rnnserve.wire import encodings
@@ -118,8 +118,8 @@ class HttpRequest:
         """While a queue is full, parsing what will be refused would starve what was accepted."""
         is_binary = self.sent is MSGPACK or JSON_LENGTH in self.headers
         if size > LOOP_BODY_BYTES or not is_binary:
-            self.service.offload.admit()
-            self.service.steps.admit()
+            self.service.offload.admit(self.caller.name)
+            self.service.steps.admit(self.caller.name)
 
     async def read(self, model: type[Message]) -> Message:
         """The body as a message. Without a Content-Type it is JSON."""
@@ -136,11 +136,13 @@ class HttpRequest:
     def parse(self, body: bytes, model: type[Message]) -> Awaitable[Message]:
         max_nesting = self.service.settings.max_nesting
         encoding = self.sent or JSON
-        return self.service.offload.parse(encodings.parse, encoding, body, model, max_nesting)
+        return self.service.messages.parse(
+            self.requester, encodings.parse, encoding, body, model, max_nesting
+        )
 
     async def reply(self, message: Mapping[str, Any], status: int = 200) -> Reply:
         encoding = self.requester.encoding
-        body = await self.service.offload.encode(encoding, message)
+        body = await self.service.messages.encode(self.requester, encoding, message)
         return self.reply_with(body, encoding.media_type, status)
 
     def reply_with(self, body: Body, media_type: str, status: int = 200) -> Reply:

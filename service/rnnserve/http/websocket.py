@@ -14,7 +14,7 @@ from rnnserve.http.access_log import REQUEST_ID
 from rnnserve.http.connections.connection import RESTART, UNCOUNTED_BYTES, Connection
 from rnnserve.http.request import HttpRequest
 from rnnserve.service import Service
-from rnnserve.streams.tickets import Ticket
+from rnnserve.streams.pending import PendingStep
 from rnnserve.support import logs
 from rnnserve.support.budget import Reservation
 from rnnserve.support.failures import as_problem
@@ -30,7 +30,6 @@ MAX_UNANSWERED = 1024
 MAX_UNANSWERED_BYTES = 2**24  # of the messages and of their replies' tensors
 
 _ID_TYPES = int | str | None
-_ERROR_BYTES = 256  # what a stream's refusal may take in a reply
 _CLOSED = OSError, RuntimeError  # what `send` raises once either side has closed
 
 
@@ -63,7 +62,7 @@ class _Message(msgspec.Struct, eq=False):
     arrival: float
     size: int  # the bytes that it and its reply may hold
     id: Any = None
-    step: Ticket | None = None
+    step: PendingStep | None = None
     problem: Problem | None = None
 
 
@@ -130,16 +129,17 @@ class StepSocket:
             self._connection.take_incoming(len(body))
         memory = Reservation(service.budget, self._caller.name)
         memory.keep(len(body))  # it has arrived, so it cannot be refused for its own size
-        message = _Message(Requester(self._caller, memory, encoding), perf_counter(), len(body))
+        requester = Requester(self._caller, memory, encoding)
+        message = _Message(requester, perf_counter(), len(body))
         self._unanswered.add(message)
         try:
-            message.id, request = await service.offload.parse(
-                _parse, encoding, body, self._max_nesting
+            message.id, request = await service.messages.parse(
+                requester, _parse, encoding, body, self._max_nesting
             )
             if type(request) is SocketStep:  # pydantic makes `isinstance` slow
-                step = await service.steps.submit(self._cell, request.stream, request, self._caller)
+                step = await service.steps.submit(self._cell, request.stream, request, requester)
             elif type(request) is StepMany:
-                step = await service.steps.submit_many(self._cell, request, self._caller)
+                step = await service.steps.submit_many(self._cell, request, requester)
             else:
                 raise cast(Problem, request).detached()
         except Exception as error:
@@ -147,16 +147,11 @@ class StepSocket:
             self._on_settled(message)
         else:
             message.step = step
-            message.size += self._reply_bytes(step)
+            # Counted ahead: once replies pile up, the steps of many more have been taken.
+            reply_bytes = service.steps.likely_reply_bytes(step)
+            message.size += MAX_UNANSWERED_BYTES if reply_bytes is None else reply_bytes
             service.steps.watch(step, partial(self._on_settled, message))
         self._unanswered_bytes += message.size
-
-    def _reply_bytes(self, step: Ticket) -> int:
-        """Counted ahead: once replies pile up, the steps of many more have been taken."""
-        model = self._service.catalogue.likely_model(self._cell)
-        if model is None:
-            return MAX_UNANSWERED_BYTES  # unknown, until this step has loaded one
-        return len(step.ids) * (len(step.x) * model.output_frame.itemsize + _ERROR_BYTES)
 
     def _on_settled(self, message: _Message) -> None:
         self._settled.append(message)
@@ -182,7 +177,9 @@ class StepSocket:
             if message.step is None:
                 raise cast(Problem, message.problem).detached()
             reply = await service.steps.reply(message.step)
-            body = await service.offload.encode(encoding, {"id": message.id, **reply})
+            body = await service.messages.encode(
+                message.requester, encoding, {"id": message.id, **reply}
+            )
             status = 200
         except Exception as error:
             problem = as_problem(error).detached()
@@ -209,6 +206,8 @@ class StepSocket:
 
     def _drop_unanswered(self) -> None:
         for message in self._unanswered:
+            if message.step is not None:
+                self._service.steps.abandon(message.step)
             message.requester.memory.release()
         self._unanswered.clear()
         self._settled.clear()

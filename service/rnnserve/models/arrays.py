@@ -6,8 +6,11 @@ import numpy as np
 
 import rnncell
 from rnnserve.support.problems import Problem
+from rnnserve.wire.encodings import Encoding
 from rnnserve.wire.requests import OutputDType, Quantization
 from rnnserve.wire.tensors import Array, Quantized
+
+_BYTES_TO_NARROW = 12  # one value, which is scaled, rounded and clipped in arrays of their own
 
 
 def for_engine(tensor: Array | Quantized) -> Array | rnncell.Quantized:
@@ -48,6 +51,12 @@ def finite_result(name: str, array: Array) -> Array:
 
 def overflowed(name: str) -> Problem:
     return Problem("result_not_finite", f"{name} overflowed: it holds infinity or NaN")
+
+
+def reply_bytes(values: int, encoding: Encoding, dtype: OutputDType = None) -> int:
+    """The memory that turning this many results into a reply may take."""
+    narrowing = 0 if dtype is None else _BYTES_TO_NARROW
+    return values * (encoding.bytes_per_value + narrowing)
 
 
 def narrowed(array: Array, dtype: OutputDType) -> Any:

@@ -1,4 +1,4 @@
-"""Whether a server has room for a cell."""
+"""Whether a server has room for a model."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,16 @@ from functools import lru_cache
 
 import rnncell
 from rnnserve.stores.base import CellRecord
+from rnnserve.support.budget import weights_limit
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 
+_FORMS_KEPT = 2  # a worker keeps weights as they were given, and packed for the kernels
+
 
 def check_servable(descriptor: rnncell.Descriptor, settings: Settings) -> None:
-    if (size := weight_bytes(descriptor)) > settings.max_weight_bytes:
+    size = weight_bytes(descriptor)
+    if size > settings.max_weight_bytes:
         raise exceeded(f"this cell's weights take {size} bytes", "max_weight_bytes", settings)
     rnncell.Cell(descriptor, device=settings.device)  # refuses what the device does not run
 
@@ -28,9 +32,16 @@ def check_room(
         raise exceeded(f"there are {len(stored)} cells already", "max_cells", settings)
     if record.version is None:
         return
-    total = sum(_stored_bytes(cell.descriptor) for cell in cells if cell.version)
-    if (total := total + sum(retired)) > settings.max_total_weight_bytes:
+    total = sum(retired) + sum(_stored_bytes(cell.descriptor) for cell in cells if cell.version)
+    if settings.max_total_weight_bytes is not None and total > settings.max_total_weight_bytes:
         raise exceeded(f"all weights would take {total} bytes", "max_total_weight_bytes", settings)
+    room = weights_limit(settings.memory_budget())
+    if _FORMS_KEPT * total > room:
+        raise Problem(
+            "limit_exceeded",
+            f"all weights would take {_FORMS_KEPT * total} bytes of each worker's memory, "
+            f"which has {room} for them (max_memory_bytes)",
+        )
 
 
 def exceeded(fact: str, setting: str, settings: Settings) -> Problem:
@@ -39,6 +50,7 @@ def exceeded(fact: str, setting: str, settings: Settings) -> Problem:
 
 
 def weight_bytes(descriptor: rnncell.Descriptor) -> int:
+    """In float32."""
     return 4 * sum(map(math.prod, rnncell.weight_shapes(descriptor).values()))
 
 

@@ -8,9 +8,9 @@ from functools import lru_cache, wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import rnncell
-from rnnserve.models.capacity import check_room, check_servable
-from rnnserve.models.compiler import Compiler
-from rnnserve.models.served import Model
+from rnnserve.models.capacity import check_room, check_servable, weight_bytes
+from rnnserve.models.loaded import LoadedModels, VersionKey
+from rnnserve.models.served import ServedModel, as_cell
 from rnnserve.stores.base import CellRecord, Store
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
@@ -19,9 +19,7 @@ from rnnserve.wire.replies import CellInfo
 log = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-Key = tuple[str, str]  # a cell's name and one of its versions
+Outcome = TypeVar("Outcome")
 
 _UNBUILT = "?"  # in place of a version, to ask for room before the weights take any
 
@@ -52,19 +50,19 @@ def cell_not_found(name: str) -> Problem:
 
 
 class _VersionMissing(Problem):
-    """The store has swept it, or has lost it."""
+    """The store has removed it as unused, or has lost it."""
 
 
-def again_if_swept(
-    use: Callable[Arguments, Coroutine[Any, Any, Result]],
-) -> Callable[Arguments, Coroutine[Any, Any, Result]]:
-    """For what learns of a version from the store and then loads it, as a sweep may come between.
+def again_if_removed(
+    use: Callable[Arguments, Coroutine[Any, Any, Outcome]],
+) -> Callable[Arguments, Coroutine[Any, Any, Outcome]]:
+    """For what learns of a version from the store and then loads it. It may be removed between.
 
     A version that the store still names, and still lacks, is damage.
     """
 
     @wraps(use)
-    async def repeated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    async def repeated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
         missed = None
         while True:
             try:
@@ -78,13 +76,14 @@ def again_if_swept(
 
 
 class Catalogue:
-    def __init__(self, store: Store, compiler: Compiler, settings: Settings) -> None:
-        self._store, self._compiler, self._settings = store, compiler, settings
-        self._models: dict[Key, Model] = {}
-        self._latest: dict[str, Model] = {}  # of each cell, the one loaded last
-        self._loading: dict[Key, asyncio.Task[Model]] = {}
-        self._reported: set[Key] = set()
+    def __init__(self, store: Store, loaded: LoadedModels, settings: Settings) -> None:
+        self._store = store
+        self._loaded = loaded
+        self._settings = settings
+        self._loading: dict[VersionKey, asyncio.Task[ServedModel]] = {}
+        self._reported: set[VersionKey] = set()  # as unusable, in the log
         self._refreshed: int | None = None  # the store's revision that the models reflect
+        self._uncompiled: list[CellRecord] = []  # cells that are waiting for their weights
         self._storing = asyncio.Lock()  # from a check for room until that room is taken
         self.names: set[str] = set()  # the cells that this worker has lately seen
 
@@ -100,36 +99,36 @@ class Catalogue:
 
     async def put(self, name: str, data: bytes) -> tuple[CellInfo, bool]:
         """Create or replace a cell from a saved one, and say whether it is new."""
-        descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
-        check_servable(descriptor, self._settings)
-        _outline(text := descriptor.model_dump_json())
-        listing = await self._check_room(CellRecord(name, text, _UNBUILT if arrays else None))
-        model = await self._build(name, descriptor, arrays) if arrays else None
-        try:
-            earlier = await self._store.read_cell(name)
-            is_new, file_versions = earlier is None, earlier.file_versions if earlier else ()
-        except Problem as problem:
-            if problem.code != "cell_damaged":
-                raise
-            is_new, file_versions = False, ()
-        record = CellRecord(name, text, model.version if model else None, file_versions)
-        async with self._storing:
-            await self._check_room(record, listing)
-            await self._store.replace_cell(record, data if model else None)
-        return await self._installed(record, model), is_new
+        async with self._loaded.room_to_build(len(data)):
+            descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
+            check_servable(descriptor, self._settings)
+            record = CellRecord(name, descriptor.model_dump_json(), _UNBUILT if arrays else None)
+            _outline(record.descriptor)  # refuses what only a cell can tell is wrong
+            listing = await self._check_room(record)
+            served = await self._loaded.build(name, descriptor, arrays) if arrays else None
+            is_new, file_versions = await self._predecessor(name)
+            version = served.version if served else None
+            record = record._replace(version=version, file_versions=file_versions)
+            async with self._storing:
+                await self._check_room(record, listing)
+                await self._store.replace_cell(record, data if served else None)
+            return await self._installed(record, served), is_new
 
     async def set_weights(self, name: str, arrays: Mapping[str, object]) -> CellInfo:
         earlier = await self.record(name)
+        descriptor = as_cell(_outline(earlier.descriptor), "weights to set").descriptor
         listing = await self._check_room(earlier._replace(version=_UNBUILT))
-        model = await self._build(name, _outline(earlier.descriptor).descriptor, arrays)
-        data = await asyncio.to_thread(model.cell.to_bytes)
-        record = earlier._replace(version=model.version)
-        async with self._storing:
-            await self._check_room(record, listing)
-            is_stored = await self._store.replace_cell(record, data, same_descriptor=True)
-        if not is_stored:
-            raise Problem("version_conflict", f"{name!r} was replaced or deleted during the upload")
-        return await self._installed(record, model)
+        async with self._loaded.room_to_build(weight_bytes(descriptor)):
+            served = await self._loaded.build(name, descriptor, arrays)
+            data = await asyncio.to_thread(served.model.to_bytes)
+            record = earlier._replace(version=served.version)
+            async with self._storing:
+                await self._check_room(record, listing)
+                is_stored = await self._store.replace_cell(record, data, same_descriptor=True)
+            if not is_stored:
+                detail = f"{name!r} was replaced or deleted during the upload"
+                raise Problem("version_conflict", detail)
+            return await self._installed(record, served)
 
     async def delete(self, name: str) -> None:
         if not await self._store.delete_cell(name):
@@ -137,7 +136,8 @@ class Catalogue:
         await self.unload_unused(name)
 
     async def record(self, name: str) -> CellRecord:
-        if (record := await self._store.read_cell(name)) is None:
+        record = await self._store.read_cell(name)
+        if record is None:
             raise cell_not_found(name)
         self.names.add(name)
         return record
@@ -150,13 +150,14 @@ class Catalogue:
         return await self._describe(await self.record(name))
 
     async def show_all(self) -> list[CellInfo]:
-        cells, versions = await self._store.list_cells(), await self._store.list_all_versions()
+        cells = await self._store.list_cells()
+        versions = await self._store.list_all_versions()
         return await asyncio.to_thread(
             lambda: [_described(cell, versions.get(cell.name, [])) for cell in cells]
         )
 
-    @again_if_swept
-    async def current(self, name: str, expected: str | None = None) -> Model:
+    @again_if_removed
+    async def current(self, name: str, expected: str | None = None) -> ServedModel:
         """The version that serves now, which must be `expected` if that is given."""
         record = await self.record(name)
         if record.version is None:
@@ -169,26 +170,20 @@ class Catalogue:
             )
         return await self.model(name, record.version)
 
-    async def model(self, name: str, version: str) -> Model:
-        """Any version that the store still holds. Its callers need `again_if_swept`."""
+    async def model(self, name: str, version: str) -> ServedModel:
+        """Any version that the store still holds. Its callers need `again_if_removed`."""
+        if served := self._loaded.get(name, version):
+            return served
         key = name, version
-        if model := self._models.get(key):
-            return model
         if key not in self._loading:
             self._loading[key] = asyncio.create_task(self._load(name, version))
             self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
         return await asyncio.shield(self._loading[key])
 
-    def loaded(self, name: str, version: str) -> Model | None:
-        return self._models.get((name, version))
-
-    def likely_model(self, name: str) -> Model | None:
-        """For estimates, before it is known which version will run. None, if none is loaded."""
-        return self._latest.get(name)
-
     async def refresh(self) -> None:
         """Load what other workers stored, before it is asked for, and drop what they removed."""
-        if (revision := await self._store.revision()) == self._refreshed:
+        revision = await self._store.revision()
+        if revision == self._refreshed:
             return
         self._refreshed = revision
         try:
@@ -202,86 +197,91 @@ class Catalogue:
             for record in records:
                 await self._preload(record)
                 await asyncio.sleep(0)
+            self._uncompiled = [record for record in records if record.version is None]
         except BaseException:
             self._refreshed = None
             raise
 
-    async def _preload(self, record: CellRecord) -> None:
-        if record.version is None:
+    async def compile_ahead(self) -> None:
+        """Compile for the cells that have no weights yet, so that their uploads need not wait."""
+        while self._uncompiled:
+            record = self._uncompiled.pop()
             with suppress(rnncell.Error):  # the upload of its weights will report it
-                await self._compiler.prepare(_outline(record.descriptor).descriptor)
-        elif not ((key := (record.name, record.version)) in self._models or key in self._reported):
-            try:
-                await self.current(record.name)
-            except Problem as problem:
-                if problem.code == "store_unavailable":
-                    raise
-                if problem.code in ("cell_damaged", "unsupported"):
-                    self._reported.add(key)
-                    log.error("%s", problem)
+                await self._loaded.compile_for(_outline(record.descriptor).descriptor)
+            await asyncio.sleep(0)
+
+    async def unload_unused(self, name: str) -> None:
+        loaded = self._loaded.versions(name)
+        for version in set(loaded).difference(await self._store.list_versions(name)):
+            self._loaded.remove(name, version)
 
     async def close(self) -> None:
-        for task in (tasks := list(self._loading.values())):
+        tasks = list(self._loading.values())
+        for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _preload(self, record: CellRecord) -> None:
+        if record.version is None:
+            return
+        key = record.name, record.version
+        if self._loaded.get(*key) or key in self._reported:
+            return
+        try:
+            await self.current(record.name)
+        except Problem as problem:
+            if problem.code == "store_unavailable":
+                raise
+            if problem.code in ("cell_damaged", "unsupported"):
+                self._reported.add(key)
+                log.error("%s", problem)
+
+    async def _predecessor(self, name: str) -> tuple[bool, tuple[str, ...]]:
+        """Whether the name is free, and the versions that came from its operator's files."""
+        try:
+            earlier = await self._store.read_cell(name)
+        except Problem as problem:
+            if problem.code != "cell_damaged":
+                raise
+            return False, ()
+        return (True, ()) if earlier is None else (False, earlier.file_versions)
 
     async def _check_room(self, record: CellRecord, listing: _Listing | None = None) -> _Listing:
         """The listing of a request's first check serves its second, if nothing came between."""
         revision = await self._store.revision()
         if listing is None or listing.revision != revision:
             listing = _Listing(revision, await self._store.list_cells())
-        retired = [self._models[key].weight_bytes for key in self._retired(listing.cells)]
+        retired = [served.weight_bytes for served in self._retired(listing.cells).values()]
         check_room(record, listing.cells, retired, self._settings)
         return listing
 
-    def _retired(self, cells: list[CellRecord]) -> set[Key]:
+    def _retired(self, cells: list[CellRecord]) -> dict[VersionKey, ServedModel]:
         """The loaded versions that are no cell's current one."""
-        return self._models.keys() - {(cell.name, cell.version) for cell in cells}
+        return self._loaded.other_than({(cell.name, cell.version) for cell in cells})
 
-    async def _build(
-        self, name: str, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]
-    ) -> Model:
-        def build() -> Model:
-            if (earlier := self._latest.get(name)) and earlier.descriptor == descriptor:
-                cell = earlier.cell  # whose plans serve every version
-            else:
-                cell = rnncell.Cell(descriptor, device=self._settings.device)
-            return Model(cell.with_weights(arrays), self._settings)
-
-        if not self._compiler.is_prepared(descriptor):
-            await asyncio.to_thread(rnncell.Weights, descriptor, arrays)  # refuse before the wait
-            await self._compiler.prepare(descriptor)
-        return await asyncio.to_thread(build)
-
-    async def _load(self, name: str, version: str) -> Model:
-        if (data := await self._store.read_version(name, version)) is None:
+    async def _load(self, name: str, version: str) -> ServedModel:
+        data = await self._store.read_version(name, version)
+        if data is None:
             detail = f"{name!r} cannot be loaded: its weights are missing"
             raise _VersionMissing("cell_damaged", detail, {"version": version})
         try:
-            descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
-            model = await self._build(name, descriptor, arrays or {})
+            async with self._loaded.room_to_build(len(data), is_stored=True):
+                descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
+                served = await self._loaded.build(name, descriptor, arrays or {})
         except rnncell.Error as error:
             code = "unsupported" if isinstance(error, rnncell.UnsupportedError) else "cell_damaged"
             raise Problem(code, f"{name!r} cannot be loaded: {error}") from None
         self.names.add(name)
-        self._models[name, version] = self._latest[name] = model
-        self._refreshed = None  # it may have been swept while it was loaded
-        return model
+        self._loaded.add(name, served)
+        self._refreshed = None  # it may have been removed while it was loaded
+        return served
 
-    async def _installed(self, record: CellRecord, model: Model | None) -> CellInfo:
+    async def _installed(self, record: CellRecord, served: ServedModel | None) -> CellInfo:
         self.names.add(record.name)
-        if model:
-            self._models[record.name, model.version] = self._latest[record.name] = model
+        if served:
+            self._loaded.add(record.name, served)
         await self.unload_unused(record.name)
         return await self._describe(record)
-
-    async def unload_unused(self, name: str) -> None:
-        loaded = [version for each, version in self._models if each == name]
-        for version in set(loaded).difference(await self._store.list_versions(name)):
-            if self._models.pop((name, version), None) is self._latest.get(name):
-                self._latest.pop(name, None)
-                if kept := [model for (each, _), model in self._models.items() if each == name]:
-                    self._latest[name] = kept[-1]
 
     async def _describe(self, record: CellRecord) -> CellInfo:
         return _described(record, await self._store.list_versions(record.name))

@@ -1,117 +1,121 @@
 """Forward and backward over whole sequences."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from rnncell import step_tensors
+import rnncell
 from rnnserve.models import arrays
 from rnnserve.models.catalogue import Catalogue
-from rnnserve.models.compiler import Compiler
-from rnnserve.models.served import Model
-from rnnserve.models.signature import steps_and_batch
+from rnnserve.models.loaded import LoadedModels
+from rnnserve.models.served import ServedModel, as_cell
 from rnnserve.support.offload import COST_OF_VALUE, Offload
-from rnnserve.support.problems import Problem
-from rnnserve.wire.requests import Backward, Forward, Inputs
+from rnnserve.support.requester import Requester
+from rnnserve.wire.requests import Backward, Forward, OutputDType
 from rnnserve.wire.tensors import values_in
 
-_RESULTS = ("y", "out", "h_n", "c_n")
+Tensors = Mapping[str, Any]  # as messages hold them
 
 
 class Inference:
-    def __init__(self, catalogue: Catalogue, compiler: Compiler, offload: Offload) -> None:
-        self._catalogue, self._compiler, self._offload = catalogue, compiler, offload
+    def __init__(self, catalogue: Catalogue, loaded: LoadedModels, offload: Offload) -> None:
+        self._catalogue = catalogue
+        self._loaded = loaded
+        self._offload = offload
 
-    async def forward(self, name: str, request: Forward) -> dict[str, Any]:
+    async def forward(self, name: str, request: Forward, requester: Requester) -> dict[str, Any]:
         """The members of `replies.Outputs`."""
-        model = await self._catalogue.current(name, request.version)
-        outputs = _outputs(model, request.outputs)
-        gates = [output for output in outputs if output not in _RESULTS]
-        cost = max(_cost(model, request, keeps_gates=bool(gates)), model.least_cost)
-        self._offload.admit(cost)
-        return await self._offload.run(cost, _forward, model, request, outputs, gates)
+        served = await self._catalogue.current(name, request.version)
+        outputs = await self.run(
+            served, request.tensors(), request.outputs, request.output_dtype, requester
+        )
+        return outputs | {"version": served.version}
 
-    async def backward(self, name: str, request: Backward) -> dict[str, Any]:
+    async def run(
+        self,
+        served: ServedModel,
+        inputs: Tensors,
+        outputs: list[str] | None,
+        output_dtype: OutputDType,
+        requester: Requester,
+    ) -> dict[str, Any]:
+        """The named outputs, or those of the model's signature."""
+        model = served.model
+        model.signature.check_inputs(inputs)
+        model.signature.check_outputs(outputs or ())
+        cost = model.cost(_shapes(inputs), outputs)
+        served.check_limits(cost)
+        work = max(cost.work + COST_OF_VALUE * values_in(inputs.values()), served.least_work)
+        nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding, output_dtype)
+        return await self._compute(
+            requester, work, nbytes, _run, model, inputs, outputs, output_dtype
+        )
+
+    async def backward(self, name: str, request: Backward, requester: Requester) -> dict[str, Any]:
         """The members of `replies.Gradients`."""
-        model = await self._catalogue.current(name, request.version)
-        # The weights' gradients are as large as the weights, however short the sequence.
-        cost = 3 * _cost(model, request, keeps_gates=True) + COST_OF_VALUE * model.cost(1, 1)
-        await self._compiler.prepare(model.descriptor, backward=True)
-        self._offload.admit(cost)
-        return await self._offload.run(cost, _backward, model, request)
+        served = await self._catalogue.current(name, request.version)
+        tensors = request.tensors()
+        shapes = _shapes(tensors)
+        cell = as_cell(served.model, "backward")
+        cost = cell.backward_cost(shapes)
+        served.check_limits(cost._replace(work=cell.cost(shapes).work))  # max_work is forward's
+        await self._loaded.prepare_backward(name, served)
+        work = cost.work + COST_OF_VALUE * values_in(tensors.values())
+        nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding)
+        gradients = await self._compute(requester, work, nbytes, _backward, cell, request)
+        return gradients | {"version": served.version}
+
+    async def _compute(
+        self,
+        requester: Requester,
+        work: int,
+        nbytes: int,
+        function: Callable[..., dict[str, Any]],
+        *args: Any,
+    ) -> dict[str, Any]:
+        owner = requester.caller.name
+        self._offload.admit(owner, work)
+        await requester.memory.add(nbytes)
+        return await self._offload.run(owner, work, function, *args)
 
 
-def _outputs(model: Model, wanted: list[str] | None) -> list[str]:
-    descriptor = model.descriptor
-    states = ["h_n", "c_n"] if descriptor.kind == "lstm" else ["h_n"]
-    if wanted is None:
-        return [model.output_name, *states]
-    gates = [gate + sweep.suffix for sweep in descriptor.scans for gate in step_tensors(descriptor)]
-    known = ["y", "out", *states, *gates]
-    for output in wanted:
-        if output not in known:
-            raise Problem(
-                "invalid_request",
-                f"outputs: this cell has no {output!r:.80}; it has {', '.join(known):.600}",
-            )
-    return list(dict.fromkeys(wanted))
+def _shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
 
 
-def _cost(model: Model, request: Inputs, *, keeps_gates: bool) -> int:
-    cost = COST_OF_VALUE * values_in(vars(request).values())
-    shape = request.x.shape
-    if len(shape) != len(model.x_axes):  # the engine refuses it, and says why
-        return cost
-    steps, batch = steps_and_batch(model.x_axes, shape)
-    model.check_limits(steps, batch, keeps_gates=keeps_gates)
-    return cost + model.cost(steps, batch)
+def _for_engine(signature: rnncell.Signature, tensors: Tensors) -> dict[str, Any]:
+    converted: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        spec = signature.inputs.get(name)  # None for a gradient
+        if spec is None or spec.dtype == "float32":
+            converted[name] = arrays.finite_floats(name, tensor)
+        else:
+            converted[name] = arrays.for_engine(tensor)
+    return converted
 
 
-def _floats(request: Inputs, *names: str) -> dict[str, Any]:
-    given = vars(request)
-    return {n: arrays.finite_floats(n, given[n]) for n in names if given[n] is not None}
-
-
-def _inputs(model: Model, request: Inputs) -> dict[str, Any]:
-    inputs = _floats(request, "h0", "c0", "attention")
-    if model.descriptor.takes_ids:
-        inputs["x"] = arrays.for_engine(request.x)
-    else:
-        inputs["x"] = arrays.finite_floats("x", request.x)
-    if request.lengths is not None:
-        inputs["lengths"] = arrays.for_engine(request.lengths)
-    return inputs
-
-
-def _forward(
-    model: Model, request: Forward, outputs: list[str], gates: list[str]
+def _run(
+    model: rnncell.Model, inputs: Tensors, outputs: list[str] | None, output_dtype: OutputDType
 ) -> dict[str, Any]:
-    result = model.cell.forward(**_inputs(model, request), gates=gates)
-    reply: dict[str, Any] = {}
-    for name in outputs:
-        array = getattr(result, name) if name in _RESULTS else (result.gates or {})[name]
-        reply[name] = arrays.finite_result(name, array)
-        if request.output_dtype is not None and name in ("y", "out"):
-            reply[name] = narrow = arrays.narrowed(array, request.output_dtype)
-            if isinstance(narrow, np.ndarray):
-                arrays.finite_result(f"{name} in {request.output_dtype}", narrow)
-    reply["version"] = model.version
-    return reply
+    results: dict[str, Any] = {}
+    for name, array in model.run(_for_engine(model.signature, inputs), outputs).items():
+        results[name] = arrays.finite_result(name, array)
+        if output_dtype is not None and name in model.signature.answers:
+            results[name] = arrays.narrowed(array, output_dtype)
+            if isinstance(results[name], np.ndarray):
+                arrays.finite_result(f"{name} in {output_dtype}", results[name])
+    return results
 
 
-def _backward(model: Model, request: Backward) -> dict[str, Any]:
-    upstream = _floats(request, "dy", "dout", "dh_n", "dc_n")
-    result = model.cell.forward(**_inputs(model, request), train=True)
-    gradients = model.cell.backward(result, kind=request.kind, **upstream)
+def _backward(cell: rnncell.Cell, request: Backward) -> dict[str, Any]:
+    gradients = cell.differentiate(_for_engine(cell.signature, request.tensors()), request.kind)
     reply: dict[str, Any] = {
-        name: arrays.finite_result(name, array)
-        for name in ("dx", "dh0", "dc0", "dattention")
-        if (array := getattr(gradients, name)) is not None
+        name: arrays.finite_result(name, array) for name, array in gradients.data.items()
     }
     if request.kind != "data":
         reply["weights"] = {
             name: arrays.finite_result(f"the gradient of {name}", array)
             for name, array in gradients.weights(request.naming).items()
         }
-    reply["version"] = model.version
     return reply

@@ -1,60 +1,86 @@
-"""One version of a cell, loaded, with what the service must know before it runs a request."""
+"""One version of a model, loaded, with what the service must know before it runs a request."""
 
-from typing import Any
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import rnncell
-from rnnserve.models.capacity import exceeded, weight_bytes
-from rnnserve.streams.states import RecordLayout
+from rnnserve.models.capacity import exceeded
 from rnnserve.support.offload import LOOP_COST
+from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 
-# What a row's step through one layer costs however small the cell, in multiply-adds.
-_COST_OF_STEP = 4096
+
+class FrameTypes(NamedTuple):
+    """One frame of one stream, each as a numpy type that includes its shape."""
+
+    inputs: dict[str, np.dtype[Any]]
+    output_name: str
+    output: np.dtype[Any]
+    output_values: int
+    work: int  # multiply-adds
 
 
-def _frame(width: int | None) -> np.dtype[Any]:
-    return np.dtype(np.int64 if width is None else (np.float32, (width,)))
-
-
-class Model:
-    def __init__(self, cell: rnncell.Cell, settings: Settings) -> None:
-        assert cell.version is not None
-        descriptor = cell.descriptor
-        self.cell, self.descriptor, self.version = cell, descriptor, cell.version
-        self.weight_bytes = weight_bytes(descriptor)
-        self.output_name = "out" if descriptor.output_layers else "y"
-        self.x_axes = cell.layout("x", 0, 0).axes
-        # One row's step of x and of out. With ids there is no width.
-        self.input_frame = _frame(None if descriptor.takes_ids else descriptor.x_size)
-        self.output_frame = _frame(None if descriptor.gives_ids else descriptor.out_size)
-        sizes = (getattr(layer, "vocabulary_size", None) for layer in descriptor.input_layers)
-        self.vocabulary_size: int | None = next(sizes, None)
-        self.records = RecordLayout(descriptor, self.output_frame)
+class ServedModel:
+    def __init__(
+        self, model: rnncell.Model, weight_bytes: int, packed_bytes: int, settings: Settings
+    ) -> None:
+        assert model.version is not None
+        self.model = model
+        self.version = model.version
+        self.weight_bytes = weight_bytes  # in float32
+        self.nbytes = weight_bytes + packed_bytes  # of every form in which it keeps them
+        self.has_run_backward = False
         # However small, a call to a GPU may wait behind others, which the loop must not.
-        self.least_cost = 0 if settings.device == "cpu" else LOOP_COST + 1
+        self.least_work = 0 if settings.device == "cpu" else LOOP_COST + 1
         self._settings = settings
-        self._cost_of_frame = cell.work(1, 1) + _COST_OF_STEP * len(descriptor.scans)
 
-    def cost(self, steps: int, batch: int) -> int:
-        """A forward's multiply-adds. An empty axis counts as one: the other still costs."""
-        return (steps or 1) * (batch or 1) * self._cost_of_frame
+    @cached_property
+    def can_stream(self) -> bool:
+        return stream_refusal(self.model) is None
 
-    def check_limits(self, steps: int, batch: int, *, keeps_gates: bool = False) -> None:
-        cost, limits, d = self.cost(steps, batch), self._settings, self.descriptor
-        if steps > limits.max_steps:
-            raise exceeded(f"x has {steps} steps", "max_steps", limits)
-        if batch > limits.max_batch:
-            raise exceeded(f"x has {batch} rows", "max_batch", limits)
-        if cost > limits.max_work:
-            fact = f"{steps} steps of {batch} rows take {cost} multiply-adds"
-            raise exceeded(fact, "max_work", limits)
-        if cost <= LOOP_COST:
-            return
-        state = len(d.scans) * d.hidden_size
-        # Gates and their gradients are at most 16 values a unit; deep stacks keep two layers.
-        frame = d.x_size + 3 * d.y_size + d.out_size + (16 * state if keeps_gates else 0)
-        if (size := 4 * batch * (steps * frame + 4 * state)) > limits.max_request_bytes:
-            fact = f"{steps} steps of {batch} rows may take {size} bytes of memory"
-            raise exceeded(fact, "max_request_bytes", limits)
+    @cached_property
+    def frames(self) -> FrameTypes:
+        """Refuses a model that cannot stream."""
+        streams = self.model.stream_signature
+        signature = streams.frames
+        inputs = {name: _frame_type(spec) for name, spec in signature.inputs.items()}
+        name = signature.main_output
+        output = _frame_type(signature.outputs[name])
+        return FrameTypes(inputs, name, output, math.prod(output.shape), streams.cost(1, 1).work)
+
+    def check_limits(self, cost: rnncell.Cost) -> None:
+        settings = self._settings
+        if cost.steps > settings.max_steps:
+            raise exceeded(f"x has {cost.steps} steps", "max_steps", settings)
+        if cost.batch > settings.max_batch:
+            raise exceeded(f"x has {cost.batch} rows", "max_batch", settings)
+        if cost.work > settings.max_work:
+            fact = f"{cost.steps} steps of {cost.batch} rows take {cost.work} multiply-adds"
+            raise exceeded(fact, "max_work", settings)
+        max_bytes = settings.max_request_bytes
+        if max_bytes is not None and cost.nbytes > max_bytes and cost.work > LOOP_COST:
+            fact = f"{cost.steps} steps of {cost.batch} rows may take {cost.nbytes} bytes of memory"
+            raise exceeded(fact, "max_request_bytes", settings)
+
+
+def as_cell(model: rnncell.Model, feature: str) -> rnncell.Cell:
+    """For the features that only cells have."""
+    if not isinstance(model, rnncell.Cell):
+        raise Problem("unsupported", f"a {model.type} has no {feature}: only a cell does")
+    return model
+
+
+def stream_refusal(model: rnncell.Model) -> str | None:
+    """Why it cannot stream, if it cannot."""
+    try:
+        _ = model.stream_signature
+    except rnncell.UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _frame_type(spec: rnncell.TensorSpec) -> np.dtype[Any]:
+    return np.dtype((spec.dtype, tuple(map(int, spec.shape))))

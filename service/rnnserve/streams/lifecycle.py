@@ -2,17 +2,19 @@
 
 import asyncio
 import secrets
+from typing import Any
 
+import numpy as np
 from xxhash import xxh32
 
-import rnncell
 from rnnserve.models import arrays
-from rnnserve.models.catalogue import Catalogue, again_if_swept
-from rnnserve.models.served import Model
+from rnnserve.models.catalogue import Catalogue, again_if_removed
+from rnnserve.models.served import ServedModel
 from rnnserve.stores import records
 from rnnserve.stores.base import Store
 from rnnserve.streams import refusals
-from rnnserve.streams.steps import Steps
+from rnnserve.streams.states import record_layout
+from rnnserve.streams.steps import StepQueue
 from rnnserve.support.keys import Caller
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
@@ -25,29 +27,33 @@ _NO_EPOCH = ""  # which no stream has
 
 class Streams:
     def __init__(
-        self, store: Store, catalogue: Catalogue, steps: Steps, settings: Settings
+        self, store: Store, catalogue: Catalogue, steps: StepQueue, settings: Settings
     ) -> None:
         self._steps = steps
-        self._store, self._catalogue, self._settings = store, catalogue, settings
+        self._store = store
+        self._catalogue = catalogue
+        self._settings = settings
 
     async def open(
         self, cell: str, id: str, request: OpenStream, caller: Caller
     ) -> tuple[StreamInfo, bool]:
         """The stream, and whether it is new: an open that names its epoch may be repeated."""
         epoch = secrets.randbits(53) if request.epoch is None else request.epoch  # exact in JSON
-        ttl, origin = request.ttl or self._settings.stream_ttl, _digest(request)
+        ttl = request.ttl or self._settings.stream_ttl
+        origin = _digest(request)
         while True:  # again, if the id was taken or the version removed meanwhile
             (record,) = await self._store.read_streams(cell, [id])
-            if record is not None and (live := records.header(record)).deadline > self._store.now():
+            live = None if record is None else records.header(record)
+            if record and live and live.deadline > self._store.now():
                 if not records.has_epoch(record, epoch) or live.owner != caller.name:
                     raise Problem("stream_exists", f"stream {id!r} is open already")
                 if live.origin != origin:
                     detail = f"stream {id!r} was opened with this epoch, but other fields"
                     raise Problem("stream_exists", detail)
                 return _describe(id, live), False
-            model, state = await self._origin(cell, request, caller)
+            served, state = await self._origin(cell, request, caller)
             now = self._store.now()
-            header = records.Header(0, now + ttl, ttl, model.version, epoch, caller.name, origin)
+            header = records.Header(0, now + ttl, ttl, served.version, epoch, caller.name, origin)
             self._steps.pin(cell, id, _NO_EPOCH)  # they were sent to an earlier stream
             outcome = await self._store.open_stream(cell, id, header.pack() + state, now)
             if outcome == "opened":
@@ -63,14 +69,13 @@ class Streams:
 
     async def read(
         self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
-    ) -> StreamInfo:
-        record, model = await self._with_model(cell, id, caller, epoch)
-        info = _describe(id, records.header(record))
-        states = model.records.states(model.records.table([record]))
-        info["h_n"] = states["h"][:, 0]
-        if "c" in states:
-            info["c_n"] = states["c"][:, 0]
-        return info
+    ) -> dict[str, Any]:
+        """The members of `replies.StreamInfo`, with the states."""
+        record, served = await self._with_model(cell, id, caller, epoch)
+        rows = record_layout(served).table([record])["state"]
+        views = served.model.stream_signature.state_views(rows)
+        states = {last: views[first][0] for first, last in served.model.signature.states.items()}
+        return {**_describe(id, records.header(record)), **states}
 
     async def close(
         self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
@@ -114,73 +119,57 @@ class Streams:
             raise refusals.wrong_epoch(id, header)
         return record
 
-    @again_if_swept
+    @again_if_removed
     async def _with_model(
         self, cell: str, id: str, caller: Caller, epoch: int | str | None = None
-    ) -> tuple[bytes, Model]:
+    ) -> tuple[bytes, ServedModel]:
         record = await self._live(cell, id, caller, epoch)
         return record, await self._catalogue.model(cell, records.header(record).version)
 
-    @again_if_swept
-    async def _stored_model(self, cell: str, version: str | None) -> Model:
+    @again_if_removed
+    async def _stored_model(self, cell: str, version: str | None) -> ServedModel:
         if version is not None and version in await self._store.list_versions(cell):
             return await self._catalogue.model(cell, version)
         return await self._catalogue.current(cell, version)
 
-    async def _origin(self, cell: str, request: OpenStream, caller: Caller) -> tuple[Model, bytes]:
+    async def _origin(
+        self, cell: str, request: OpenStream, caller: Caller
+    ) -> tuple[ServedModel, bytes]:
         """The version and the state that a new stream begins with."""
-        wanted = request.version
-        if request.fork_of is not None:
-            parent, model = await self._with_model(
-                cell, request.fork_of, caller, request.fork_epoch
-            )
-            if wanted not in (None, version := model.version):
-                detail = f"stream {request.fork_of!r} is on version {version}, not {wanted!r}"
-                raise Problem("version_conflict", detail, {"version": version})
-            return model, model.records.state(parent)
-        model = await self._stored_model(cell, wanted)
-        model.cell.require("streams")
-        _check_can_stream(model.descriptor)
-        return model, _initial_state(model, request)
-
-
-def why_cannot_stream(descriptor: rnncell.Descriptor) -> str | None:
-    if descriptor.direction != "forward":
-        return f"its direction is {descriptor.direction!r}"
-    return "it pools over time" if descriptor.pools else None
-
-
-def _check_can_stream(descriptor: rnncell.Descriptor) -> None:
-    if not (cause := why_cannot_stream(descriptor)):
-        return
-    raise Problem(
-        "unsupported", f"this cell cannot stream: {cause}, so it needs the whole sequence at once"
-    )
+        if request.fork_of is None:
+            served = await self._stored_model(cell, request.version)
+            return served, _initial_state(served, request)
+        parent, served = await self._with_model(cell, request.fork_of, caller, request.fork_epoch)
+        version = served.version
+        if request.version not in (None, version):
+            detail = f"stream {request.fork_of!r} is on version {version}, not {request.version!r}"
+            raise Problem("version_conflict", detail, {"version": version})
+        return served, record_layout(served).state(parent)
 
 
 def _digest(request: OpenStream) -> int:
-    digest = xxh32(
-        f"{request.fork_of} {request.fork_epoch} {request.version} {request.ttl}".encode()
-    )
-    for name, tensor in ("h0", request.h0), ("c0", request.c0):
-        if tensor is not None:
-            digest.update(name.encode() + arrays.floats(name, tensor).tobytes())
+    fields = f"{request.fork_of} {request.fork_epoch} {request.version} {request.ttl}"
+    digest = xxh32(fields.encode())
+    # The order is part of the stored format, since records keep this digest.
+    for name, tensor in sorted(request.named_tensors().items(), reverse=True):
+        digest.update(name.encode() + arrays.floats(f"{name:.80}", tensor).tobytes())
     return digest.intdigest()
 
 
-def _initial_state(model: Model, request: OpenStream) -> bytes:
-    states = model.records.states(table := model.records.blank_table())
-    for name, tensor in ("h", request.h0), ("c", request.c0):
-        if tensor is None:
-            continue
-        if name not in states:
-            raise Problem("invalid_tensor", f"this cell takes no {name}0")
-        array, state = arrays.finite_floats(f"{name}0", tensor), states[name][:, 0]
+def _initial_state(served: ServedModel, request: OpenStream) -> bytes:
+    signature = served.model.stream_signature
+    rows = np.zeros((1, signature.state_size), np.float32)
+    views = signature.state_views(rows)
+    for name, tensor in request.named_tensors().items():
+        if name not in views:
+            raise served.model.signature.refusal_of(name, views)
+        array = arrays.finite_floats(name, tensor)
+        state = views[name][0]
         if array.shape != state.shape:
-            detail = f"{name}0 must have shape {state.shape}, got {array.shape}"
+            detail = f"{name} must have shape {state.shape}, got {array.shape}"
             raise Problem("invalid_tensor", detail)
         state[...] = array
-    return model.records.state(table.tobytes())
+    return rows.tobytes()
 
 
 def _describe(id: str, header: records.Header) -> StreamInfo:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from rnnserve.models.catalogue import cell_not_found
 from rnnserve.stores.base import Fate, Store
 from rnnserve.stores.records import Header
-from rnnserve.streams.tickets import Ticket
 from rnnserve.support.problems import Problem
 
 
@@ -53,19 +52,3 @@ def wrong_seq(id: str, current: int, given: int) -> Problem:
         f"stream {id!r} is at seq {current}, so its next step is {current + 1}; got {got}",
         {"seq": current},
     )
-
-
-def of_whole_request(ticket: Ticket) -> Problem | None:
-    """What to raise for a request with errors. None, if its reply can list them.
-
-    That lists only streams that have not moved. So a commit that went unconfirmed fails it all,
-    with the seq of each step that may have lasted: one sent as "any" can then be repeated.
-    """
-    errors = ticket.errors
-    if doubts := {i: error for i, error in errors.items() if error.code == "outcome_unknown"}:
-        seq = [n if i in doubts or i not in errors else None for i, n in enumerate(ticket.reached)]
-        detail = f"{next(iter(doubts.values()))}. Sent again with this seq, the step counts once"
-        return Problem("outcome_unknown", detail, {"seq": seq if ticket.is_many else seq[0]})
-    if not ticket.is_many:
-        return errors[0].detached()
-    return ticket.refusal.detached() if ticket.refusal and len(errors) == len(ticket.ids) else None

@@ -3,77 +3,102 @@
 from typing import Any
 
 from rnnserve.models.catalogue import Catalogue
-from rnnserve.stores.base import Store
-from rnnserve.stores.records import owner_field
-from rnnserve.streams import refusals, tickets
-from rnnserve.streams.batcher import Batcher
-from rnnserve.streams.stepper import Stepper
-from rnnserve.streams.tickets import Ticket
-from rnnserve.support.keys import Caller
-from rnnserve.support.metrics import Metrics
+from rnnserve.models.loaded import LoadedModels
+from rnnserve.streams import intake, pending
+from rnnserve.streams.batching import admission
+from rnnserve.streams.batching.batcher import Batcher
+from rnnserve.streams.batching.runner import BatchRunner
+from rnnserve.streams.pending import PendingStep
 from rnnserve.support.offload import COST_OF_VALUE, Offload
 from rnnserve.support.problems import Problem
+from rnnserve.support.requester import Requester
 from rnnserve.support.settings import Settings
+from rnnserve.support.shares import QueueShares
 from rnnserve.wire.requests import Step, StepMany
 
-# A long chunk takes more places in the queue, which bounds both its memory and its delay.
+# A long chunk takes more places in the queue, which bounds its delay.
 _VALUES_PER_PLACE = 4096
-_COST_PER_PLACE = 2**19
-_MOST_PLACES_FOR_COST = 1024  # so that a few very long chunks do not shut the others out
+_WORK_PER_PLACE = 2**19
+_MOST_PLACES_FOR_WORK = 1024  # so that a few very long chunks do not shut the others out
+
+_COST_OF_STREAM = 2**13  # in a request for many: its digest, its seq, and any error
 
 
-class Steps:
-    """Submitting a request queues it. Hand its ticket to `reply`, or first to `watch`."""
+class StepQueue:
+    """Submitting a request queues it. Hand its pending step to `reply`, or first to `watch`.
+
+    A step that is watched and no longer wanted goes to `abandon`, before its memory is released.
+    """
 
     def __init__(
         self,
-        store: Store,
+        runner: BatchRunner,
         catalogue: Catalogue,
+        loaded: LoadedModels,
         offload: Offload,
-        metrics: Metrics,
         settings: Settings,
     ) -> None:
-        self._catalogue, self._offload, self._limit = catalogue, offload, settings.max_queued_steps
-        self._batcher = batcher = Batcher(Stepper(store, catalogue, offload, metrics).run)
-        self.watch, self.pin = batcher.watch, batcher.pin
-        self.by_cell, self.close = batcher.by_cell, batcher.close
+        self._catalogue = catalogue
+        self._loaded = loaded
+        self._offload = offload
+        self._places = QueueShares(settings.max_queued_steps)
+        self._batcher = Batcher(runner.run, self._places)
+        self.watch = self._batcher.watch
+        self.abandon = self._batcher.abandon
+        self.pin = self._batcher.pin
+        self.by_cell = self._batcher.by_cell
+        self.close = self._batcher.close
 
-    @property
-    def queued(self) -> int:
-        return self._batcher.places
-
-    async def submit(self, cell: str, id: str, request: Step, caller: Caller) -> Ticket:
-        cost, owner = request.x.size * COST_OF_VALUE, owner_field(caller.name)
-        ticket = await self._offload.run(cost, tickets.for_one, cell, owner, request, id)
-        return self._enqueue(ticket)
-
-    async def submit_many(self, cell: str, request: StepMany, caller: Caller) -> Ticket:
-        cost, owner = request.x.size * COST_OF_VALUE, owner_field(caller.name)
-        ticket = await self._offload.run(cost, tickets.for_many, cell, owner, request)
-        return self._enqueue(ticket)
-
-    async def reply(self, ticket: Ticket) -> dict[str, Any]:
-        """The members of `replies.Stepped` or `replies.SteppedMany`, once they are committed."""
-        if not ticket.is_settled:
-            await self._batcher.wait(ticket)
-        if ticket.errors and (refusal := refusals.of_whole_request(ticket)):
-            raise refusal
-        steps, streams = len(ticket.x), len(ticket.ids)
-        if (model := ticket.model) is None:  # no stream ran, but the zeros need a shape
-            model = await self._catalogue.current(ticket.cell)
-            model.check_limits(steps, streams)
-        cost = steps * streams * model.output_frame.itemsize // 4 * COST_OF_VALUE
-        return await self._offload.run(cost, tickets.reply, ticket, model)
-
-    def admit(self) -> None:
-        if self._batcher.places >= self._limit:
+    def admit(self, owner: str) -> None:
+        if not self._places.has_room_for(owner):
             raise Problem("overloaded", "too many steps are waiting (max_queued_steps)")
 
-    def _enqueue(self, ticket: Ticket) -> Ticket:
-        self.admit()
-        ticket.places = len(ticket.ids) + ticket.x.size // _VALUES_PER_PLACE
-        model = self._catalogue.likely_model(ticket.cell)
-        if model and (cost := model.cost(len(ticket.x), len(ticket.ids))) > _COST_PER_PLACE:
-            ticket.places += min(cost // _COST_PER_PLACE, _MOST_PLACES_FOR_COST)
-        self._batcher.submit(ticket)
-        return ticket
+    async def submit(self, cell: str, id: str, request: Step, requester: Requester) -> PendingStep:
+        owner = requester.caller.name
+        cost = request.x.size * COST_OF_VALUE
+        step = await self._offload.run(
+            owner, cost, intake.for_one, cell, requester, request, id, is_live=True
+        )
+        return self._enqueue(step)
+
+    async def submit_many(self, cell: str, request: StepMany, requester: Requester) -> PendingStep:
+        owner = requester.caller.name
+        cost = request.x.size * COST_OF_VALUE + len(request.streams) * _COST_OF_STREAM
+        step = await self._offload.run(
+            owner, cost, intake.for_many, cell, requester, request, is_live=True
+        )
+        return self._enqueue(step)
+
+    async def reply(self, step: PendingStep) -> dict[str, Any]:
+        """The members of `replies.Stepped` or `replies.SteppedMany`, once they are committed."""
+        if not step.is_settled:
+            await self._batcher.wait(step)
+        if step.errors and (refusal := pending.whole_refusal(step)):
+            raise refusal
+        served = step.served
+        if served is None:  # no stream ran, but the zeros need a shape
+            served = await self._catalogue.current(step.cell)
+            admission.reserve(served, step)
+        values = step.steps * len(step.ids) * served.frames.output_values
+        cost = values * COST_OF_VALUE + len(step.errors) * _COST_OF_STREAM
+        owner = step.requester.caller.name
+        return await self._offload.run(owner, cost, pending.reply, step, served, is_live=True)
+
+    def likely_reply_bytes(self, step: PendingStep) -> int | None:
+        """Before the step has run. None, until a step has loaded its model."""
+        served = self._loaded.latest(step.cell)
+        if served is None or not served.can_stream:
+            return None
+        return len(step.ids) * (step.steps * served.frames.output.itemsize + admission.ERROR_BYTES)
+
+    def _enqueue(self, step: PendingStep) -> PendingStep:
+        self.admit(step.requester.caller.name)
+        x = step.inputs["x"]
+        step.requester.memory.add_now(x.nbytes)
+        step.places = len(step.ids) + x.size // _VALUES_PER_PLACE
+        served = self._loaded.latest(step.cell)
+        if served and served.can_stream:
+            work = step.steps * len(step.ids) * served.frames.work
+            step.places += min(work // _WORK_PER_PLACE, _MOST_PLACES_FOR_WORK)
+        self._batcher.submit(step)
+        return step

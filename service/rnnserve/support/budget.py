@@ -131,18 +131,20 @@ class Reservation:
         budget._large_bodies = others + size
         self._body = size
 
+    def give_back(self, size: int) -> None:
+        budget = self._budget
+        self.size -= size
+        budget.used -= size
+        budget._by_owner[self.owner] -= size
+        if budget._waiters:
+            budget._wake()
+
     def keep(self, size: int) -> None:
         """Hold exactly `size` bytes from now on, such as those of the encoded reply."""
-        budget = self._budget
-        freed = self.size - size
-        self.size = size
-        budget.used -= freed
-        budget._by_owner[self.owner] -= freed
         if self._body:
-            budget._large_bodies -= self._body
+            self._budget._large_bodies -= self._body
             self._body = 0
-        if budget._waiters and freed > 0:
-            budget._wake()
+        self.give_back(self.size - size)
 
     def release(self) -> None:
         self.keep(0)

@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 
 _CODE_OF_ERROR = {
     rnncell.DescriptorError: "invalid_descriptor",
+    rnncell.UnknownTensorError: "invalid_request",
     rnncell.TensorError: "invalid_tensor",
     rnncell.ModelFileError: "invalid_file",
     rnncell.UnsupportedError: "unsupported",

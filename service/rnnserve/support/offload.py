@@ -1,113 +1,114 @@
 """Small work runs on the event loop, where it is cheapest, and large work beside it."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from anyio import CapacityLimiter, to_process
+from anyio import to_process
 
-from rnnserve.support.memory_cap import parse_within
+import rnncell
 from rnnserve.support.problems import Problem
-from rnnserve.wire import encodings
-from rnnserve.wire.encodings import MSGPACK, Encoding
-from rnnserve.wire.tensors import values_in
+from rnnserve.support.shares import QueueShares
+from rnnserve.support.slots import FairSlots
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
-# Costs are counted in multiply-adds. Each of these is a millisecond or two.
-LOOP_COST = 2**26
-LOOP_BODY_BYTES = 2**19
-LOOP_JSON_VALUES = 2**16
-
-# A quarter of that takes turns on the loop, or a crowd of them would hold it for seconds.
-_TURN_JSON_BYTES = LOOP_BODY_BYTES // 4
-_TURN_JSON_VALUES = LOOP_JSON_VALUES // 4
-_POLLS_PER_TURN = 16  # of the sockets. The loop accepts only one connection in each.
-
+# Costs are counted in multiply-adds.
+LOOP_COST = 2**26  # a millisecond or two
+COST_OF_VALUE = 64  # to convert, check or copy one number
 _LONG_COST = 2**32  # some fifty milliseconds, for which a shorter job does not wait
 
-COST_OF_VALUE = 64  # to convert, check or copy one number
+_POLLS_BETWEEN_JOBS = 16  # of the sockets. The loop accepts only one connection in each.
 
 
 class Offload:
-    """Threads for work that releases the GIL, and processes for parsers, which do not."""
+    """Threads for work that releases the GIL, and processes for work that does not.
 
-    def __init__(self, threads: int, max_jobs: int, max_bytes: int) -> None:
-        # Short jobs come in crowds, and more of them than CPUs would starve the loop.
-        self._short = ThreadPoolExecutor(threads, "rnnserve-short")
-        self._long = ThreadPoolExecutor(max(3, threads), "rnnserve-long")
-        self._processes = CapacityLimiter(max(2, threads))
-        self._turn = asyncio.Lock()
-        self._max_jobs, self._max_bytes = max_jobs, max_bytes
-        self.jobs = 0
+    Keys share each kind fairly. A job whose task is cancelled leaves its queue, or is stopped.
+    """
 
-    def admit(self, cost: int = LOOP_COST + 1) -> None:
-        """Refuse large work while the queue is full. What was admitted is always finished."""
-        if cost > LOOP_COST and self.jobs >= self._max_jobs:
+    def __init__(self, threads: int, max_jobs: int) -> None:
+        # Steps never wait for whole sequences, nor short jobs for long ones. Short jobs come in
+        # crowds, and more of them than CPUs would starve the loop.
+        self._threads = {
+            (is_live, is_long): FairSlots(max(3, threads) if is_long else threads)
+            for is_live in (False, True)
+            for is_long in (False, True)
+        }
+        most_threads = sum(slots.most for slots in self._threads.values())
+        self._executor = ThreadPoolExecutor(most_threads, "rnnserve-job")
+        self._processes = FairSlots(max(2, threads))
+        self._loop_time = FairSlots(1)
+        self._queue = QueueShares(max_jobs)
+        # Or a new process would import any Python file that lies in the working directory.
+        os.environ["PYTHONSAFEPATH"] = "1"
+
+    @property
+    def jobs(self) -> int:
+        """How many are waiting or running."""
+        return self._queue.total
+
+    def admit(self, owner: str, cost: int = LOOP_COST + 1) -> None:
+        """Refuse large work while this key has no room in the queue."""
+        if cost > LOOP_COST and not self._queue.has_room_for(owner):
             raise Problem("overloaded", "too many large requests are waiting (max_queued_jobs)")
 
-    async def run(self, cost: int, function: Callable[..., Result], *args: Any) -> Result:
+    async def run(
+        self,
+        owner: str,
+        cost: int,
+        function: Callable[..., Outcome],
+        *args: Any,
+        is_live: bool = False,
+    ) -> Outcome:
+        """`is_live` marks the work of a stream's step."""
         if cost <= LOOP_COST:
             return function(*args)
-        threads = self._long if cost > _LONG_COST else self._short
-        self.jobs += 1
-        try:
-            return await asyncio.get_running_loop().run_in_executor(threads, function, *args)
-        finally:
-            self.jobs -= 1
+        async with self._job(owner, self._threads[is_live, cost > _LONG_COST]):
+            return await self._in_thread(function, *args)
 
-    async def parse(
-        self, parser: Callable[..., Result], encoding: Encoding, body: bytes, *args: Any
-    ) -> Result:
-        """`parser(encoding, body, *args)`, all of which must be picklable."""
-        if len(body) <= (LOOP_BODY_BYTES if encoding is MSGPACK else _TURN_JSON_BYTES):
-            return parser(encoding, body, *args)
-        self.admit()
-        if len(body) <= LOOP_BODY_BYTES:
-            return await self._in_turn(parser, encoding, body, *args)
-        if encoding is MSGPACK and encodings.is_mostly_bytes(body):
-            return await self.run(len(body) * COST_OF_VALUE // 4, parser, encoding, body, *args)
-        job = partial(parse_within, self._max_bytes, parser, encoding, body, *args)
-        self.jobs += 1
-        try:
-            return await to_process.run_sync(job, limiter=self._processes)
-        finally:
-            self.jobs -= 1
+    async def in_process(self, owner: str, function: Callable[[], Outcome]) -> Outcome:
+        """The function and its result must be picklable."""
+        async with self._job(owner, self._processes):
+            return await to_process.run_sync(function, cancellable=True)
 
-    async def encode(self, encoding: Encoding, message: Mapping[str, Any]) -> bytes:
-        values = values_in(message.values())
-        if values <= (LOOP_JSON_VALUES if encoding is MSGPACK else _TURN_JSON_VALUES):
-            return encoding.encode(message)
-        if encoding is MSGPACK:
-            return await self.run(values * COST_OF_VALUE, encoding.encode, message)
-        pieces, parts = encodings.json_pieces(message, _TURN_JSON_VALUES), list[bytes]()
-        while await self._in_turn(_take_a_turns_worth, pieces, parts):
-            pass
-        return await self.run(values * COST_OF_VALUE * 4, b"".join, parts)
-
-    async def _in_turn(self, function: Callable[..., Result], *args: Any) -> Result:
-        self.jobs += 1
-        try:
-            async with self._turn:
-                for _ in range(_POLLS_PER_TURN if self.jobs > 1 else 1):
-                    await asyncio.sleep(0)
-                return function(*args)
-        finally:
-            self.jobs -= 1
+    async def between_polls(
+        self, owner: str, function: Callable[..., Outcome], *args: Any
+    ) -> Outcome:
+        """For a millisecond's work that holds the GIL. A crowd of it would hold up the loop."""
+        async with self._job(owner, self._loop_time):
+            for _ in range(_POLLS_BETWEEN_JOBS if self.jobs > 1 else 1):
+                await asyncio.sleep(0)
+            return function(*args)
 
     async def close(self) -> None:
         """The loop goes on meanwhile, so that the last replies and closes leave."""
-        for threads in self._short, self._long:
-            await asyncio.to_thread(threads.shutdown)
+        await asyncio.to_thread(self._executor.shutdown)
 
+    @asynccontextmanager
+    async def _job(self, owner: str, slots: FairSlots) -> AsyncIterator[None]:
+        self._queue.take(owner)
+        try:
+            async with slots.held_by(owner):
+                yield
+        finally:
+            self._queue.give_back(owner)
 
-def _take_a_turns_worth(pieces: Iterator[bytes], parts: list[bytes]) -> bool:
-    """Whether there may be more."""
-    size = 0
-    for piece in pieces:
-        parts.append(piece)
-        if (size := size + len(piece)) > LOOP_BODY_BYTES:
-            return True
-    return False
+    async def _in_thread(self, function: Callable[..., Outcome], *args: Any) -> Outcome:
+        cancellation = rnncell.Cancellation()
+
+        def job() -> Outcome:
+            with cancellation:
+                return function(*args)
+
+        running = asyncio.get_running_loop().run_in_executor(self._executor, job)
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            cancellation.cancel()
+            # Until it has stopped, it still holds its thread and its memory.
+            await asyncio.gather(running, return_exceptions=True)
+            raise

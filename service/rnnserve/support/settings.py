@@ -58,11 +58,11 @@ class Settings(BaseSettings):
     max_connections: PositiveInt = 16_384  # of one worker
     max_cells: PositiveInt = 1024
     max_weight_bytes: PositiveInt = 2 * GIB  # of one cell, in float32
-    max_total_weight_bytes: PositiveInt = 8 * GIB  # of all versions in use, in float32
+    max_total_weight_bytes: PositiveInt | None = None  # of all versions in use, in float32
     max_steps: PositiveInt = 2**24  # of one request
     max_batch: PositiveInt = 2**20  # rows or streams of one request
     max_work: PositiveInt = 10**12  # multiply-adds of one request
-    max_request_bytes: PositiveInt = 2 * GIB  # of one request's results and scratch
+    max_request_bytes: PositiveInt | None = None  # of one request's results and scratch
     max_streams: PositiveInt = 1_000_000
     max_store_bytes: PositiveInt = 64 * GIB  # of the embedded store's streams
     max_queued_steps: PositiveInt = 65_536  # in one worker

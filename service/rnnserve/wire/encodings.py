@@ -25,6 +25,7 @@ class Encoding(NamedTuple):
     media_type: str
     decode: Callable[[bytes], Any]
     encode: Callable[[Mapping[str, Any]], bytes]
+    bytes_per_value: int  # that encoding a number may take: its longest form, and one copy of that
 
 
 def _decode_json(body: bytes) -> Any:
@@ -77,8 +78,8 @@ def _encode_msgpack(message: Mapping[str, Any]) -> bytes:
     return _MSGPACK_ENCODER.encode(message)
 
 
-JSON = Encoding("application/json", _decode_json, _encode_json)
-MSGPACK = Encoding("application/msgpack", _decode_msgpack, _encode_msgpack)
+JSON = Encoding("application/json", _decode_json, _encode_json, bytes_per_value=32)
+MSGPACK = Encoding("application/msgpack", _decode_msgpack, _encode_msgpack, bytes_per_value=8)
 
 
 def validate(model: type[Message], fields: Any, max_nesting: int | None = None) -> Message:

@@ -56,26 +56,25 @@ class Layouts(TypedDict):
 
 @with_config(ConfigDict(extra="allow"))
 class Outputs(TypedDict):
-    """Gate activations come under their own names."""
+    """The final states, and any other outputs that were asked for, come under their names."""
 
     y: NotRequired[Tensor]
     out: NotRequired[Tensor]
-    h_n: NotRequired[Tensor]
-    c_n: NotRequired[Tensor]
     version: str
 
 
+@with_config(ConfigDict(extra="allow"))
 class Gradients(TypedDict):
+    """Each input's gradient comes under the input's name with a `d` before it."""
+
     dx: NotRequired[Tensor]
-    dh0: NotRequired[Tensor]
-    dc0: NotRequired[Tensor]
-    dattention: NotRequired[Tensor]
     weights: NotRequired[dict[str, Tensor]]
     version: str
 
 
+@with_config(ConfigDict(extra="allow"))
 class StreamInfo(TypedDict):
-    """`expires_at` is in seconds since 1970. A list of streams leaves the states out."""
+    """`expires_at` is in seconds since 1970. A read adds the states, by their outputs' names."""
 
     id: str
     seq: int
@@ -84,8 +83,6 @@ class StreamInfo(TypedDict):
     owner: str
     ttl: float
     expires_at: float
-    h_n: NotRequired[Tensor]
-    c_n: NotRequired[Tensor]
 
 
 class StreamPage(TypedDict):

@@ -66,35 +66,61 @@ class Weights(RootModel[dict[str, Tensor]]):
     """Tensors by their native or PyTorch names."""
 
 
-class Inputs(Request):
+def _decode_named(value: Any) -> Any:
+    if value is None:
+        return None
+    if type(value) in (bool, int, float, str, bytes):
+        raise ValueError("Extra inputs are not permitted, except for the model's tensors")
+    return tensors.decode(value)
+
+
+_NamedTensor = Annotated[
+    Any,
+    PlainValidator(_decode_named),
+    WithJsonSchema({"anyOf": [*_TENSOR_SCHEMA["anyOf"], {"type": "null"}]}),
+]
+
+
+class WithTensors(Request):
+    """Besides its fields, it takes tensors by the names in the model's signature."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _NamedTensor]
+
+    def named_tensors(self) -> dict[str, Any]:
+        named = self.__pydantic_extra__
+        return {name: each for name, each in named.items() if each is not None} if named else {}
+
+
+class WithInput(WithTensors):
+    x: Tensor
+
+    def tensors(self) -> dict[str, Any]:
+        return {"x": self.x, **self.named_tensors()}
+
+
+class Forward(WithInput):
+    """The model's other inputs, such as its first states and the rows' lengths, go by name."""
+
     x: Tensor = Field(description="(T, N, C) in the cell's format; (T, N) ids with an embedding.")
-    h0: Tensor | None = Field(None, description="(layers * directions, N, K); zero if absent.")
-    c0: Tensor | None = None
-    lengths: Tensor | None = Field(None, description="The real steps of each row; T if absent.")
-    attention: Tensor | None = None
-
-
-class Forward(Inputs):
     outputs: list[str] | None = Field(
-        None, max_length=2048, description="Any of y, out, h_n, c_n and the gate activations."
+        None, max_length=2048, description="The outputs to give, which may be gate activations."
     )
-    output_dtype: OutputDType = Field(None, description="Of y and out.")
+    output_dtype: OutputDType = Field(None, description="Of the outputs that are no states.")
     version: Version | None = Field(None, description="Refuse unless this is the current version.")
 
 
-class Backward(Inputs):
+class Backward(WithInput):
+    """Forward's inputs, and each output's gradient under the output's name with a `d` before it."""
+
     version: Version = Field(description="The version that the gradients are meant for.")
-    dy: Tensor | None = None
-    dout: Tensor | None = Field(None, description="In place of dy, with output layers.")
-    dh_n: Tensor | None = None
-    dc_n: Tensor | None = None
     kind: Literal["all", "data", "weights"] = "all"
     naming: Naming = "native"
 
 
-class OpenStream(Request):
-    h0: Tensor | None = Field(None, description="(layers, K); zero if absent.")
-    c0: Tensor | None = None
+class OpenStream(WithTensors):
+    """The first states go by their inputs' names, without a batch axis. They are zero if absent."""
+
     fork_of: Name | None = Field(None, description="Begin with this stream's state and version.")
     fork_epoch: Epoch | None = Field(None, description="Refuse unless `fork_of` has this epoch.")
     version: Version | None = Field(None, description="The current version if absent.")
@@ -103,28 +129,28 @@ class OpenStream(Request):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if self.fork_of is not None and (self.h0 is not None or self.c0 is not None):
+        if self.fork_of is not None and self.named_tensors():
             raise ValueError("give either fork_of or a state, not both")
         if self.fork_of is None and self.fork_epoch is not None:
             raise ValueError("fork_epoch needs fork_of")
         return self
 
 
-class Step(Request):
+class Step(WithInput):
+    """The model's other inputs for each frame go by name."""
+
     x: Tensor = Field(description="(T, C); (T) ids with an embedding.")
     seq: Seq = Field(description="1 for the first step, then one more each time.")
     epoch: Epoch | None = None
-    attention: Tensor | None = None
     output_dtype: OutputDType = None
 
 
-class StepMany(Request):
+class StepMany(WithInput):
     streams: list[Name] = Field(min_length=1, max_length=MAX_STREAMS_PER_STEP)
     x: Tensor = Field(description="(T, S, C); (T, S) ids with an embedding.")
     seq: list[Seq] | Literal["any"]
     epoch: list[Epoch | None] | None = None
     lengths: Tensor | None = None
-    attention: Tensor | None = None
     output_dtype: OutputDType = None
 
     @model_validator(mode="after")

@@ -16,7 +16,7 @@ from rnnserve.stores import open_store
 from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
 from rnnserve.stores.redis import link as redis_link
 from rnnserve.stores.redis.store import PART, PREFIX
-from rnnserve.streams.batcher import MAX_ROWS
+from rnnserve.streams.batching.bucket import MAX_ROWS
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
@@ -24,6 +24,7 @@ from rnnserve.wire.requests import OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, ok, refused
 from tests.service.cluster import PASSWORD, Wire, serving
+from tests.service.direct import requester
 from tests.service.servers import wait_until
 from tests.service.stores.samples import NOW, ONE, TWO, record
 
@@ -72,12 +73,17 @@ async def test_a_batch_takes_two_round_trips_however_its_steps_came(store, wire)
 
     wire.round_trips = 0
     many = StepMany(streams=IDS, x=X[:1].tolist(), seq=[1] * len(IDS))
-    assert_same_bits((await steps.reply(await steps.submit_many("a", many, ANYONE)))["y"], y[:1])
+    assert_same_bits(
+        (await steps.reply(await steps.submit_many("a", many, requester(service))))["y"], y[:1]
+    )
     assert wire.round_trips == 2
 
     singles = [Step(x=X[1:2, i].tolist(), seq=2) for i in range(len(IDS))]
-    tickets = [await steps.submit("a", *each, ANYONE) for each in zip(IDS, singles, strict=True)]
-    assert_same_bits([(await steps.reply(ticket))["y"][0] for ticket in tickets], y[1])
+    pending = [
+        await steps.submit("a", *each, requester(service))
+        for each in zip(IDS, singles, strict=True)
+    ]
+    assert_same_bits([(await steps.reply(step))["y"][0] for step in pending], y[1])
     assert wire.round_trips == 4
 
 
@@ -187,7 +193,7 @@ def test_a_replica_whose_clock_is_wrong_expires_nothing(api, start_app, redis, m
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() + 1e7)
     api = start_app(store=redis.url)
-    api.http.portal.call(api.http.app_state["service"].sweep)
+    api.http.portal.call(api.http.app_state["service"].expire)
     ok(api.step("a", "s0", X[:, 0], 1))
     ok(api.open("a", "new"))
     streams = ok(api.get("a/streams"))["streams"]

@@ -21,6 +21,7 @@ from rnncell.model.tensors import (
 
 _STATES_IN_ROW = ("c0", "h0")  # their order within each layer of a stream's state
 _WORK_OF_STEP = 4096  # what a row's step through one layer costs, however small the cell
+_ROWS_AT_A_TIME = 256  # steps times rows, that pass through the layers together
 _VECTOR = 16  # the kernels fill each row up to a multiple of at most this many values
 
 
@@ -63,8 +64,9 @@ class CellCosts:
         self._state = scans * descriptor.hidden_size
         self._padded_state = scans * _padded(descriptor.hidden_size)
         self._output = descriptor.out_size
-        # A deep stack in two directions keeps the outputs of two layers at a time.
-        between = 2 * _padded(max(descriptor.y_size, descriptor.input_size))
+        between = 2 * descriptor.y_size
+        if descriptor.directions == 2:  # which keeps two layers' whole outputs at a time
+            between = 2 * _padded(max(descriptor.y_size, descriptor.input_size))
         self._frame = descriptor.x_size + between + descriptor.y_size + descriptor.out_size
         layer_frames = descriptor.input_frames + descriptor.output_frames
         # Gates and their gradients are at most 16 values a unit.
@@ -75,6 +77,7 @@ class CellCosts:
         # An empty axis counts as one, since the other still costs.
         frames = (steps or 1) * (batch or 1)
         nbytes = 4 * batch * (steps * self._frame + 4 * self._state)
+        nbytes += 4 * min(frames, _ROWS_AT_A_TIME) * self._kept  # scratch
         values = frames * self._output + len(self._signature.states) * batch * self._state
         return Cost(steps, batch, frames * self._work_of_frame, nbytes, values)
 

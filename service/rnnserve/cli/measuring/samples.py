@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,26 +17,26 @@ from rnnserve.cli.text import printable
 from rnnserve.models.arrays import for_engine
 from rnnserve.support.problems import Problem
 from rnnserve.wire import encodings
-from rnnserve.wire.requests import Inputs
+from rnnserve.wire.requests import WithInput
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Keyword arguments for `Cell.forward`. Tensors of other names are left out."""
+def read(path: Path, names: Collection[str]) -> dict[str, Any]:
+    """A model's inputs, which have these names. Tensors of other names are left out."""
     try:
         with path.open("rb") as file:
             found = _tensors(path, file)
             if "x" not in found:
                 raise ValueError(f"it holds no tensor named x, only {list(found)!r:.200}")
-            known = {name: found[name] for name in Inputs.model_fields if name in found}
+            known = {name: found[name] for name in names if name in found}
             others = [name for name in found if name not in known]
-        inputs = encodings.validate(Inputs, known)
+        inputs = encodings.validate(WithInput, known).tensors()
     except (ValueError, EOFError, Problem, ModelFileError, zipfile.BadZipFile, zlib.error) as error:
         fail(f"{path}: {error}")
     except safetensors.SafetensorError as error:
         fail(f"{path}: not a safetensors file: {error}")
     if others:  # or a misspelt `lengths` would change the figures unnoticed
         typer.echo(printable(f"Left out, since forward takes no such input: {others!r:.200}"))
-    return {name: for_engine(tensor) for name, tensor in inputs if tensor is not None}
+    return {name: for_engine(tensor) for name, tensor in inputs.items()}
 
 
 def _tensors(path: Path, file: BinaryIO) -> Mapping[str, Any]:

@@ -12,11 +12,13 @@ from rnncell import Descriptor, ModelFileError
 from rnnserve.http.request import OCTET_STREAM, HttpRequest
 from rnnserve.http.routes import examples
 from rnnserve.http.routes.openapi import FILE, Admitted, CellName, described, takes
-from rnnserve.models import arrays, layouts
+from rnnserve.models import archives, arrays, layouts
 from rnnserve.models.capacity import weight_bytes
+from rnnserve.models.served import as_cell
 from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB
-from rnnserve.wire import archives, encodings, replies
+from rnnserve.wire import encodings, replies
+from rnnserve.wire.encodings import MSGPACK
 from rnnserve.wire.requests import Name, Naming, Weights
 
 Size = Annotated[int | None, Query(ge=0, le=2**24)]
@@ -96,14 +98,19 @@ async def download_weights(
     format: archives.Format | None = None,
 ) -> Response:
     """The weights as safetensors, unless `format` or `Accept` asks otherwise."""
-    model = await request.service.catalogue.current(name)
-    weights = await asyncio.to_thread(model.cell.weights, naming)
-    if format is None and request.accepted:
+    served = await request.service.catalogue.current(name)
+    cell = as_cell(served.model, "weights to download")
+    as_message = format is None and request.accepted
+    encoding = request.requester.encoding if as_message else MSGPACK  # as large as a file
+    encoded_bytes = arrays.reply_bytes(served.weight_bytes // 4, encoding)
+    await request.memory.add(served.weight_bytes + encoded_bytes)
+    weights = await asyncio.to_thread(cell.weights, naming)
+    if as_message:
         reply = await request.reply(weights)
     else:
         file = await asyncio.to_thread(archives.write, weights, format or "safetensors")
         reply = request.reply_with(file, OCTET_STREAM)
-    reply.headers["etag"] = f'W/"{model.version}"'
+    reply.headers["etag"] = f'W/"{served.version}"'
     return reply
 
 

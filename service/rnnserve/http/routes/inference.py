@@ -15,7 +15,8 @@ from rnnserve.wire.requests import Backward, Forward
 async def forward(request: Admitted, name: CellName) -> Response:
     """Run a batch of sequences."""
     message = await request.read(Forward)
-    return await request.reply(await request.service.inference.forward(name, message))
+    outputs = await request.service.inference.forward(name, message, request.requester)
+    return await request.reply(outputs)
 
 
 @described(
@@ -25,4 +26,5 @@ async def forward(request: Admitted, name: CellName) -> Response:
 async def backward(request: Admitted, name: CellName) -> Response:
     """Run forward again and return the gradients, so the server keeps nothing between calls."""
     message = await request.read(Backward)
-    return await request.reply(await request.service.inference.backward(name, message))
+    gradients = await request.service.inference.backward(name, message, request.requester)
+    return await request.reply(gradients)

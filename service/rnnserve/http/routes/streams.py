@@ -30,8 +30,8 @@ async def open_stream(request: Admitted, name: CellName, id: StreamId) -> Respon
 async def step(request: Admitted, name: CellName, id: StreamId) -> Response:
     """Advance a stream by a chunk. Repeating the latest step gives the same reply."""
     steps = request.service.steps
-    ticket = await steps.submit(name, id, await request.read(Step), request.caller)
-    return await request.reply(await steps.reply(ticket))
+    pending = await steps.submit(name, id, await request.read(Step), request.requester)
+    return await request.reply(await steps.reply(pending))
 
 
 @described(
@@ -41,8 +41,8 @@ async def step(request: Admitted, name: CellName, id: StreamId) -> Response:
 async def step_many(request: Admitted, name: CellName) -> Response:
     """Advance many streams. Each succeeds or fails by itself."""
     steps = request.service.steps
-    ticket = await steps.submit_many(name, await request.read(StepMany), request.caller)
-    return await request.reply(await steps.reply(ticket))
+    pending = await steps.submit_many(name, await request.read(StepMany), request.requester)
+    return await request.reply(await steps.reply(pending))
 
 
 @described(response_model=replies.StreamPage)

@@ -1,183 +1,189 @@
 """What an inference request means here: a forward, or a step of the stream that its sequence is."""
 
 import hashlib
-import math
 import re
 import secrets
+from collections.abc import Collection
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import rnncell
-from rnnserve.http.v2.messages import Call
-from rnnserve.models.signature import BATCH_AXES, Port, signature
+from rnnserve.http.v2.messages import InferCall
 from rnnserve.service import Service
-from rnnserve.support.keys import Caller
 from rnnserve.support.problems import Problem
+from rnnserve.support.requester import Requester
 from rnnserve.wire.encodings import validate
-from rnnserve.wire.requests import NAME_PATTERN, Forward, OpenStream, Step
+from rnnserve.wire.requests import NAME_PATTERN, OpenStream, Step
 from rnnserve.wire.tensors import Array
 
 _NAME = re.compile(NAME_PATTERN)
 _EPOCH_PREFIX = "v2-"  # marks the streams that a sequence began, which another may replace
 
 
-async def run(service: Service, name: str, call: Call, caller: Caller) -> dict[str, Any]:
+async def run(service: Service, name: str, call: InferCall, requester: Requester) -> dict[str, Any]:
     """The outputs, with `version` or `seq`."""
     given = call.parameters
-    if unknown := call.inputs.keys() - {"x", "h0", "c0", "lengths", "attention"}:
-        known = ", ".join(signature(await service.catalogue.outline(name)).inputs)
-        raise Problem("invalid_request", f"there is no input {min(unknown)!r:.80}, only {known}")
-    if "x" not in call.inputs:
-        raise Problem("invalid_request", "the input x is missing")
     if given.sequence_id:
-        return await _step(service, name, call, caller)
+        model = await service.catalogue.outline(name)
+        return await _SequenceStep(service, name, model, call, requester).run()
     if given.sequence_start or given.sequence_end or given.seq != "any":
         raise Problem("invalid_request", "a sequence needs a non-zero or non-empty sequence_id")
-    return await _forward(service, name, call)
+    return await _forward(service, name, call, requester)
 
 
 def stream_id(sequence_id: int | str) -> str:
     """The id as it is written or, if that cannot name a stream, its hash."""
-    if _NAME.fullmatch(text := str(sequence_id)):
+    text = str(sequence_id)
+    if _NAME.fullmatch(text):
         return text
     return "sha256-" + hashlib.sha256(text.encode()).hexdigest()
 
 
-async def _forward(service: Service, name: str, call: Call) -> dict[str, Any]:
-    options = {"outputs": list(call.outputs) or None, "output_dtype": call.parameters.output_dtype}
-    return await service.inference.forward(name, validate(Forward, call.inputs | options))
+async def _forward(
+    service: Service, name: str, call: InferCall, requester: Requester
+) -> dict[str, Any]:
+    served = await service.catalogue.current(name)
+    wanted = list(call.outputs) or None
+    dtype = call.parameters.output_dtype
+    outputs = await service.inference.run(served, call.inputs, wanted, dtype, requester)
+    return outputs | {"version": served.version}
 
 
-async def _step(service: Service, name: str, call: Call, caller: Caller) -> dict[str, Any]:
-    given, id = call.parameters, stream_id(call.parameters.sequence_id)
-    cell = await service.catalogue.outline(name)
-    request = _as_step(cell, call)
-    wants_states, is_new = "h_n" in call.outputs or "c_n" in call.outputs, False
-    if given.sequence_start:
-        request.epoch, is_new = await _start(service, name, id, call, caller)
-    try:
-        # All that a request does, it does to one stream, though another start may take the id.
-        if request.epoch is None and (given.sequence_end or wants_states):
-            request.epoch = await service.streams.epoch(name, id, caller)
-        reply = await service.steps.reply(await service.steps.submit(name, id, request, caller))
-    except Problem as problem:
-        if is_new:
-            await _close(service, name, id, caller, request.epoch)
-        if problem.code != "stream_not_found":
-            raise
-        raise Problem(
-            "invalid_request",
-            f"sequence {given.sequence_id!r} is not open: its first request needs the START flag",
-        ) from None
-    output = "out" if "out" in reply else "y"
-    reply[output] = _as_batch(cell, output, reply[output])
-    if call.outputs:
-        if wants_states:
-            reply |= await _states(service, name, id, caller, request.epoch, reply["seq"])
-        reply = {key: reply[key] for key in (*call.outputs, "seq") if key in reply}
-    if given.sequence_end:
-        await _close(service, name, id, caller, request.epoch)
-    return reply
+class _SequenceStep:
+    """One request of a sequence. All that it does, it does to one stream."""
 
+    def __init__(
+        self,
+        service: Service,
+        name: str,
+        model: rnncell.Model,
+        call: InferCall,
+        requester: Requester,
+    ) -> None:
+        self._service = service
+        self._name = name
+        self._signature = model.signature
+        self._streams = model.stream_signature
+        self._call = call
+        self._requester = requester
+        self._caller = requester.caller
+        self._id = stream_id(call.parameters.sequence_id)
 
-def _as_step(cell: rnncell.Cell, call: Call) -> Step:
-    """Refuses all that it can before the stream moves."""
-    given, (inputs, outputs) = call.parameters, signature(cell)
-    if unknown := call.outputs.keys() - outputs.keys():
-        known = ", ".join(outputs)
-        raise Problem("invalid_request", f"a sequence has no {min(unknown)!r:.80}, only {known}")
-    if "lengths" in call.inputs:
-        raise Problem("invalid_request", "a sequence takes no lengths: send only the real steps")
-    if given.sequence_start and given.seq not in (1, "any"):
-        raise Problem("invalid_request", f"a sequence starts at seq 1, got {given.seq!s:.40}")
-    if not given.sequence_start and ("h0" in call.inputs or "c0" in call.inputs):
-        raise Problem("invalid_request", "only a sequence's first request takes h0 and c0")
-    fields: dict[str, Any] = {"seq": given.seq, "output_dtype": given.output_dtype}
-    fields["x"] = _only_row("x", call.inputs["x"], inputs["x"])
-    if (attention := call.inputs.get("attention")) is not None:
-        if port := inputs.get("attention"):
-            has_width = attention.ndim == len(port.axes)
-            attention = _only_row(
-                "attention", attention if has_width else attention[..., None], port
-            )
-        fields["attention"] = attention
-    return validate(Step, fields)
+    async def run(self) -> dict[str, Any]:
+        given = self._call.parameters
+        self._check()
+        request = self._as_step()
+        states = [name for name in self._signature.states.values() if name in self._call.outputs]
+        is_new = False
+        if given.sequence_start:
+            request.epoch, is_new = await self._start()
+        try:
+            if request.epoch is None and (given.sequence_end or states):
+                # Another start may take the id meanwhile.
+                streams = self._service.streams
+                request.epoch = await streams.epoch(self._name, self._id, self._caller)
+            reply = await self._step(request)
+        except Problem as problem:
+            if is_new:
+                await self._close(request.epoch)
+            if problem.code != "stream_not_found":
+                raise
+            raise Problem(
+                "invalid_request",
+                f"sequence {given.sequence_id!r} is not open: "
+                "its first request needs the START flag",
+            ) from None
+        if states:
+            reply |= await self._read_states(states, request.epoch, reply["seq"])
+        if self._call.outputs:
+            reply = {key: reply[key] for key in (*self._call.outputs, "seq") if key in reply}
+        if given.sequence_end:
+            await self._close(request.epoch)
+        return reply
 
+    def _check(self) -> None:
+        """Refuses all that it can before the stream moves."""
+        call, signature = self._call, self._signature
+        given = call.parameters
+        for name in call.outputs:
+            if name not in signature.outputs:
+                known = ", ".join(signature.outputs)
+                raise Problem("invalid_request", f"a sequence has no {name!r:.80}, only {known}")
+        if given.sequence_start and given.seq not in (1, "any"):
+            raise Problem("invalid_request", f"a sequence starts at seq 1, got {given.seq!s:.40}")
+        if signature.main_input not in call.inputs:
+            raise Problem("invalid_request", f"the input {signature.main_input} is missing")
+        for name in call.inputs:
+            if name in self._streams.frames.inputs:
+                continue
+            if name not in signature.inputs:
+                raise signature.refusal_of(name, signature.inputs)
+            if name not in signature.states:
+                detail = f"a sequence takes no {name}: send only the real steps"
+                raise Problem("invalid_request", detail)
+            if not given.sequence_start:
+                states = " and ".join(signature.states)
+                raise Problem("invalid_request", f"only a sequence's first request takes {states}")
 
-def _only_row(name: str, array: Array, port: Port) -> Array:
-    """A batch of one without its batch axis. In every format, it lies in memory step by step."""
-    if (shape := _shape_of_row(port.axes, array.shape)) is None:
-        raise Problem(
-            "invalid_tensor",
-            f"in a sequence, {name} is a batch of one with axes ({', '.join(port.axes)}); "
-            f"got shape {array.shape}",
+    def _of_one_stream(self, names: Collection[str]) -> dict[str, Any]:
+        """Those of these inputs that the request has, without their batch axis."""
+        inputs = self._call.inputs
+        return {n: self._streams.from_batch_of_one(n, inputs[n]) for n in names if n in inputs}
+
+    def _as_step(self) -> Step:
+        given = self._call.parameters
+        fields = self._of_one_stream(self._streams.frames.inputs)
+        fields["seq"] = given.seq
+        fields["output_dtype"] = given.output_dtype
+        return validate(Step, fields)
+
+    async def _step(self, request: Step) -> dict[str, Any]:
+        steps = self._service.steps
+        reply = await steps.reply(
+            await steps.submit(self._name, self._id, request, self._requester)
         )
-    return array.reshape(shape)
+        seq = reply.pop("seq")
+        main = self._signature.main_output
+        # The stream's version may be older than the model's current one, and name it otherwise.
+        outputs = {name: self._streams.to_batch_of_one(main, out) for name, out in reply.items()}
+        return outputs | {"seq": seq}
 
+    async def _start(self) -> tuple[str, bool]:
+        """The stream's epoch, and whether it is new: this request may repeat its opening one.
 
-@lru_cache(maxsize=1024)
-def _shape_of_row(axes: tuple[str, ...], shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    sizes = dict(zip(axes, shape, strict=False))
-    if len(shape) != len(axes) or any(sizes.pop(axis, 1) != 1 for axis in BATCH_AXES):
-        return None
-    first, *blocks = sizes.values()  # steps or layers, then the width in any blocks
-    return (first, math.prod(blocks)) if blocks else (first,)
+        As in Triton, a start replaces a live sequence. It does not if it has a `seq`, which makes
+        it a repeat or a conflict. It never replaces a stream that was opened otherwise.
+        """
+        streams = self._service.streams
+        epoch = _EPOCH_PREFIX + secrets.token_hex(8)
+        states = self._of_one_stream(self._signature.states)
+        request = validate(OpenStream, states | {"epoch": epoch})
+        try:
+            await streams.open(self._name, self._id, request, self._caller)
+        except Problem as problem:
+            if problem.code != "stream_exists":
+                raise
+            info = await streams.read(self._name, self._id, self._caller)
+            live = str(info["epoch"])
+            if not live.startswith(_EPOCH_PREFIX) or info["owner"] != self._caller.name:
+                raise
+            if self._call.parameters.seq != "any":
+                return live, False
+            # A request that would be refused must replace nothing.
+            await _forward(self._service, self._name, self._call, self._requester)
+            await self._close(live)
+            await streams.open(self._name, self._id, request, self._caller)
+        return epoch, True
 
+    async def _read_states(
+        self, names: list[str], epoch: int | str | None, seq: int
+    ) -> dict[str, Array]:
+        info = await self._service.streams.read(self._name, self._id, self._caller, epoch)
+        if info["seq"] != seq:
+            detail = f"step {seq} was taken, but so was another before its state could be read"
+            raise Problem("seq_conflict", detail)
+        return {n: self._streams.to_batch_of_one(n, info[n]) for n in names if n in info}
 
-def _as_batch(cell: rnncell.Cell, name: str, row: Array) -> Array:
-    match cell.descriptor.activation_format:
-        case "tnc":
-            return row[:, None]
-        case "ntc":
-            return row[None]
-        case "packed":
-            return cell.layout(name, len(row), 1).pack(row[:, None])
-
-
-async def _start(
-    service: Service, name: str, id: str, call: Call, caller: Caller
-) -> tuple[str, bool]:
-    """The stream's epoch, and whether it is new: this request may repeat the one that opened it.
-
-    As in Triton, a start replaces a live sequence; but not if it has a `seq`, which makes it a
-    repeat or a conflict, and never a stream that was opened otherwise.
-    """
-    ports = signature(await service.catalogue.outline(name)).inputs
-    fields: dict[str, Any] = {"epoch": (epoch := _EPOCH_PREFIX + secrets.token_hex(8))}
-    for state in "h0", "c0":
-        if (array := call.inputs.get(state)) is not None:
-            fields[state] = _only_row(state, array, ports[state]) if state in ports else array
-    request = validate(OpenStream, fields)
-    try:
-        await service.streams.open(name, id, request, caller)
-    except Problem as problem:
-        if problem.code != "stream_exists":
-            raise
-        info = await service.streams.read(name, id, caller)
-        live = str(info["epoch"])
-        if not live.startswith(_EPOCH_PREFIX) or info["owner"] != caller.name:
-            raise
-        if call.parameters.seq != "any":
-            return live, False
-        await _forward(service, name, call)  # a request that would be refused replaces nothing
-        await _close(service, name, id, caller, live)
-        await service.streams.open(name, id, request, caller)
-    return epoch, True
-
-
-async def _states(
-    service: Service, name: str, id: str, caller: Caller, epoch: int | str | None, seq: int
-) -> dict[str, Array]:
-    info: dict[str, Any] = dict(await service.streams.read(name, id, caller, epoch))
-    if info["seq"] != seq:
-        detail = f"step {seq} was taken, but so was another before its state could be read"
-        raise Problem("seq_conflict", detail)
-    return {state: info[state][:, None] for state in ("h_n", "c_n") if state in info}
-
-
-async def _close(
-    service: Service, name: str, id: str, caller: Caller, epoch: int | str | None
-) -> None:
-    with suppress(Problem):  # its ttl will end it; the step's own outcome matters more
-        await service.streams.close(name, id, caller, epoch)
+    async def _close(self, epoch: int | str | None) -> None:
+        with suppress(Problem):  # its ttl will end it; the step's own outcome matters more
+            await self._service.streams.close(self._name, self._id, self._caller, epoch)

@@ -2,7 +2,9 @@
 
 import io
 import zlib
+from collections.abc import Sequence
 
+from rnnserve.http.reply import Body
 from rnnserve.http.request import HttpRequest
 from rnnserve.support.problems import Problem
 
@@ -26,7 +28,9 @@ async def read_body(request: HttpRequest) -> bytes:
             "unsupported_media_type", f"Content-Encoding must be gzip or deflate, got {got!r:.40}"
         )
     body = await request.raw_body(limit)
-    request.service.offload.admit(len(body) * _LARGEST_RATIO * _COST_TO_INFLATE)
+    request.service.offload.admit(
+        request.caller.name, len(body) * _LARGEST_RATIO * _COST_TO_INFLATE
+    )
     try:
         return await _inflate(request, body, coding, limit)
     except zlib.error as error:
@@ -41,7 +45,9 @@ async def _inflate(request: HttpRequest, body: bytes, coding: bytes, limit: int)
     while not inflater.eof:
         data = inflater.unconsumed_tail or source.read(_PIECE_BYTES)
         cost = min(len(data) * _LARGEST_RATIO, _PIECE_BYTES) * _COST_TO_INFLATE
-        piece = await request.service.offload.run(cost, inflater.decompress, data, _PIECE_BYTES)
+        piece = await request.service.offload.run(
+            request.caller.name, cost, inflater.decompress, data, _PIECE_BYTES
+        )
         if not (data or piece):
             break
         if plain.tell() + len(piece) > limit:
@@ -53,17 +59,24 @@ async def _inflate(request: HttpRequest, body: bytes, coding: bytes, limit: int)
     return plain.getvalue()
 
 
-async def compressed(request: HttpRequest, body: bytes) -> tuple[bytes, bytes | None]:
+async def compressed(request: HttpRequest, body: Body) -> tuple[Body, bytes | None]:
     """A reply's body, and its coding if it has one.
 
     Floats shrink little and slowly. So it takes a request for one coding, as tritonclient makes,
     and not the list that general clients always send.
     """
     coding = request.headers.get(b"accept-encoding", b"")
-    if coding not in _WINDOW_BITS or len(body) > _LARGEST_REPLY:
+    if coding not in _WINDOW_BITS:
         return body, None
-    if not request.memory.try_add(2 * len(body)):  # zlib's pieces, and the whole
+    pieces = body if isinstance(body, list) else [body]
+    size = sum(map(len, pieces))
+    if size > _LARGEST_REPLY or not request.memory.try_add(2 * size):  # its pieces, and the whole
         return body, None
-    cost = len(body) * _COST_TO_DEFLATE
-    packed = await request.service.offload.run(cost, zlib.compress, body, 1, _WINDOW_BITS[coding])
+    cost = size * _COST_TO_DEFLATE
+    packed = await request.service.offload.run(request.caller.name, cost, _deflate, pieces, coding)
     return packed, coding
+
+
+def _deflate(pieces: Sequence[bytes | memoryview], coding: bytes) -> bytes:
+    deflater = zlib.compressobj(level=1, wbits=_WINDOW_BITS[coding])
+    return b"".join([*map(deflater.compress, pieces), deflater.flush()])

@@ -8,8 +8,10 @@ import numpy as np
 import orjson
 from msgspec import DecodeError, Meta, Struct, ValidationError, json
 
-from rnnserve.support.offload import COST_OF_VALUE, Offload
+from rnnserve.http.reply import Body
+from rnnserve.support.messages import Messages
 from rnnserve.support.problems import Problem
+from rnnserve.support.requester import Requester
 from rnnserve.wire import tensors
 from rnnserve.wire.encodings import JSON, Encoding
 from rnnserve.wire.tensors import Array
@@ -21,6 +23,8 @@ DATATYPE_OF = {
     for name, dtype in tensors.DTYPES.items()
 }
 _DTYPE_OF = {datatype: dtype for dtype, datatype in DATATYPE_OF.items()}
+
+_FEW_BYTES = 2**16  # which take less time to copy than to send apart
 
 Size = Annotated[int, Meta(ge=0, lt=2**31)]
 
@@ -58,16 +62,16 @@ class Parameters(Struct, frozen=True):
     output_dtype: Literal["float32", "bfloat16", "float16"] | None = None
 
 
-class Request(Struct):
+class InferRequest(Struct):
     """Clients add members of their own, which are ignored."""
 
-    inputs: Annotated[list[Input], Meta(max_length=16)]
+    inputs: Annotated[list[Input], Meta(max_length=2048)]
     outputs: Annotated[list[Output], Meta(max_length=2048)] | None = None
     id: str | None = None
     parameters: Parameters | None = None
 
 
-class Call(Struct):
+class InferCall(Struct):
     """A request, decoded."""
 
     inputs: dict[str, Array]
@@ -75,14 +79,20 @@ class Call(Struct):
     id: str | None
     parameters: Parameters
 
+    @property
+    def wants_only_bytes(self) -> bool:
+        return all(self.outputs.values()) if self.outputs else self.parameters.binary_data_output
 
-_DECODER = json.Decoder(Request)
+
+_DECODER = json.Decoder(InferRequest)
 _NO_PARAMETERS = Parameters()
 
 
-async def decode(offload: Offload, body: bytes, json_length: bytes | None) -> Call:
+async def decode(
+    messages: Messages, requester: Requester, body: bytes, json_length: bytes | None
+) -> InferCall:
     end = len(body) if json_length is None else _length(json_length, len(body))
-    request = await offload.parse(_parse, JSON, body[:end])
+    request = await messages.parse(requester, _parse, JSON, body[:end])
     inputs = {}
     for each in request.inputs:
         if each.name in inputs:
@@ -98,18 +108,19 @@ async def decode(offload: Offload, body: bytes, json_length: bytes | None) -> Ca
     for output in request.outputs or ():
         own = output.parameters and output.parameters.binary_data
         outputs[output.name] = parameters.binary_data_output if own is None else bool(own)
-    return Call(inputs, outputs, request.id, parameters)
+    return InferCall(inputs, outputs, request.id, parameters)
 
 
 async def encode(
-    offload: Offload, name: str, call: Call, results: dict[str, Any]
-) -> tuple[bytes, int | None]:
+    messages: Messages, requester: Requester, name: str, call: InferCall, results: dict[str, Any]
+) -> tuple[Body, int | None]:
     """The body and, if bytes follow its JSON, that JSON's length.
 
     Of `results`, the arrays become outputs and the rest parameters.
     """
     outputs: list[Any] = []
-    parameters, binary, values = {}, [], 0
+    parameters = {}
+    binary: list[bytes | memoryview] = []
     for key, result in results.items():
         if type(result) is not np.ndarray:
             parameters[key] = result
@@ -118,11 +129,10 @@ async def encode(
         if call.outputs.get(key, call.parameters.binary_data_output):
             output["parameters"] = {"binary_data_size": result.nbytes}
             outputs.append(output)
-            binary.append(result.ravel().view(np.uint8))
-            values += result.size
+            binary.append(result.ravel().view(np.uint8).data)
         else:
             output["data"] = result.ravel()
-            outputs.append(orjson.Fragment(await offload.encode(JSON, output)))
+            outputs.append(orjson.Fragment(await messages.encode(requester, JSON, output)))
     reply = {
         "model_name": name,
         "model_version": VERSION,
@@ -132,7 +142,10 @@ async def encode(
     text = JSON.encode(reply if call.id is None else {"id": call.id, **reply})
     if not binary:
         return text, None
-    return await offload.run(values * COST_OF_VALUE, b"".join, [text, *binary]), len(text)
+    pieces = [text, *binary]
+    if sum(map(len, binary)) <= _FEW_BYTES:
+        return b"".join(pieces), len(text)
+    return pieces, len(text)
 
 
 def _length(header: bytes, size: int) -> int:
@@ -145,7 +158,7 @@ def _length(header: bytes, size: int) -> int:
     )
 
 
-def _parse(_: Encoding, text: bytes) -> Request:
+def _parse(_: Encoding, text: bytes) -> InferRequest:
     try:
         request = _DECODER.decode(text.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:

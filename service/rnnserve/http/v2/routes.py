@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 from fastapi import Request, Response
 
+from rnncell import TensorSpec
 from rnnserve.http.reply import Reply
 from rnnserve.http.request import JSON_LENGTH, OCTET_STREAM
 from rnnserve.http.routes import health
 from rnnserve.http.routes.openapi import Admitted, CellName
 from rnnserve.http.v2 import calls, compression, messages
 from rnnserve.http.v2.messages import DATATYPE_OF, VERSION
-from rnnserve.models.signature import Port, signature
-from rnnserve.streams.lifecycle import why_cannot_stream
+from rnnserve.models.served import stream_refusal
 from rnnserve.support.problems import Problem
-from rnnserve.wire.encodings import JSON
+from rnnserve.wire.encodings import JSON, MSGPACK
 
+_ANY_SIZE = -1
 _PLATFORM = "rnnserve"
 _EXTENSIONS = ["binary_tensor_data", "model_configuration", "parameters"]
 _EXTENSIONS += ["sequence", "sequence(string_id)"]
@@ -25,8 +26,24 @@ def _reply(message: Any) -> Reply:
     return Reply(JSON.encode(message), JSON.media_type)
 
 
-def _datatype(port: Port) -> str:
-    return DATATYPE_OF[np.dtype(port.dtype)]
+def _datatype(spec: TensorSpec) -> str:
+    return DATATYPE_OF[np.dtype(spec.dtype)]
+
+
+def _dims(spec: TensorSpec) -> list[int]:
+    return [size if isinstance(size, int) else _ANY_SIZE for size in spec.shape]
+
+
+def _as_metadata(name: str, spec: TensorSpec) -> dict[str, Any]:
+    return {"name": name, "datatype": _datatype(spec), "shape": _dims(spec)}
+
+
+def _as_config(name: str, spec: TensorSpec) -> dict[str, Any]:
+    config: dict[str, Any] = {"name": name, "data_type": f"TYPE_{_datatype(spec)}"}
+    config["dims"] = _dims(spec)
+    if spec.is_optional:
+        config["optional"] = True
+    return config
 
 
 async def server_metadata(fastapi_request: Request) -> Response:
@@ -64,28 +81,30 @@ async def model_ready(request: Admitted, name: CellName) -> Response:
 
 
 async def model_metadata(request: Admitted, name: CellName) -> Response:
-    inputs, outputs = (
-        [{"name": n, "datatype": _datatype(port), "shape": port.shape} for n, port in ports.items()]
-        for ports in signature(await request.service.catalogue.outline(name))
+    signature = (await request.service.catalogue.outline(name)).signature
+    return _reply(
+        {
+            "name": name,
+            "versions": [VERSION],
+            "platform": _PLATFORM,
+            "inputs": [_as_metadata(*each) for each in signature.inputs.items()],
+            "outputs": [_as_metadata(*each) for each in signature.outputs.items()],
+        }
     )
-    metadata = {"name": name, "versions": [VERSION], "platform": _PLATFORM}
-    return _reply(metadata | {"inputs": inputs, "outputs": outputs})
 
 
 async def model_config(request: Admitted, name: CellName) -> Response:
     """Triton's ModelConfig. With a `max_batch_size` of 0, `dims` is the whole shape."""
-    cell = await request.service.catalogue.outline(name)
-    inputs, outputs = (
-        [
-            {"name": n, "data_type": f"TYPE_{_datatype(port)}", "dims": port.shape}
-            | ({"optional": True} if port.is_optional else {})
-            for n, port in ports.items()
-        ]
-        for ports in signature(cell)
-    )
-    config = {"name": name, "platform": _PLATFORM, "backend": _PLATFORM, "max_batch_size": 0}
-    config |= {"input": inputs, "output": outputs}
-    if not why_cannot_stream(cell.descriptor):
+    model = await request.service.catalogue.outline(name)
+    config = {
+        "name": name,
+        "platform": _PLATFORM,
+        "backend": _PLATFORM,
+        "max_batch_size": 0,
+        "input": [_as_config(*each) for each in model.signature.inputs.items()],
+        "output": [_as_config(*each) for each in model.signature.outputs.items()],
+    }
+    if stream_refusal(model) is None:
         idle = round(request.service.settings.stream_ttl * 1e6)
         config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
     return _reply(config)
@@ -94,10 +113,14 @@ async def model_config(request: Admitted, name: CellName) -> Response:
 async def infer(request: Admitted, name: CellName) -> Response:
     """Clients send any Content-Type or none, so it is ignored."""
     service = request.service
-    body = await compression.read_body(request)
-    call = await messages.decode(service.offload, body, request.headers.get(JSON_LENGTH))
-    results = await calls.run(service, name, call, request.caller)
-    body, json_length = await messages.encode(service.offload, name, call, results)
+    requester = request.requester
+    data = await compression.read_body(request)
+    call = await messages.decode(
+        service.messages, requester, data, request.headers.get(JSON_LENGTH)
+    )
+    requester.encoding = MSGPACK if call.wants_only_bytes else JSON  # by the memory that it takes
+    results = await calls.run(service, name, call, requester)
+    body, json_length = await messages.encode(service.messages, requester, name, call, results)
     body, coding = await compression.compressed(request, body)
     reply = request.reply_with(body, JSON.media_type if json_length is None else OCTET_STREAM)
     if json_length is not None:

@@ -9,6 +9,7 @@ from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 from rnnserve.wire.requests import OpenStream, Step
 from tests import factories
+from tests.service.direct import requester
 
 pytestmark = pytest.mark.anyio
 
@@ -17,7 +18,9 @@ X = factories.inputs(LSTM)["x"][:, 0]
 
 
 async def step(worker, _):
-    await worker.steps.reply(await worker.steps.submit("a", "s", Step(x=X, seq=1), ANYONE))
+    await worker.steps.reply(
+        await worker.steps.submit("a", "s", Step(x=X, seq=1), requester(worker))
+    )
 
 
 def read(worker, _):
@@ -47,7 +50,7 @@ async def test_only_a_version_still_in_use_counts_as_damaged(data_dir, monkeypat
             if not is_swept:
                 return None
             await first.streams.close("a", "s", ANYONE)
-            await first.sweep()
+            await first.expire()
             return await read_version(name, version)
 
         monkeypatch.setattr(store, "read_version", read_too_late)
@@ -67,8 +70,8 @@ async def test_estimates_outlive_the_version_that_was_loaded_last(data_dir):
         await late.refresh()
         await step(late, None)
         await late.streams.close("a", "s", ANYONE)
-        await late.sweep()
+        await late.expire()
         await late.refresh()
-        assert late.catalogue.likely_model("a") is await late.catalogue.current("a")
+        assert late.loaded.latest("a") is await late.catalogue.current("a")
         await late.catalogue.delete("a")
-        assert late.catalogue.likely_model("a") is None
+        assert late.loaded.latest("a") is None

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import repeat
 
-from rnnserve.models.catalogue import Catalogue, again_if_swept
-from rnnserve.models.served import Model
+from rnnserve.models.catalogue import Catalogue, again_if_removed
+from rnnserve.models.loaded import LoadedModels
+from rnnserve.models.served import ServedModel
 from rnnserve.stores import records
 from rnnserve.stores.base import Store
 from rnnserve.stores.records import peek
-from rnnserve.streams import compute, refusals
-from rnnserve.streams.batch import Batch, Span
+from rnnserve.streams import refusals
+from rnnserve.streams.batching import admission, compute
+from rnnserve.streams.batching.batch import Batch, Span
 from rnnserve.support.failures import as_problem
 from rnnserve.support.metrics import Metrics
 from rnnserve.support.offload import LOOP_COST, Offload
@@ -21,12 +23,20 @@ Work = tuple[bytes, bool]  # the version that a step runs on, and whether it rep
 _SLOWEST_PACE = 2e8  # multiply-adds a second: a hundredth of what a free core does
 
 
-class Stepper:
+class BatchRunner:
     def __init__(
-        self, store: Store, catalogue: Catalogue, offload: Offload, metrics: Metrics
+        self,
+        store: Store,
+        catalogue: Catalogue,
+        loaded: LoadedModels,
+        offload: Offload,
+        metrics: Metrics,
     ) -> None:
-        self._store, self._catalogue = store, catalogue
-        self._offload, self._metrics = offload, metrics
+        self._store = store
+        self._catalogue = catalogue
+        self._loaded = loaded
+        self._offload = offload
+        self._metrics = metrics
 
     async def run(self, cell: str, spans: list[Span]) -> None:
         """Settle every stream. One that another worker moved is judged afresh."""
@@ -46,14 +56,16 @@ class Stepper:
     async def _read(self, cell: str, spans: list[Span]) -> dict[Work, Batch]:
         """The steps that may run. The others have failed."""
         ids: list[str] = []
-        for ticket, streams in spans:
-            ids += ticket.ids[streams]
+        for step, streams in spans:
+            ids += step.ids[streams]
         # Made after the read, during which a close may still pin an epoch.
         batch = Batch(spans, await self._store.read_streams(cell, ids))
         columns = batch.records, ids, batch.owners, batch.epochs, batch.seqs, batch.digests
         verdicts = list(map(_judge, repeat(self._store.now()), *columns))
-        if type(first := verdicts[0]) is tuple and verdicts.count(first) == len(ids):
+        first = verdicts[0]
+        if type(first) is tuple and verdicts.count(first) == len(ids):  # the usual case
             return {first: batch}
+
         rows: dict[Work | None, list[int]] = defaultdict(list)
         for row, verdict in enumerate(verdicts):
             if isinstance(verdict, Problem):
@@ -68,26 +80,31 @@ class Stepper:
 
     async def _advance(self, cell: str, version: str, is_repeat: bool, batch: Batch) -> list[Span]:
         """Returns the streams that must be read again."""
-        if (model := self._catalogue.loaded(cell, version)) is None:
+        served = self._loaded.get(cell, version)
+        if served is None:
             again = _pinned(batch)
             await self._load_version_of(cell, batch.ids[0])
             return again
-        batch = _fitting(model, batch)
+        batch = _admitted(served, batch)
         if is_repeat:
-            batch = compute.recall(model, batch)
+            batch = compute.recall(served, batch)
         if not batch.ids:
             return []
         self._metrics.batch(cell, len(batch.ids))
-        cost = model.cost(batch.steps, len(batch.ids))
-        if cost > LOOP_COST and not is_repeat:
-            await self._keep_alive(cell, batch, cost / _SLOWEST_PACE)
-        later = await self._offload.run(cost, compute.advance, model, batch, self._store.now)
+        work = (batch.steps or 1) * len(batch.ids) * served.frames.work
+        if work > LOOP_COST and not is_repeat:
+            await self._keep_alive(cell, batch, work / _SLOWEST_PACE)
+        first_step, _ = batch.spans[0]
+        owner = first_step.requester.caller.name
+        later = await self._offload.run(
+            owner, work, compute.advance, served, batch, self._store.now, is_live=True
+        )
         if is_repeat or later == batch.records:
             return []
         conflicts = await self._store.commit_streams(cell, batch.ids, batch.records, later)
-        return _pinned(batch.only(conflicts).sound()) if conflicts else []
+        return _pinned(batch.only(conflicts).without_failed()) if conflicts else []
 
-    @again_if_swept
+    @again_if_removed
     async def _load_version_of(self, cell: str, id: str) -> None:
         (record,) = await self._store.read_streams(cell, [id])
         if record is not None:
@@ -96,7 +113,8 @@ class Stepper:
     async def _keep_alive(self, cell: str, batch: Batch, seconds: float) -> None:
         """Put off the deadlines that a long step might outlast, in the store and in the batch."""
         end = self._store.now() + seconds
-        rows = [row for row, record in enumerate(batch.records) if peek(record)[2] < end]
+        deadlines = [records.header(record).deadline for record in batch.records]
+        rows = [row for row, deadline in enumerate(deadlines) if deadline < end]
         if not rows:
             return
         due = batch.only(rows)
@@ -137,28 +155,29 @@ def _judge(
     return refusals.wrong_seq(id, latest, seq)
 
 
-def _fitting(model: Model, batch: Batch) -> Batch:
+def _admitted(served: ServedModel, batch: Batch) -> Batch:
     """Without the requests that the model cannot take."""
     all_fit = True
-    for span in batch.spans:
+    for step, streams in batch.spans:
         try:
-            compute.check_fit(model, span[0])
-        except Problem as problem:
-            _refuse([span], problem)
+            admission.admit(served, step)
+        except Exception as error:
+            _refuse([(step, streams)], error)
             all_fit = False
-    return batch if all_fit else batch.sound()
+    return batch if all_fit else batch.without_failed()
 
 
 def _pinned(batch: Batch) -> list[Span]:
     """So that each is judged afresh by its own stream, and never by a successor with its id."""
-    for (ticket, i), record in zip(batch.origins, batch.records, strict=True):
-        ticket.epochs[i] = records.header(record).epoch
+    for (step, index), record in zip(batch.origins, batch.records, strict=True):
+        step.epochs[index] = records.header(record).epoch
     return batch.spans
 
 
 def _refuse(spans: Iterable[Span], error: Exception) -> None:
     problem = as_problem(error).detached()
-    for ticket, streams in spans:
-        for i in range(streams.start, streams.stop):
-            if i not in ticket.errors:
-                ticket.errors[i] = ticket.refusal = problem
+    for step, streams in spans:
+        for index in range(streams.start, streams.stop):
+            if index not in step.errors:
+                step.errors[index] = problem
+                step.refusal = problem

@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
+from rnncell import ModelFileError
+from rnncell.model.weights import safetensors_file
 from rnnserve.support.problems import Problem
-from rnnserve.wire.tensors import DTYPES, Array
+from rnnserve.wire.tensors import Array
 
 Format = Literal["safetensors", "npz"]
-
-_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def is_binary(data: bytes) -> bool:
@@ -28,25 +26,15 @@ def read(data: bytes, max_bytes: int) -> dict[str, Array]:
     if data.startswith(b"PK\x03\x04"):
         return _read_npz(data, max_bytes)
     try:
-        entries = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
+        return safetensors_file.read_tensors(data)
+    except ModelFileError as error:
         hint = "" if is_binary(data) else "; JSON goes with Content-Type: application/json"
         raise Problem("invalid_file", f"expected safetensors or npz: {error}{hint}") from None
-    arrays = {}
-    for name, entry in entries:  # safetensors' numpy reader knows no bfloat16
-        if entry["dtype"] not in _FLOATS:
-            raise Problem("invalid_tensor", f"{name:.200} must hold floats, got {entry['dtype']}")
-        dtype = DTYPES[_FLOATS[entry["dtype"]]]
-        try:
-            arrays[name] = np.ndarray(entry["shape"], dtype, entry["data"])
-        except ValueError as error:  # an empty tensor can declare any number and size of axes
-            raise Problem("invalid_tensor", f"{name:.200} has no valid shape: {error}") from None
-    return arrays
 
 
 def write(arrays: Mapping[str, Any], format: Format) -> bytes:
     if format == "safetensors":
-        return safetensors.numpy.save(dict(arrays))
+        return safetensors_file.write(arrays, metadata={})
     file = io.BytesIO()
     np.savez(file, **arrays)
     return file.getvalue()

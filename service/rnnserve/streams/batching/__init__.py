@@ -1,0 +1,1 @@
+"""From steps that wait to steps that are committed: choosing a batch, and running it."""

@@ -1,0 +1,54 @@
+"""Whether a model can take a request's step. One that it cannot must not fail its whole batch."""
+
+from rnnserve.models import arrays
+from rnnserve.models.served import ServedModel
+from rnnserve.streams.pending import PendingStep
+from rnnserve.support.problems import Problem
+
+ERROR_BYTES = 256  # what one stream's refusal may take in a reply
+
+
+def admit(served: ServedModel, step: PendingStep) -> None:
+    """Check its inputs, and reserve the memory for its work and its reply."""
+    first = step.served
+    if first is served:
+        return
+    if step.is_abandoned:  # so its memory has been released for good
+        raise Problem("overloaded", "the step's caller has gone")
+    _check_inputs(served, step)
+    if first is None:
+        reserve(served, step)
+        step.served = served
+        return
+    served.check_limits(served.model.stream_signature.cost(step.steps, len(step.ids)))
+    frames = served.frames
+    if (first.frames.output_name, first.frames.output) != (frames.output_name, frames.output):
+        raise Problem(
+            "version_conflict",
+            f"version {served.version} gives outputs of another shape than the request's other "
+            "streams do: step its streams in a request of their own",
+        )
+
+
+def reserve(served: ServedModel, step: PendingStep) -> None:
+    rows = len(step.ids)
+    cost = served.model.stream_signature.cost(step.steps, rows)
+    served.check_limits(cost)
+    requester = step.requester
+    values = step.steps * rows * served.frames.output_values
+    for_reply = arrays.reply_bytes(values, requester.encoding, step.output_dtype)
+    requester.memory.add_now(cost.nbytes + for_reply + rows * ERROR_BYTES)
+
+
+def _check_inputs(served: ServedModel, step: PendingStep) -> None:
+    frames = served.frames.inputs
+    if step.inputs.keys() != frames.keys():
+        served.model.stream_signature.frames.check_inputs(step.inputs)
+    if not step.steps:  # nested lists cannot show the width of an empty chunk
+        return
+    for name, frame in frames.items():
+        shape = step.inputs[name].shape[2:]
+        if shape != frame.shape:
+            expected = f"{frame.shape[0]} numbers a step" if frame.shape else "ids"
+            got = shape[0] if shape else "ids"
+            raise Problem("invalid_tensor", f"{name} must hold {expected}, got {got}")

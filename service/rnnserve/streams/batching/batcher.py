@@ -1,0 +1,192 @@
+"""Chooses which waiting steps run together. It has no timer: what waits runs at once.
+
+Steps on one stream run in the order of their arrival. Chunks of very different lengths go into
+separate buckets, so that a short one is neither padded to a long one nor kept waiting by it.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+
+from rnnserve.streams.batching.batch import Span
+from rnnserve.streams.batching.bucket import MAX_ROWS, Bucket, length_class, rows_in_batch
+from rnnserve.streams.batching.order import StreamOrder
+from rnnserve.streams.pending import PendingStep
+from rnnserve.support.shares import QueueShares
+
+_ENOUGH_ROWS = 64  # a request of this many gains nothing by waiting for company
+
+RunBatch = Callable[[str, list[Span]], Awaitable[None]]
+
+
+class _ModelQueue:
+    """The unsettled steps on one model."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.rows = 0
+        # By key, so that naming another key's stream does not hold that stream up.
+        self.orders: dict[str, StreamOrder] = defaultdict(StreamOrder)
+        self.buckets: dict[int, Bucket] = defaultdict(Bucket)
+        self.is_scheduled = False
+
+    def bucket_of(self, step: PendingStep) -> Bucket:
+        return self.buckets[length_class(step.steps)]
+
+
+class Batcher:
+    """`run` gets a model's name and a batch. It settles every stream, and never raises."""
+
+    def __init__(self, run: RunBatch, places: QueueShares) -> None:
+        self._run = run
+        self._places = places
+        self._queues: dict[str, _ModelQueue] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+        self._context = Context()  # a batch logs under none of its requests' ids
+        self._is_closed = False
+
+    def submit(self, step: PendingStep) -> None:
+        """Give it its place in the order. `watch` or `wait` must follow."""
+        queue = self._queues.get(step.cell)
+        if queue is None:
+            queue = self._queues[step.cell] = _ModelQueue(step.cell)
+        owner = step.requester.caller.name
+        self._places.take(owner, step.places)
+        queue.rows += len(step.ids)
+        queue.orders[owner].add(step)
+        if not step.blockers:
+            queue.bucket_of(step).add(step)
+
+    def watch(self, step: PendingStep, on_settled: Callable[[], None]) -> None:
+        if step.is_settled:
+            on_settled()
+        else:
+            step.on_settled = on_settled
+            self._schedule(self._queues[step.cell])
+
+    async def wait(self, step: PendingStep) -> None:
+        """Return once it is settled. If this task is cancelled, the step is abandoned."""
+        queue = self._queues[step.cell]
+        try:
+            if self._is_alone(queue, step) and len(step.ids) < _ENOUGH_ROWS:
+                await asyncio.sleep(0)  # company may be on its way
+            if self._is_alone(queue, step):
+                # This saves two rounds of the loop. A shared batch has a task of its own, since
+                # cancelling one caller must not touch another's step.
+                bucket = queue.bucket_of(step)
+                bucket.is_busy = True
+                await self._run_batch(queue, bucket)
+            else:
+                settled = self._loop.create_future()
+                self.watch(step, lambda: None if settled.done() else settled.set_result(None))
+                await settled
+        except asyncio.CancelledError:
+            self.abandon(step)
+            raise
+
+    def abandon(self, step: PendingStep) -> None:
+        """Its caller has gone. Each of its streams has advanced once, or will not advance."""
+        if step.is_settled or step.is_abandoned:
+            return
+        step.is_abandoned = True
+        step.on_settled = None
+        self._places.give_back(step.requester.caller.name, step.places)
+        queue = self._queues[step.cell]
+        bucket = queue.bucket_of(step)
+        running = [each for each, _ in bucket.running]
+        if step not in running:
+            step.inputs = {}  # it keeps its place in the order, but not its memory
+            self._schedule(queue)
+        elif bucket.task and all(each.is_abandoned for each in running):
+            bucket.task.cancel()
+
+    def pin(self, cell: str, id: str, epoch: int | str) -> None:
+        """Give the epoch to the steps on this id that are queued now, and that name none."""
+        queue = self._queues.get(cell)
+        for order in queue.orders.values() if queue else ():
+            for step in order.steps_on(id):
+                index = step.ids.index(id)
+                if step.epochs[index] is None:
+                    step.epochs[index] = epoch
+
+    def by_cell(self) -> dict[str, int]:
+        """How many streams' steps are waiting or running."""
+        return {name: queue.rows for name, queue in self._queues.items()}
+
+    async def close(self) -> None:
+        """At a stop, every caller has had its answer or was cut off: what is left is nobody's."""
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _is_alone(self, queue: _ModelQueue, step: PendingStep) -> bool:
+        """Whether it is the model's only step, fits one batch, and has not been begun."""
+        rows = len(step.ids)
+        if queue.rows != rows or step.is_settled or rows > rows_in_batch(step.steps):
+            return False
+        return not queue.bucket_of(step).is_busy
+
+    def _schedule(self, queue: _ModelQueue) -> None:
+        if not queue.is_scheduled:
+            queue.is_scheduled = True
+            self._loop.call_soon(self._dispatch, queue, 1, context=self._context)
+
+    def _dispatch(self, queue: _ModelQueue, rows_seen: int) -> None:
+        idle = [bucket for bucket in queue.buckets.values() if bucket.rows and not bucket.is_busy]
+        rows = sum([bucket.rows for bucket in idle])
+        if rows_seen < rows < MAX_ROWS:
+            # A batch has a fixed cost, so it waits while each round of the loop brings more.
+            self._loop.call_soon(self._dispatch, queue, rows)
+            return
+        queue.is_scheduled = False
+        if self._is_closed:
+            return
+        for bucket in idle:
+            bucket.is_busy = True
+            bucket.task = self._loop.create_task(self._run_batch(queue, bucket))
+            self._tasks.add(bucket.task)
+            bucket.task.add_done_callback(self._tasks.discard)
+
+    async def _run_batch(self, queue: _ModelQueue, bucket: Bucket) -> None:
+        spans, finished = bucket.take()
+        finished += [step for step, streams in spans if streams.stop == len(step.ids)]
+        bucket.running = spans
+        try:
+            await self._run(queue.name, spans)
+        except asyncio.CancelledError:
+            for step in finished:  # nobody is waiting for these any more
+                step.on_settled = None
+            raise
+        finally:
+            bucket.running = []
+            bucket.task = None
+            for step in finished:
+                self._settle(queue, step)
+            bucket.is_busy = False
+            if queue.rows:
+                self._schedule(queue)
+            else:
+                del self._queues[queue.name]
+
+    def _settle(self, queue: _ModelQueue, step: PendingStep) -> None:
+        """Also the abandoned steps that were waiting for it, however long their line."""
+        settling = [step]
+        while settling:
+            step = settling.pop()
+            owner = step.requester.caller.name
+            queue.rows -= len(step.ids)
+            for following in queue.orders[owner].remove(step):
+                if following.is_abandoned:
+                    settling.append(following)
+                else:
+                    queue.bucket_of(following).add(following)
+            if not step.is_abandoned:
+                self._places.give_back(owner, step.places)
+            step.is_settled = True
+            on_settled = step.on_settled
+            step.on_settled = None  # which refers back to it
+            if on_settled:
+                on_settled()

@@ -1,0 +1,101 @@
+"""A step request as columns with an entry for each stream, and its reply from those columns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import msgspec
+import numpy as np
+
+from rnnserve.models import arrays
+from rnnserve.models.served import ServedModel
+from rnnserve.support.problems import Problem
+from rnnserve.support.requester import Requester
+from rnnserve.wire.requests import OutputDType
+from rnnserve.wire.tensors import DTYPES, Array
+
+
+class PendingStep(msgspec.Struct, eq=False):
+    """Once it is settled, each stream is in `errors`, or has its output and the seq `reached`."""
+
+    # What was asked.
+    cell: str
+    requester: Requester
+    is_many: bool
+    output_dtype: OutputDType
+    steps: int
+    inputs: dict[str, Array]  # each (steps, streams, ...), and zero past a stream's length
+    ids: list[str]
+    seqs: list[Any]
+    epochs: list[Any]
+    lengths: list[int]
+    digests: list[int]
+
+    # What came of it.
+    reached: list[Any]
+    outputs: list[tuple[slice, Array]] = []  # some streams, and their (steps, streams, ...)
+    errors: dict[int, Problem] = {}
+    served: ServedModel | None = None  # of its first stream to run, which sets the reply's shape
+    refusal: Problem | None = None  # one that is not about any one stream
+
+    # Where it stands in the queue.
+    places: int = 0
+    blockers: int = 0  # how many of its streams have an earlier step that is not settled
+    taken: int = 0  # how many of its streams have gone into batches
+    is_settled: bool = False
+    is_abandoned: bool = False
+    on_settled: Callable[[], None] | None = None
+
+    @property
+    def largest_output(self) -> float:
+        name = self.output_dtype if isinstance(self.output_dtype, str) else "float32"
+        return float(ml_dtypes.finfo(DTYPES[name]).max)  # type: ignore[no-untyped-call]
+
+
+def reply(step: PendingStep, served: ServedModel) -> dict[str, Any]:
+    """The members of `replies.SteppedMany`, or of `replies.Stepped` if its stream succeeded."""
+    name = served.frames.output_name
+    out = _whole_output(step, served.frames.output)
+    if not step.is_many:
+        return {name: arrays.narrowed(out[:, 0], step.output_dtype), "seq": step.reached[0]}
+    for index in step.errors:
+        step.reached[index] = None
+    return {
+        name: arrays.narrowed(out, step.output_dtype),
+        "seq": step.reached,
+        "errors": {str(index): step.errors[index].details() for index in sorted(step.errors)},
+    }
+
+
+def _whole_output(step: PendingStep, frame: np.dtype[Any]) -> Array:
+    """(steps, streams, ...), with zeros for the streams that failed."""
+    if len(step.outputs) == 1 and not step.errors:
+        _, only = step.outputs[0]
+        if len(only) == step.steps:
+            return only
+    out = np.zeros((step.steps, len(step.ids)), frame)
+    for streams, part in step.outputs:
+        out[: len(part), streams] = part
+    out[:, list(step.errors)] = 0
+    return out
+
+
+def whole_refusal(step: PendingStep) -> Problem | None:
+    """What to raise for a request with errors. None, if its reply can list them.
+
+    A reply lists only streams that have not moved. So a commit that went unconfirmed fails the
+    whole request, with the seq of each step that may have lasted. A step that was sent as "any"
+    can then be repeated.
+    """
+    errors = step.errors
+    doubts = {i: error for i, error in errors.items() if error.code == "outcome_unknown"}
+    if doubts:
+        unmoved = errors.keys() - doubts.keys()
+        seqs = [None if i in unmoved else seq for i, seq in enumerate(step.reached)]
+        detail = f"{next(iter(doubts.values()))}. Sent again with this seq, the step counts once"
+        return Problem("outcome_unknown", detail, {"seq": seqs if step.is_many else seqs[0]})
+    if not step.is_many:
+        return errors[0].detached()
+    if step.refusal and len(errors) == len(step.ids):
+        return step.refusal.detached()
+    return None

@@ -1,0 +1,106 @@
+"""Parsing and encoding messages of any size, within the budget and without stalling the loop."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from rnnserve.support import parsing_cap
+from rnnserve.support.offload import COST_OF_VALUE, Offload
+from rnnserve.support.requester import Requester
+from rnnserve.wire import encodings
+from rnnserve.wire.encodings import MSGPACK, Encoding
+from rnnserve.wire.tensors import values_in
+
+Parsed = TypeVar("Parsed")
+
+# The parsers and encoders hold the GIL. Each of these takes them a millisecond or two.
+LOOP_BODY_BYTES = 2**19
+_LOOP_VALUES = 2**16
+# JSON up to a quarter of that is dealt with at once, and more lets other requests go first.
+_QUICK_JSON_BYTES = LOOP_BODY_BYTES // 4
+_QUICK_JSON_VALUES = _LOOP_VALUES // 4
+
+_COPIES_OF_BODY = 4  # on its way to another process, and as tensors on their way back
+
+
+class Messages:
+    def __init__(self, offload: Offload, max_request_bytes: int | None) -> None:
+        self._offload = offload
+        self._max_request_bytes = max_request_bytes
+
+    async def parse(
+        self,
+        requester: Requester,
+        parser: Callable[..., Parsed],
+        encoding: Encoding,
+        body: bytes,
+        *args: Any,
+    ) -> Parsed:
+        """`parser(encoding, body, *args)`, all of which must be picklable."""
+        if len(body) <= (LOOP_BODY_BYTES if encoding is MSGPACK else _QUICK_JSON_BYTES):
+            return parser(encoding, body, *args)
+        owner = requester.caller.name
+        self._offload.admit(owner)
+        if len(body) <= LOOP_BODY_BYTES:
+            return await self._offload.between_polls(owner, parser, encoding, body, *args)
+        if encoding is MSGPACK and encodings.is_mostly_bytes(body):
+            await requester.memory.add(len(body))
+            cost = len(body) * COST_OF_VALUE // 4
+            return await self._offload.run(owner, cost, parser, encoding, body, *args)
+        parse = partial(parser, encoding, bytes(body), *args)
+        return await self._parse_in_process(requester, encoding, body, parse)
+
+    async def _parse_in_process(
+        self, requester: Requester, encoding: Encoding, body: bytes, parse: Callable[[], Parsed]
+    ) -> Parsed:
+        owner, memory = requester.caller.name, requester.memory
+        await memory.add(_COPIES_OF_BODY * len(body))
+        allowed, setting = memory.most_to_add, "max_memory_bytes"
+        if self._max_request_bytes is not None and self._max_request_bytes < allowed:
+            allowed, setting = self._max_request_bytes, "max_request_bytes"
+
+        if encoding is MSGPACK:  # whose lists cannot be counted without parsing it
+            needed = min(allowed, parsing_cap.MOST_BYTES_OF_BYTE * len(body))
+            cap = needed
+        else:
+            needed = await self._offload.run(owner, 8 * len(body), parsing_cap.json_bytes, body)
+            cap = None
+        if needed > allowed:
+            raise parsing_cap.too_many_values(setting)
+
+        await memory.add(needed)
+        try:
+            job = partial(parsing_cap.parse_within, cap, parse)
+            parsed = await self._offload.in_process(owner, job)
+        finally:
+            memory.give_back(needed)
+        if parsed is None:
+            raise parsing_cap.too_many_values(setting)
+        return parsed
+
+    async def encode(
+        self, requester: Requester, encoding: Encoding, message: Mapping[str, Any]
+    ) -> bytes:
+        """Whoever made a large message has reserved the memory that this takes."""
+        values = values_in(message.values())
+        if values <= (_LOOP_VALUES if encoding is MSGPACK else _QUICK_JSON_VALUES):
+            return encoding.encode(message)
+        owner = requester.caller.name
+        if encoding is MSGPACK:
+            return await self._offload.run(owner, values * COST_OF_VALUE, encoding.encode, message)
+        pieces = encodings.json_pieces(message, _QUICK_JSON_VALUES)
+        encoded: list[bytes] = []
+        while await self._offload.between_polls(owner, _encode_some, pieces, encoded):
+            pass
+        return await self._offload.run(owner, 4 * values * COST_OF_VALUE, b"".join, encoded)
+
+
+def _encode_some(pieces: Iterator[bytes], encoded: list[bytes]) -> bool:
+    """Whether there may be more."""
+    size = 0
+    for piece in pieces:
+        encoded.append(piece)
+        size += len(piece)
+        if size > LOOP_BODY_BYTES:
+            return True
+    return False
