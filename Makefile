@@ -18,10 +18,11 @@ test: .venv/test.installed ## run the tests; SLOW=1 adds the slow ones, and ARGS
 
 check: lint test ## lint, then test
 
-lint: .venv/lint.installed ## check format, style and types
+lint: .venv/lint.installed ## check format, style, types and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: .venv/lint.installed ## format the code, and fix what ruff can
 	$(BIN)/ruff check --fix-only

@@ -16,12 +16,12 @@ from rnnserve.stores.base import StandbyStore, Store
 from rnnserve.streams.batching.runner import BatchRunner
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.steps import StepQueue
-from rnnserve.support.budget import MemoryBudget
-from rnnserve.support.messages import Messages
 from rnnserve.support.metrics import Metrics
-from rnnserve.support.offload import Offload
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources.budget import MemoryBudget
+from rnnserve.support.resources.messages import Messages
+from rnnserve.support.resources.offload import Offload
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import rnncell
 from rnnserve.models.capacity import check_room, check_servable
 from rnnserve.stores import embedded, open_store
 from rnnserve.stores.base import CellRecord, Store
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

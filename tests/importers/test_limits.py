@@ -11,7 +11,7 @@ import pytest
 import rnncell
 from rnncell.importers.limits import MIB
 from rnnserve.models import archives
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 from tests import factories, optional
 from tests.importers.graphs import onnx, recurrent_weights, save
 

@@ -1,8 +1,8 @@
 """Calls on a `Service` in this process, with no transport between."""
 
-from rnnserve.support.budget import Reservation
 from rnnserve.support.keys import ANYONE
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.budget import Reservation
+from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.encodings import MSGPACK
 
 

@@ -13,8 +13,8 @@ from websockets.sync.client import connect
 
 from rnnserve.http import access
 from rnnserve.support.keys import Caller
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from tests import factories, optional
 from tests.service.api import ok, refused
 

@@ -12,8 +12,8 @@ from rnnserve.http import websocket
 from rnnserve.service import running
 from rnnserve.streams.batching import compute, runner
 from rnnserve.support.keys import ANYONE, Caller
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Forward, OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, pack, unpack

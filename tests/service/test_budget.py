@@ -6,10 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from rnnserve.support import budget, machine
-from rnnserve.support.budget import MemoryBudget, Reservation
-from rnnserve.support.problems import Problem
+from rnnserve.support import machine
+from rnnserve.support.resources import budget
+from rnnserve.support.resources.budget import MemoryBudget, Reservation
 from rnnserve.support.settings import GIB, MIB, Settings
+from rnnserve.wire.problems import Problem
 from tests import factories
 from tests.engine.cases import dense
 from tests.service.api import ENCODINGS, JSON, ok, refused

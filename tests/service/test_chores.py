@@ -10,8 +10,8 @@ from rnnserve.stores import open_store
 from rnnserve.stores.embedded import cell_files
 from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.support.keys import ANYONE
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OpenStream
 from tests import factories
 

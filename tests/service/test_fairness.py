@@ -10,10 +10,10 @@ import rnncell
 from rnnserve.service import running
 from rnnserve.streams.batching import order
 from rnnserve.support.keys import Caller
-from rnnserve.support.offload import LOOP_COST, Offload
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources.offload import LOOP_COST, Offload
+from rnnserve.support.resources.semaphore import FairSemaphore
 from rnnserve.support.settings import Settings
-from rnnserve.support.slots import FairSlots
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Forward, OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits
@@ -185,13 +185,13 @@ async def test_a_key_that_fills_the_job_queue_holds_up_neither_another_key_nor_a
     assert await seq_of(service, ANN) == 1
 
 
-async def test_a_free_slot_goes_to_the_key_that_has_fewest():
-    slots = FairSlots(2)
+async def test_a_free_permit_goes_to_the_key_that_has_fewest():
+    permits = FairSemaphore(2)
     began = []
     ends = {}
 
     async def job(name):
-        async with slots.held_by(name[0]):
+        async with permits.held_by(name[0]):
             began.append(name)
             await ends.setdefault(name, asyncio.Event()).wait()
 
@@ -203,7 +203,7 @@ async def test_a_free_slot_goes_to_the_key_that_has_fewest():
     names = ["a1", "a2", "a3", "a4", "b1", "b2", "b3", "c1", "d1"]
     jobs = [asyncio.create_task(job(name)) for name in names]
     await asyncio.sleep(0)
-    assert began == ["a1", "a2", "b1", "c1"]  # two spare slots, for keys that had none
+    assert began == ["a1", "a2", "b1", "c1"]  # two spare permits, for keys that had none
     await end("c1")
     assert began[4:] == ["d1"]
     jobs[2].cancel()

@@ -10,8 +10,8 @@ from rnnserve.http.v2.messages import InferCall, Parameters
 from rnnserve.service import Service, running
 from rnnserve.streams.batching import compute
 from rnnserve.support.keys import ANYONE
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OpenStream, Step
 from tests import factories
 from tests.service.api import assert_same_bits

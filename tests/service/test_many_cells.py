@@ -10,8 +10,8 @@ from rnnserve.service import Service
 from rnnserve.stores import open_store
 from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.support.keys import ANYONE
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OpenStream
 from tests.service.test_chores import LSTM, NEW, OLD
 

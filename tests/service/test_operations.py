@@ -20,8 +20,8 @@ from rnnserve.models.compiler import Compiler
 from rnnserve.service import Service
 from rnnserve.stores import open_store
 from rnnserve.support import metrics
-from rnnserve.support.problems import STATUS_OF_CODE
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import STATUS_OF_CODE
 from tests import factories
 from tests.service.api import assert_same_bits, ok, pack, refused, unpack
 from tests.service.servers import wait_until

@@ -5,8 +5,8 @@ import pytest
 from rnnserve.service import Service
 from rnnserve.stores import open_store
 from rnnserve.support.keys import ANYONE
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OpenStream, Step
 from tests import factories
 from tests.service.direct import requester

@@ -68,7 +68,7 @@ def serve(
     from rnnserve import startup
     from rnnserve.http import server
     from rnnserve.support import logs
-    from rnnserve.support.problems import Problem
+    from rnnserve.wire.problems import Problem
 
     logging.config.dictConfig(logs.configuration(settings.log_level))
     with failing_on(rnncell.Error):

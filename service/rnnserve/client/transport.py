@@ -15,8 +15,8 @@ from urllib.parse import quote, urlsplit
 
 from rnnserve.client.errors import ClientError, Invalid, Unavailable, from_problem
 from rnnserve.client.messages import Message
-from rnnserve.support.keys import unquoted
 from rnnserve.wire.encodings import MSGPACK
+from rnnserve.wire.quotes import unquoted
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 FIRST_PAUSE = 0.02  # seconds before the first retry; each later pause is twice as long

@@ -8,8 +8,8 @@ from secrets import compare_digest
 from urllib.parse import urlsplit
 
 from rnnserve.support.keys import ANYONE, Caller
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import ENV_PREFIX, Settings, is_loopback
+from rnnserve.wire.problems import Problem
 
 
 class Role(Enum):

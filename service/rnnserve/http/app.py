@@ -18,9 +18,9 @@ from rnnserve.http.request import HttpRequest
 from rnnserve.http.routes import openapi, table
 from rnnserve.service import running
 from rnnserve.support.failures import as_problem
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 from rnnserve.wire import encodings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.replies import ProblemDetails
 
 _DESCRIPTION = """Recurrent networks (RNN, LSTM, GRU) over HTTP.

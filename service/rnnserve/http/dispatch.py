@@ -17,7 +17,7 @@ from rnnserve.http.request import HttpRequest
 from rnnserve.http.routes.openapi import REQUEST
 from rnnserve.http.routes.table import COMMITS, READS, Route
 from rnnserve.support.failures import as_problem
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import NAME_PATTERN
 
 HUNG_UP = 499  # recorded for a request whose caller left first, as nginx does

@@ -11,13 +11,13 @@ from starlette.types import Receive, Scope
 from rnnserve.http.connections.connection import CONNECTION, Connection
 from rnnserve.http.reply import Body, Reply
 from rnnserve.service import Service
-from rnnserve.support.budget import Reservation
 from rnnserve.support.keys import Caller
-from rnnserve.support.messages import LOOP_BODY_BYTES
-from rnnserve.support.problems import Problem
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.budget import Reservation
+from rnnserve.support.resources.messages import LOOP_BODY_BYTES
+from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, PROBLEM_JSON, Encoding, Message
+from rnnserve.wire.problems import Problem
 
 OCTET_STREAM = "application/octet-stream"
 JSON_LENGTH = b"inference-header-content-length"  # on /v2, where bytes follow the JSON

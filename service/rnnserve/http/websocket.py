@@ -16,13 +16,13 @@ from rnnserve.http.request import HttpRequest
 from rnnserve.service import Service
 from rnnserve.streams.pending import PendingStep
 from rnnserve.support import logs
-from rnnserve.support.budget import Reservation
 from rnnserve.support.failures import as_problem
 from rnnserve.support.keys import Caller
-from rnnserve.support.problems import Problem
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.budget import Reservation
+from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import SocketStep, StepMany
 
 # Past either, the connection is not read until replies have left.

@@ -10,7 +10,7 @@ import numpy as np
 
 from rnncell import ModelFileError
 from rnncell.model.weights import safetensors_file
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
 
 Format = Literal["safetensors", "npz"]

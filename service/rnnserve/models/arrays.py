@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 import rnncell
-from rnnserve.support.problems import Problem
 from rnnserve.wire.encodings import Encoding
-from rnnserve.wire.requests import OutputDType, Quantization
+from rnnserve.wire.problems import Problem
+from rnnserve.wire.requests import OutputCodes, OutputDType
 from rnnserve.wire.tensors import Array, Quantized
 
 _BYTES_TO_NARROW = 12  # one value, which is scaled, rounded and clipped in arrays of their own
@@ -63,7 +63,7 @@ def narrowed(array: Array, dtype: OutputDType) -> Any:
     """A result in the type that the caller asked for. Ids stay as they are."""
     if dtype is None or array.dtype.kind == "i":
         return array
-    if not isinstance(dtype, Quantization):
+    if not isinstance(dtype, OutputCodes):
         return rnncell.narrow(array, dtype)
     codes = rnncell.Quantization(dtype.dtype, dtype.scale, dtype.shift).encode(array)
     return Quantized(codes, dtype.scale, dtype.shift)

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import rnncell
 from rnnserve.stores.base import CellRecord
-from rnnserve.support.budget import weights_limit
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources.budget import weights_limit
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 
 _FORMS_KEPT = 2  # a worker keeps weights as they were given, and packed for the kernels
 

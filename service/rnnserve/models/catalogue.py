@@ -12,8 +12,8 @@ from rnnserve.models.capacity import check_room, check_servable, weight_bytes
 from rnnserve.models.loaded import LoadedModels, VersionKey
 from rnnserve.models.served import ServedModel, as_cell
 from rnnserve.stores.base import CellRecord, Store
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.replies import CellInfo
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from rnnserve.models import arrays
 from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.loaded import LoadedModels
 from rnnserve.models.served import ServedModel, as_cell
-from rnnserve.support.offload import COST_OF_VALUE, Offload
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
+from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.requests import Backward, Forward, OutputDType
 from rnnserve.wire.tensors import values_in
 
@@ -53,7 +53,7 @@ class Inference:
         )
 
     async def backward(self, name: str, request: Backward, requester: Requester) -> dict[str, Any]:
-        """The members of `replies.Gradients`."""
+        """The members of `replies.BackwardReply`."""
         served = await self._catalogue.current(name, request.version)
         tensors = request.tensors()
         shapes = _shapes(tensors)

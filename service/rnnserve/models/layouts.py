@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Final
 
 import rnncell
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.replies import LayoutInfo, Layouts
 
 _KINDS: Final = ("forward", "backward_data", "backward_weights", "backward")

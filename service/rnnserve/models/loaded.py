@@ -8,7 +8,7 @@ import rnncell
 from rnnserve.models.capacity import weight_bytes
 from rnnserve.models.compiler import Compiler
 from rnnserve.models.served import ServedModel, as_cell
-from rnnserve.support.budget import MemoryBudget, Reservation
+from rnnserve.support.resources.budget import MemoryBudget, Reservation
 from rnnserve.support.settings import Settings
 
 VersionKey = tuple[str, str]  # a model's name and one of its versions

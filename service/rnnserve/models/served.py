@@ -8,9 +8,9 @@ import numpy as np
 
 import rnncell
 from rnnserve.models.capacity import exceeded
-from rnnserve.support.offload import LOOP_COST
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources.offload import LOOP_COST
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 
 
 class FrameTypes(NamedTuple):

@@ -11,7 +11,7 @@ given, or not at all: it finds damage by checksums of its own, and the stream is
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 REMEMBER_EXPIRED = 3600.0  # seconds for which an expired stream is told from an unknown one
 REMEMBER_DAMAGED = 86_400.0  # the same, for a damaged one

@@ -11,8 +11,8 @@ from xxhash import xxh3_64_intdigest as digest
 from rnncell import as_indices
 from rnnserve.models import arrays
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support.problems import Problem
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.requester import Requester
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OutputDType, Step, StepMany
 from rnnserve.wire.tensors import DTYPES, Array
 

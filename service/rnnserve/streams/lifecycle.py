@@ -16,8 +16,8 @@ from rnnserve.streams import refusals
 from rnnserve.streams.states import record_layout
 from rnnserve.streams.steps import StepQueue
 from rnnserve.support.keys import Caller
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.replies import StreamInfo, StreamPage
 from rnnserve.wire.requests import OpenStream
 

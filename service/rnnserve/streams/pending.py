@@ -9,8 +9,8 @@ import numpy as np
 
 from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
-from rnnserve.support.problems import Problem
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.requester import Requester
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OutputDType
 from rnnserve.wire.tensors import DTYPES, Array
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rnnserve.models.catalogue import cell_not_found
 from rnnserve.stores.base import Fate, Store
 from rnnserve.stores.records import Header
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 
 async def missing(store: Store, cell: str, ids: Sequence[str]) -> list[Problem]:

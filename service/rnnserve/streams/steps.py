@@ -9,11 +9,11 @@ from rnnserve.streams.batching import admission
 from rnnserve.streams.batching.batcher import Batcher
 from rnnserve.streams.batching.runner import BatchRunner
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support.offload import COST_OF_VALUE, Offload
-from rnnserve.support.problems import Problem
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
+from rnnserve.support.resources.requester import Requester
+from rnnserve.support.resources.shares import QueueShares
 from rnnserve.support.settings import Settings
-from rnnserve.support.shares import QueueShares
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Step, StepMany
 
 # A long chunk takes more places in the queue, which bounds its delay.

@@ -5,7 +5,7 @@ import logging
 from anyio import BrokenWorkerProcess
 
 import rnncell
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

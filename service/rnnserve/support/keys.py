@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from rnnserve.wire.quotes import unquoted
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")  # fits a stream's record
 _SECRET = re.compile(r"[!-~]+")  # fits an HTTP header
 _ROLES = "admin", "inference"
@@ -38,18 +40,6 @@ def read_keys(admin_key: str | None, keys: str | None, keys_file: Path | None) -
         found += _parse(_read_file(keys_file), str(keys_file))
     _check_distinct(found)
     return found
-
-
-def unquoted(text: str) -> str:
-    """The text without the spaces and the pair of quotes around it.
-
-    A shell removes such quotes, but `docker run --env-file` and Kustomize pass them on.
-    """
-    text = text.strip()
-    for quote in "'", '"':
-        if text.startswith(quote) and text.endswith(quote) and text.count(quote) == 2:
-            return text[1:-1].strip()
-    return text
 
 
 def _read_file(path: Path) -> str:

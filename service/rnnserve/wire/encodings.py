@@ -10,8 +10,8 @@ import msgspec
 import orjson
 from pydantic import BaseModel, ValidationError
 
-from rnnserve.support.problems import Problem
 from rnnserve.wire import tensors
+from rnnserve.wire.problems import Problem
 
 Message = TypeVar("Message", bound=BaseModel)
 

@@ -64,7 +64,7 @@ class Outputs(TypedDict):
 
 
 @with_config(ConfigDict(extra="allow"))
-class Gradients(TypedDict):
+class BackwardReply(TypedDict):
     """Each input's gradient comes under the input's name with a `d` before it."""
 
     dx: NotRequired[Tensor]

@@ -47,11 +47,11 @@ Epoch = (
 )
 
 
-class Request(BaseModel):
+class StrictMessage(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class Quantization(Request):
+class OutputCodes(StrictMessage):
     """Eight-bit codes: q = saturate(round_even(value * scale + shift))."""
 
     dtype: Literal["uint8", "int8"]
@@ -59,10 +59,10 @@ class Quantization(Request):
     shift: float = Field(0.0, ge=-1e38, le=1e38)
 
 
-OutputDType = Literal["float32", "bfloat16", "float16"] | Quantization | None
+OutputDType = Literal["float32", "bfloat16", "float16"] | OutputCodes | None
 
 
-class Weights(RootModel[dict[str, Tensor]]):
+class NamedWeights(RootModel[dict[str, Tensor]]):
     """Tensors by their native or PyTorch names."""
 
 
@@ -81,7 +81,7 @@ _NamedTensor = Annotated[
 ]
 
 
-class WithTensors(Request):
+class WithTensors(StrictMessage):
     """Besides its fields, it takes tensors by the names in the model's signature."""
 
     model_config = ConfigDict(extra="allow")

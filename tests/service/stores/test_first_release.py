@@ -14,8 +14,8 @@ from rnnserve.stores.base import CellRecord
 from rnnserve.stores.embedded.folders import Presence
 from rnnserve.stores.embedded.stream_folder import boot_id
 from rnnserve.stores.redis.store import PREFIX
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from tests.service.api import JSON, ok, refused
 from tests.service.stores.samples import NOW, ONE, record
 

@@ -5,8 +5,8 @@ import pytest
 from rnnserve import startup
 from rnnserve.stores import open_store
 from rnnserve.stores.base import CellRecord
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from tests import factories
 from tests.service.api import assert_same_bits, ok, refused
 from tests.service.stores.samples import NOW, ONE, X, record, rest_of_the_stream, with_a_stream

@@ -10,8 +10,8 @@ import pytest
 from rnnserve.stores import open_store
 from rnnserve.stores.base import CellRecord
 from rnnserve.stores.embedded.tables import Tables
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from tests.service.api import assert_same_bits, ok, refused
 from tests.service.stores.samples import (
     NOW,

@@ -18,8 +18,8 @@ from rnnserve.stores.redis import link as redis_link
 from rnnserve.stores.redis.store import PART, PREFIX
 from rnnserve.streams.batching.bucket import MAX_ROWS
 from rnnserve.support.keys import ANYONE
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OpenStream, Step, StepMany
 from tests import factories
 from tests.service.api import assert_same_bits, ok, refused

@@ -4,8 +4,8 @@ import pytest
 
 from rnnserve import service
 from rnnserve.stores import open_store
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from tests import factories
 from tests.service.api import assert_same_bits, ok, refused
 from tests.service.cluster import PASSWORD, Redis, Wire, serving

@@ -7,8 +7,8 @@ import pytest
 from rnnserve import startup
 from rnnserve.service import Service
 from rnnserve.stores import open_store
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from tests import factories
 from tests.service.api import ok
 

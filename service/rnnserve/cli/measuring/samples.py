@@ -15,8 +15,8 @@ from rnncell.importers.limits import check_zip
 from rnnserve.cli.common import fail
 from rnnserve.cli.text import printable
 from rnnserve.models.arrays import for_engine
-from rnnserve.support.problems import Problem
 from rnnserve.wire import encodings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import WithInput
 
 

@@ -4,8 +4,8 @@ import asyncio
 from typing import Any, Protocol, cast
 
 from rnnserve.http.connections.pool import ConnectionPool
-from rnnserve.support.budget import Reservation
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources.budget import Reservation
+from rnnserve.wire.problems import Problem
 
 CONNECTION = "rnnserve.connection"  # the key of a request's `Connection` in its scope's state
 MIN_BYTES_PER_SECOND = 512  # of a body or a reply

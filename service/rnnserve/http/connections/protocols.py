@@ -27,9 +27,9 @@ from rnnserve.http.connections.connection import (
     Connection,
 )
 from rnnserve.http.connections.pool import ConnectionPool
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import Settings
 from rnnserve.wire.encodings import JSON, PROBLEM_JSON
+from rnnserve.wire.problems import Problem
 
 MAX_PIPELINED = 1024  # requests on one connection that wait for their replies
 MAX_UNREAD_PONGS = 1024  # for a WebSocket's client whose buffers are full already

@@ -15,11 +15,11 @@ from rnnserve.http.routes.openapi import FILE, Admitted, CellName, described, ta
 from rnnserve.models import archives, arrays, layouts
 from rnnserve.models.capacity import weight_bytes
 from rnnserve.models.served import as_cell
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB
 from rnnserve.wire import encodings, replies
 from rnnserve.wire.encodings import MSGPACK
-from rnnserve.wire.requests import Name, Naming, Weights
+from rnnserve.wire.problems import Problem
+from rnnserve.wire.requests import Name, NamedWeights, Naming
 
 Size = Annotated[int | None, Query(ge=0, le=2**24)]
 TensorName = Annotated[str, Path(openapi_examples={"w": {"value": "w"}})]
@@ -53,7 +53,7 @@ async def _read_weights(request: HttpRequest, descriptor: Descriptor) -> Mapping
         body = await request.body(max(file_limit, message_limit))
         if archives.is_binary(body) or len(body) > message_limit:
             return await asyncio.to_thread(archives.read, body, file_limit)
-    return (await request.parse(body, Weights)).root
+    return (await request.parse(body, NamedWeights)).root
 
 
 @described(
@@ -80,7 +80,7 @@ async def create_cell(request: Admitted) -> Response:
 
 @described(
     response_model=replies.CellInfo,
-    openapi_extra=takes(Weights, examples.WEIGHTS, file=True),
+    openapi_extra=takes(NamedWeights, examples.WEIGHTS, file=True),
 )
 async def upload_weights(request: Admitted, name: CellName) -> Response:
     """Replace all weights, from a message, safetensors or npz. Live streams keep theirs."""
@@ -90,7 +90,7 @@ async def upload_weights(request: Admitted, name: CellName) -> Response:
     return await request.reply(await catalogue.set_weights(name, weights))
 
 
-@described(response_model=Weights, responses={200: {"content": FILE}})
+@described(response_model=NamedWeights, responses={200: {"content": FILE}})
 async def download_weights(
     request: Admitted,
     name: CellName,

@@ -5,7 +5,7 @@ from fastapi.responses import PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rnnserve.http.routes.openapi import Admitted, described
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 
 async def home() -> Response:

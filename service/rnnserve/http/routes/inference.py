@@ -20,7 +20,7 @@ async def forward(request: Admitted, name: CellName) -> Response:
 
 
 @described(
-    response_model=replies.Gradients,
+    response_model=replies.BackwardReply,
     openapi_extra=takes(Backward, examples.BACKWARD),
 )
 async def backward(request: Admitted, name: CellName) -> Response:

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from rnnserve.http.request import OCTET_STREAM, HttpRequest
-from rnnserve.support.problems import Problem
 from rnnserve.wire.encodings import JSON, MSGPACK, PROBLEM_JSON
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import NAME_PATTERN
 
 Handler = TypeVar("Handler")

@@ -10,9 +10,9 @@ from typing import Any
 import rnncell
 from rnnserve.http.v2.messages import InferCall
 from rnnserve.service import Service
-from rnnserve.support.problems import Problem
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.encodings import validate
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import NAME_PATTERN, OpenStream, Step
 from rnnserve.wire.tensors import Array
 

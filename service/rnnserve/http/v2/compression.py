@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rnnserve.http.reply import Body
 from rnnserve.http.request import HttpRequest
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 _WINDOW_BITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _LARGEST_RATIO = 1032  # deflate's

@@ -9,11 +9,11 @@ import orjson
 from msgspec import DecodeError, Meta, Struct, ValidationError, json
 
 from rnnserve.http.reply import Body
-from rnnserve.support.messages import Messages
-from rnnserve.support.problems import Problem
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources.messages import Messages
+from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import tensors
 from rnnserve.wire.encodings import JSON, Encoding
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
 
 VERSION = "1"  # the protocol's are numbers, and ours are hashes: this one is always the current

@@ -13,8 +13,8 @@ from rnnserve.http.routes.openapi import Admitted, CellName
 from rnnserve.http.v2 import calls, compression, messages
 from rnnserve.http.v2.messages import DATATYPE_OF, VERSION
 from rnnserve.models.served import stream_refusal
-from rnnserve.support.problems import Problem
 from rnnserve.wire.encodings import JSON, MSGPACK
+from rnnserve.wire.problems import Problem
 
 _ANY_SIZE = -1
 _PLATFORM = "rnnserve"

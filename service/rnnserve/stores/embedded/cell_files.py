@@ -15,7 +15,7 @@ from typing import Any
 from rnncell.model.weights.files import flush, write_atomically
 from rnnserve.stores.base import CellRecord
 from rnnserve.stores.embedded.folders import make_folder
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

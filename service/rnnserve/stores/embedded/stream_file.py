@@ -17,8 +17,8 @@ from rnnserve.stores.embedded import recovery
 from rnnserve.stores.embedded.folders import Presence, locked, make_folder
 from rnnserve.stores.embedded.stream_folder import StreamFolder
 from rnnserve.stores.embedded.tables import TABLE_NAMES, Tables, Txn
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import GIB, KIB, MIB, Settings
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

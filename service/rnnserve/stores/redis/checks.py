@@ -4,8 +4,8 @@ import logging
 from contextlib import suppress
 
 from rnnserve.stores.redis.link import Denied, Link
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import ENV_PREFIX
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

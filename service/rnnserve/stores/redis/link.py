@@ -14,7 +14,7 @@ from redis.asyncio.connection import AbstractConnection
 
 from rnnserve.stores.base import StandbyStore
 from rnnserve.stores.redis.url import connection_arguments, malformed_url
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 Argument = bytes | memoryview | str | int | float
 

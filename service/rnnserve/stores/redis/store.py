@@ -27,9 +27,9 @@ from rnnserve.stores.records import HEADER_SIZE
 from rnnserve.stores.redis import seals
 from rnnserve.stores.redis.checks import check
 from rnnserve.stores.redis.link import Argument, Link, Script
-from rnnserve.support import shares
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources import shares
 from rnnserve.support.settings import MIB, Settings
+from rnnserve.wire.problems import Problem
 
 FORMAT = 1
 PREFIX = f"rnnserve:{FORMAT}.{records.FORMAT}:"

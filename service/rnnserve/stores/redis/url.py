@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from redis.asyncio.connection import parse_url
 
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

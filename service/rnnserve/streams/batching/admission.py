@@ -3,7 +3,7 @@
 from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 ERROR_BYTES = 256  # what one stream's refusal may take in a reply
 

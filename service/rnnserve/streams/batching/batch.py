@@ -8,7 +8,7 @@ import numpy as np
 
 from rnnserve.stores.records import owner_field
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
 
 Span = tuple[PendingStep, slice]  # neighbouring streams of one request

@@ -13,7 +13,7 @@ from rnnserve.streams.batching.batch import Span
 from rnnserve.streams.batching.bucket import MAX_ROWS, Bucket, length_class, rows_in_batch
 from rnnserve.streams.batching.order import StreamOrder
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support.shares import QueueShares
+from rnnserve.support.resources.shares import QueueShares
 
 _ENOUGH_ROWS = 64  # a request of this many gains nothing by waiting for company
 

@@ -8,7 +8,7 @@ from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
 from rnnserve.streams.batching.batch import Batch
 from rnnserve.streams.states import record_layout
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
 
 

@@ -15,8 +15,8 @@ from rnnserve.streams.batching import admission, compute
 from rnnserve.streams.batching.batch import Batch, Span
 from rnnserve.support.failures import as_problem
 from rnnserve.support.metrics import Metrics
-from rnnserve.support.offload import LOOP_COST, Offload
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources.offload import LOOP_COST, Offload
+from rnnserve.wire.problems import Problem
 
 Work = tuple[bytes, bool]  # the version that a step runs on, and whether it repeats the latest
 

@@ -17,7 +17,7 @@ from rnncell.model import layers
 from rnncell.model.number_types import Floats
 
 
-class MapNode(LayerNode):
+class PointwiseNode(LayerNode):
     """A pointwise kernel over `count` values, with operands that are the same in every row."""
 
     def __init__(
@@ -49,7 +49,7 @@ class MapNode(LayerNode):
         return gradient
 
 
-class ScaleNode(MapNode):
+class ScaleNode(PointwiseNode):
     def __init__(self, name: str, width: int, layer: layers.Scale, weights: WeightArena) -> None:
         scale = weights.row(f"{name}.scale", row_source(layer.scale, width), width)
         shift = weights.row(f"{name}.shift", row_source(layer.shift, width), width)
@@ -147,7 +147,7 @@ class DenseNode(LinearNode):
         )
 
 
-class LookupNode(LayerNode):
+class PickingNode(LayerNode):
     """One of the kernels that pick values by a table."""
 
     def __init__(self, name: str, width: int, kernel: Kernel, table: int, entries: int) -> None:

@@ -15,8 +15,8 @@ from rnncell.cpu.kernels.product.panels import pad
 from rnncell.cpu.planning.nodes.layer_nodes import (
     DenseNode,
     LinearNode,
-    LookupNode,
-    MapNode,
+    PickingNode,
+    PointwiseNode,
     ScaleNode,
     row_source,
 )
@@ -83,7 +83,7 @@ class _Lowering:
         table = np.stack([begins, order[begins], counts], axis=1)  # a `Stretch` in each row
         name = f"{self.name}.{purpose}"
         address = self.weights.array(name, table.nbytes, lambda _: table)
-        self.push(LookupNode(name, order.size, lookups.run_rearrange, address, len(table)))
+        self.push(PickingNode(name, order.size, lookups.run_rearrange, address, len(table)))
 
     def flatten(self, purpose: str) -> Places:
         """Put the frame in order, and return its places."""
@@ -105,28 +105,30 @@ class _Lowering:
                 halves = self.places.reshape(2, -1, self.places.shape[1]).swapaxes(1, 2)
                 self.rearrange("parts", _padded_rows(halves.reshape(2, -1)))
                 places = np.arange(halves[0].size).reshape(halves[0].shape).T
-                self.push(MapNode(name, places.size, layer_math.magnitude), places)
+                self.push(PointwiseNode(name, places.size, layer_math.magnitude), places)
             case layers.Activation() if layer.type not in _ROW_WISE:
                 functions = (
                     layer_math.activation(layer.type),
                     layer_math.activation_backward(layer.type),
                 )
                 alpha = weights.numbers(f"{name}.alpha", layer.parameter)
-                self.push(MapNode(name, self.width, *functions, constants=alpha), self.places)
+                self.push(PointwiseNode(name, self.width, *functions, constants=alpha), self.places)
             case layers.Embedding():
                 size = layer.output_size
                 entries = layer.vocabulary_size
                 table = weights.array(
                     name, 4 * entries * padded(size), lambda w: pad(w[layer.weight])
                 )
-                self.push(LookupNode(name, size, lookups.run_embedding, table, entries))
+                self.push(PickingNode(name, size, lookups.run_embedding, table, entries))
             case layers.Dense():
                 self.flatten("input")
                 dtype = self.descriptor.dtype_of(layer)
                 self.push(DenseNode(name, layer, dtype, weights, self.transposed))
             case layers.Argmax():
                 self.push(
-                    MapNode(name, self.flatten("input").size, layer_math.argmax, width=ID_WIDTH)
+                    PointwiseNode(
+                        name, self.flatten("input").size, layer_math.argmax, width=ID_WIDTH
+                    )
                 )
             case _:
                 places = self.flatten("input")
@@ -138,13 +140,13 @@ class _Lowering:
         if isinstance(layer, layers.Scale):
             return ScaleNode(name, width, layer, weights)
         if not isinstance(layer, layers.LayerNorm | layers.L2Norm):
-            return MapNode(name, width, *_ROW_WISE[layer.type])
+            return PointwiseNode(name, width, *_ROW_WISE[layer.type])
         epsilon = weights.numbers(f"{name}.epsilon", layer.epsilon)
         if isinstance(layer, layers.L2Norm):
-            return MapNode(name, width, layer_math.l2_norm, constants=epsilon)
+            return PointwiseNode(name, width, layer_math.l2_norm, constants=epsilon)
         scale = weights.row(f"{name}.scale", row_source(layer.weight or 1.0, width), width)
         shift = weights.row(f"{name}.shift", row_source(layer.bias or 0.0, width), width)
-        return MapNode(
+        return PointwiseNode(
             name, width, layer_math.layer_norm, constants=epsilon, scale=scale, shift=shift
         )
 

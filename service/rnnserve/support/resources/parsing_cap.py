@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rnnserve.support.problems import Problem
+from rnnserve.wire.problems import Problem
 
 Parsed = TypeVar("Parsed")
 

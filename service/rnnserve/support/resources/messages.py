@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from rnnserve.support import parsing_cap
-from rnnserve.support.offload import COST_OF_VALUE, Offload
-from rnnserve.support.requester import Requester
+from rnnserve.support.resources import parsing_cap
+from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
+from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import MSGPACK, Encoding
 from rnnserve.wire.tensors import values_in

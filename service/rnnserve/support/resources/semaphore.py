@@ -1,4 +1,4 @@
-"""A number of slots, such as threads, that keys share fairly."""
+"""Permits, such as to use a thread, that keys share fairly."""
 
 import asyncio
 from collections import Counter, deque
@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class FairSlots:
-    """One key may use all `count` slots, and a free one goes to the key that has fewest.
+class FairSemaphore:
+    """One key may use all `count` permits, and a free one goes to the key that has fewest.
 
-    A job is never interrupted. So a key that has no slot gets a spare one, of which there are as
+    A job is never interrupted. So a key that has no permit gets a spare one, of which there are as
     many again, and does not wait for the end of another key's job.
     """
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from rnnserve.support.budget import Reservation
 from rnnserve.support.keys import Caller
+from rnnserve.support.resources.budget import Reservation
 from rnnserve.wire.encodings import Encoding
 
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from anyio import to_process
 
 import rnncell
-from rnnserve.support.problems import Problem
-from rnnserve.support.shares import QueueShares
-from rnnserve.support.slots import FairSlots
+from rnnserve.support.resources.semaphore import FairSemaphore
+from rnnserve.support.resources.shares import QueueShares
+from rnnserve.wire.problems import Problem
 
 Outcome = TypeVar("Outcome")
 
@@ -34,14 +34,14 @@ class Offload:
         # Steps never wait for whole sequences, nor short jobs for long ones. Short jobs come in
         # crowds, and more of them than CPUs would starve the loop.
         self._threads = {
-            (is_live, is_long): FairSlots(max(3, threads) if is_long else threads)
+            (is_live, is_long): FairSemaphore(max(3, threads) if is_long else threads)
             for is_live in (False, True)
             for is_long in (False, True)
         }
-        most_threads = sum(slots.most for slots in self._threads.values())
+        most_threads = sum(permits.most for permits in self._threads.values())
         self._executor = ThreadPoolExecutor(most_threads, "rnnserve-job")
-        self._processes = FairSlots(max(2, threads))
-        self._loop_time = FairSlots(1)
+        self._processes = FairSemaphore(max(2, threads))
+        self._loop_time = FairSemaphore(1)
         self._queue = QueueShares(max_jobs)
         # Or a new process would import any Python file that lies in the working directory.
         os.environ["PYTHONSAFEPATH"] = "1"
@@ -89,10 +89,10 @@ class Offload:
         await asyncio.to_thread(self._executor.shutdown)
 
     @asynccontextmanager
-    async def _job(self, owner: str, slots: FairSlots) -> AsyncIterator[None]:
+    async def _job(self, owner: str, permits: FairSemaphore) -> AsyncIterator[None]:
         self._queue.take(owner)
         try:
-            async with slots.held_by(owner):
+            async with permits.held_by(owner):
                 yield
         finally:
             self._queue.give_back(owner)

@@ -4,9 +4,9 @@ import asyncio
 from collections import defaultdict
 from typing import NamedTuple
 
-from rnnserve.support import shares
-from rnnserve.support.problems import Problem
+from rnnserve.support.resources import shares
 from rnnserve.support.settings import KIB, Settings
+from rnnserve.wire.problems import Problem
 
 PATIENCE = 1.0  # seconds for which a request waits for memory
 

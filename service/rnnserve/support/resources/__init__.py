@@ -1,0 +1,1 @@
+"""What requests share: memory, threads and places in queues."""
