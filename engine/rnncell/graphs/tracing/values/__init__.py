@@ -1,0 +1,1 @@
+"""The tensors that tracing works on, known or computed at run time, and their arithmetic."""

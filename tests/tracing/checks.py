@@ -1,0 +1,105 @@
+"""Runs a model as traced and on ONNX Runtime, and builds small ones to run."""
+
+import os
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from rnncell.graphs.tracing import trace
+from tests.slots.reference import evaluate
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+TOLERANCE = 2e-5  # of max(1, the largest output)
+FLOAT16_TOLERANCE = 2e-3
+
+
+class Program:
+    """A traced model, run by what its nodes mean in numpy."""
+
+    def __init__(self, model, feed, constants=None):
+        shapes = {name: np.shape(array) for name, array in feed.items()}
+        self.traced = trace(model, shapes, constants or {})
+
+    def run_with_checks(self, feed):
+        """The outputs, and the checks that failed."""
+        floats = {name: np.asarray(array).astype(np.float32) for name, array in feed.items()}
+        results = list(evaluate(self.traced.program, floats).values())
+        flags = results.pop() if self.traced.checks else []
+        failed = [check for check, flag in zip(self.traced.checks, flags, strict=True) if flag]
+        if failed:
+            return None, failed
+        described = self.traced.outputs.values()
+        assert [each.shape for each in results] == [each.shape for each in described]
+        return [y.astype(each.dtype) for y, each in zip(results, described, strict=True)], []
+
+    def run(self, feed):
+        outputs, failed = self.run_with_checks(feed)
+        assert not failed
+        return outputs
+
+
+def session_of(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def assert_same(outputs, expected, tolerance=TOLERANCE):
+    for got, right in zip(outputs, map(np.asarray, expected), strict=True):
+        assert (got.shape, got.dtype) == (right.shape, right.dtype)
+        if right.dtype.kind != "f":
+            np.testing.assert_array_equal(got, right)
+            continue
+        largest = float(np.abs(right[np.isfinite(right)]).max(initial=1))
+        bound = largest * (FLOAT16_TOLERANCE if right.dtype == np.float16 else tolerance)
+        np.testing.assert_allclose(got.astype(float), right.astype(float), rtol=0, atol=bound)
+
+
+def assert_matches_onnx_runtime(model, feed, constants=None):
+    expected = session_of(model).run(None, feed | (constants or {}))
+    assert_same(Program(model, feed, constants).run(feed), expected)
+
+
+def node(op, inputs, outputs="y", **attributes):
+    """Names are separated by spaces, and "-" is one that is left out."""
+
+    def names(text):
+        return ["" if name == "-" else name for name in text.split()]
+
+    return helper.make_node(op, names(inputs), names(outputs), **attributes)
+
+
+def value_of(name, array):
+    array = np.asarray(array)
+    element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    return helper.make_tensor_value_info(name, element_type, array.shape)
+
+
+def graph_of(nodes, feed=None, weights=None, outputs="y"):
+    """`outputs` are float32, unless it maps their names to types."""
+    if isinstance(outputs, str):
+        outputs = dict.fromkeys(outputs.split(), np.float32)
+    return helper.make_graph(
+        nodes,
+        "test",
+        [value_of(name, array) for name, array in (feed or {}).items()],
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(t)), None)
+            for name, t in outputs.items()
+        ],
+        [numpy_helper.from_array(np.asarray(w), name) for name, w in (weights or {}).items()],
+    )
+
+
+def model_of(nodes, feed, weights=None, outputs="y", opset=20, functions=()):
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
+    graph = graph_of(nodes, feed, weights, outputs)
+    return helper.make_model(graph, opset_imports=imports, ir_version=10, functions=functions)
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
