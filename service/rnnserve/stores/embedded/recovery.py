@@ -22,7 +22,7 @@ from rnnserve.stores.embedded import tables
 from rnnserve.stores.embedded.folders import Presence, locked
 from rnnserve.stores.embedded.pages import Damaged, Pages
 from rnnserve.stores.embedded.stream_folder import StreamFolder
-from rnnserve.stores.embedded.tables import StoredRecord, Tables, Txn
+from rnnserve.stores.embedded.tables import IndexEntry, Tables, Txn
 from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ def _copy(pages: Pages, target: Tables) -> bool:
 
     now = time.time()
     for txn, (key, value) in _in_transactions(target, pages.table(tables.INDEX).items):
-        entry = StoredRecord.unpack(value)
+        entry = IndexEntry.unpack(value)
         if not _is_key(key) or txn.get(key) is not None:
             continue
         if entry.status == tables.LIVE:

@@ -1,7 +1,7 @@
 """Streams in LMDB. A step touches `streams` alone; the other tables change at open and close.
 
     streams     cell/id        -> the record, and its checksum
-    index       cell/id        -> an `StoredRecord`, for a live stream or one that was lately removed
+    index       cell/id        -> an `IndexEntry`, for a live stream or one that was lately removed
     due         time, cell/id  -> nothing
     by_version  cell/version   -> the number of its live streams
     by_owner    /owner         -> the same
@@ -35,7 +35,7 @@ LIVE, EXPIRED, DAMAGED = range(3)
 _ENTRY = struct.Struct(">dB32s64s")
 
 
-class StoredRecord(NamedTuple):
+class IndexEntry(NamedTuple):
     time: float  # when expiry must next look at it
     status: int
     version: bytes = b""
@@ -132,7 +132,7 @@ class Tables:
 
     def add(self, txn: Txn, key: bytes, record: bytes) -> None:
         header = records.header(record)
-        entry = StoredRecord(header.deadline, LIVE, header.version.encode(), header.owner.encode())
+        entry = IndexEntry(header.deadline, LIVE, header.version.encode(), header.owner.encode())
         self.remove(txn, key)
         txn.put(key, sealed(key, record))
         self._enter(txn, key, entry)
@@ -170,7 +170,7 @@ class Tables:
 
     def remove_and_remember(self, txn: Txn, key: bytes, status: int, until: float) -> None:
         self.remove(txn, key)
-        self._enter(txn, key, StoredRecord(until, status))
+        self._enter(txn, key, IndexEntry(until, status))
 
     def remove_damaged(self, txn: Txn, key: bytes, now: float) -> None:
         cell, _, id = key.decode(errors="replace").partition("/")
@@ -209,15 +209,15 @@ class Tables:
     def _record(self, txn: Txn, key: bytes) -> bytes | None:
         return unsealed(key, txn.get(key))
 
-    def _entry(self, txn: Txn, key: bytes) -> StoredRecord | None:
+    def _entry(self, txn: Txn, key: bytes) -> IndexEntry | None:
         data = txn.get(key, db=self._index)
-        return None if data is None else StoredRecord.unpack(data)
+        return None if data is None else IndexEntry.unpack(data)
 
-    def _enter(self, txn: Txn, key: bytes, entry: StoredRecord) -> None:
+    def _enter(self, txn: Txn, key: bytes, entry: IndexEntry) -> None:
         txn.put(key, entry.pack(), db=self._index)
         txn.put(TIME.pack(entry.time) + key, b"", db=self._due)
 
-    def _recount(self, txn: Txn, key: bytes, entry: StoredRecord, change: int) -> None:
+    def _recount(self, txn: Txn, key: bytes, entry: IndexEntry, change: int) -> None:
         cell, _, _ = key.partition(b"/")
         _add_to_count(txn, self._by_version, cell + b"/" + entry.version, change)
         _add_to_count(txn, self._by_owner, b"/" + entry.owner, change)  # a key cannot be empty
