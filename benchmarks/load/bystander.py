@@ -1,6 +1,6 @@
-"""A second key that keeps stepping a stream, and a watch on the server's memory and processor."""
+"""A second key that keeps stepping its streams, and a watch on the server's memory and processor."""
 
-import http.client
+import asyncio
 import multiprocessing
 import os
 import signal
@@ -13,16 +13,19 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import uvloop
 
-from benchmarks.load.traffic import CELL, MSGPACK, X, tensor
+from benchmarks.load.overload import Crowd
+from benchmarks.load.traffic import CELL, MSGPACK, X, http_request, tensor
 
 INTERVAL = 0.005  # seconds between its steps
+STREAMS = [f"modest{number}" for number in range(32)]
 _LONGEST = 120  # seconds, after which it stops by itself
 
 
 @dataclass
 class Observed:
-    latencies: list[float] = field(default_factory=list)  # from the time that a step was due
+    latencies: list[float] = field(default_factory=list)
     failures: int = 0
     peak_bytes: int = 0
 
@@ -49,28 +52,35 @@ def processor_seconds(pid: int) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def _keep_stepping(port: int, pid: int, key: str, cap: int, began, stop) -> Observed:
-    observed = Observed()
-    headers = {"authorization": f"Bearer {key}", "content-type": MSGPACK}
+async def _keep_stepping(port: int, pid: int, key: str, cap: int, began, stop) -> Observed:
+    """Each step is sent when it is due, on another connection if the earlier ones are busy."""
     body = msgspec.msgpack.encode({"x": tensor(X[:, 0]), "seq": "any"})
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+
+    def request(connection: int) -> bytes:
+        path = f"{CELL}/streams/{STREAMS[connection % len(STREAMS)]}/step"
+        return http_request(path, MSGPACK, body, more=f"Authorization: Bearer {key}\r\n")
+
+    crowd = Crowd(port, request)
+    await crowd.call()
+    began.set()
+    peak = 0
     start = time.perf_counter()
-    for due in np.arange(start, start + _LONGEST, INTERVAL):
-        time.sleep(max(0, due - time.perf_counter()))
-        connection.request("POST", f"{CELL}/streams/bystander/step", body, headers)
-        reply = connection.getresponse()
-        reply.read()
-        observed.latencies.append(time.perf_counter() - due)
-        observed.failures += reply.status != 200
-        observed.peak_bytes = max(observed.peak_bytes, resident_bytes(pid))
-        if observed.peak_bytes > cap:  # as a container's limit would
-            os.kill(pid, signal.SIGKILL)
-            raise MemoryError(f"the server took {observed.peak_bytes} bytes")
-        if len(observed.latencies) == 1:
-            began.set()
-        if len(observed.latencies) % 10 == 0 and stop.is_set():
-            break
-    return observed
+    async with asyncio.TaskGroup() as calls:
+        for number in range(int(_LONGEST / INTERVAL)):
+            await asyncio.sleep(start + number * INTERVAL - time.perf_counter())
+            calls.create_task(crowd.call())
+            peak = max(peak, resident_bytes(pid))
+            if peak > cap:  # as a container's limit would
+                os.kill(pid, signal.SIGKILL)
+                raise MemoryError(f"the server took {peak} bytes")
+            if number % 10 == 0 and stop.is_set():
+                break
+    latencies = [latency for _, _, latency in crowd.answers]
+    return Observed(latencies, sum(status != 200 for _, status, _ in crowd.answers), peak)
+
+
+def _observe(*args) -> Observed:
+    return uvloop.run(_keep_stepping(*args))
 
 
 @contextmanager
@@ -79,7 +89,7 @@ def watching(port: int, pid: int, key: str, cap: int) -> Iterator[Observed]:
     observed = Observed()
     with multiprocessing.Manager() as manager, ProcessPoolExecutor(1) as process:
         began, stop = manager.Event(), manager.Event()
-        stepping = process.submit(_keep_stepping, port, pid, key, cap, began, stop)
+        stepping = process.submit(_observe, port, pid, key, cap, began, stop)
         began.wait(30)
         try:
             yield observed

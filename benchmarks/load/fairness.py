@@ -1,4 +1,4 @@
-"""One key does its worst to a server of one core and 4 GiB, while a second steps a stream."""
+"""One key does its worst to a server of one core and 4 GiB, while a second steps its streams."""
 
 import argparse
 import json
@@ -191,7 +191,7 @@ def all_streams(target: Target) -> str:
 
 def idle_connections(target: Target) -> str:
     with target.sockets(2 * MAX_CONNECTIONS):
-        status = target.send("GET", f"{CELL}/streams/bystander", key="modest").status_code
+        status = target.send("GET", f"{CELL}/streams", key="modest").status_code
     return f"another key's new connection: {status}"
 
 
@@ -224,7 +224,7 @@ def _cases() -> dict[str, Callable[[Target], str]]:
 
 @contextmanager
 def _server(core: int) -> Iterator[Target]:
-    with mock.patch.object(machine, "memory_bytes", lambda: CAP):
+    with mock.patch.object(machine, "memory_bytes", return_value=CAP):
         budget = Settings().memory_budget()
     port = servers.free_port()
     with tempfile.TemporaryDirectory() as folder:
@@ -251,7 +251,8 @@ def _prepare(target: Target) -> None:
     }
     for name, data in cells.items():
         target.send("PUT", f"/v1/cells/{name}", data, "admin").raise_for_status()
-    target.send("PUT", f"{CELL}/streams/bystander", key="modest").raise_for_status()
+    for id in bystander.STREAMS:
+        target.send("PUT", f"{CELL}/streams/{id}", key="modest").raise_for_status()
     target.open_streams(MANY)
 
 

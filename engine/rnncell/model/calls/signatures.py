@@ -64,7 +64,7 @@ class CellCosts:
         self._state = scans * descriptor.hidden_size
         self._padded_state = scans * _padded(descriptor.hidden_size)
         self._output = descriptor.out_size
-        between = 2 * descriptor.y_size
+        between = 0
         if descriptor.directions == 2:  # which keeps two layers' whole outputs at a time
             between = 2 * _padded(max(descriptor.y_size, descriptor.input_size))
         self._frame = descriptor.x_size + between + descriptor.y_size + descriptor.out_size

@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 
 _NO_FULL_FLUSH = errno.ENOTSUP, errno.ENOTTY, errno.EINVAL  # as network file systems answer
+_PIECE = 2**22  # bytes between flushes: a longer one would hold up the disk's other writers
 
 
 def flush(path: str | os.PathLike[str]) -> None:
@@ -24,9 +25,10 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            _flush_open_file(file.fileno())
+            for start in range(0, len(data), _PIECE):
+                file.write(memoryview(data)[start : start + _PIECE])
+                file.flush()
+                _flush_open_file(file.fileno())
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
