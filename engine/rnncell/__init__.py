@@ -12,12 +12,18 @@ from rnncell.errors import (
     CancelledError,
     DescriptorError,
     Error,
+    LimitError,
     ModelFileError,
     StateError,
     TensorError,
     UnknownTensorError,
     UnsupportedError,
 )
+from rnncell.graph import Graph
+from rnncell.graphs.description import GraphDescription
+from rnncell.graphs.descriptor import GraphDescriptor
+from rnncell.graphs.limits import GraphLimits
+from rnncell.graphs.saved import is_saved_graph
 from rnncell.loading import Report, inspect, load, read
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import Layout
@@ -55,7 +61,12 @@ __all__ = [
     "DescriptorError",
     "Error",
     "Gradients",
+    "Graph",
+    "GraphDescription",
+    "GraphDescriptor",
+    "GraphLimits",
     "Layout",
+    "LimitError",
     "Model",
     "ModelFileError",
     "Quantization",
@@ -79,6 +90,7 @@ __all__ = [
     "inspect",
     "is_compiled",
     "is_saved_cell",
+    "is_saved_graph",
     "load",
     "load_cached",
     "narrow",

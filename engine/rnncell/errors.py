@@ -48,6 +48,10 @@ class CancelledError(Error):
     """The call was stopped by a `Cancellation`."""
 
 
+class LimitError(Error):
+    """A graph needs more time or memory than it may take."""
+
+
 class BlockingWarning(UserWarning):
     """A block size did not divide its axis and was replaced."""
 

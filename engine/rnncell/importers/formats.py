@@ -18,16 +18,24 @@ class FileFormat(NamedTuple):
     extra: str = ""
 
 
+ONNX_START = b"\x08"  # protobuf's field 1, ir_version
+
 _SAFETENSORS = FileFormat("safetensors", "tensor_files", "read_safetensors")
 _NPZ = FileFormat("npz", "tensor_files", "read_npz")
 _PYTORCH = FileFormat("PyTorch", "pytorch", library="torch", extra="torch")
-_ONNX = FileFormat("ONNX", "onnx", library="onnx", extra="onnx")
-_KERAS = FileFormat("Keras", "keras", "read_archive", library="h5py", extra="keras")
-_HDF5 = FileFormat("Keras", "keras", "read_hdf5", library="h5py", extra="keras")
+_ONNX = FileFormat("ONNX", "onnx")
+_KERAS = FileFormat("Keras", "keras", "read_archive")
+_HDF5 = FileFormat("Keras", "keras", "read_hdf5")
+
+# Formats that are made from one that we read, by their flatbuffer's identifier.
+_CONVERTED = {
+    b"TFL3": "this is a TFLite file; serve the .keras or .h5 file that it was converted from",
+    b"ORTM": "this is ONNX Runtime's own .ort format; serve the .onnx file that it was made from",
+}
 
 
 def open_source(path: Path) -> Source:
-    format = _recognize(path)
+    format = recognize(path)
     try:
         importlib.import_module(format.library)
     except ImportError as error:
@@ -40,16 +48,18 @@ def open_source(path: Path) -> Source:
     return source
 
 
-def _recognize(path: Path) -> FileFormat:
+def recognize(path: Path) -> FileFormat:
     with path.open("rb") as file:
         head = file.read(48)
     if head[4:9] == b"\0\0\0\0{":  # a 64-bit length, then JSON
         return _SAFETENSORS
+    if head[4:8] in _CONVERTED:
+        raise ModelFileError(_CONVERTED[head[4:8]])
     if head.startswith(b"\x89HDF"):
         return _HDF5
     if head.startswith(b"\x80"):  # a pickle
         return _PYTORCH
-    if head.startswith(b"\x08"):  # protobuf's field 1, ir_version
+    if head.startswith(ONNX_START):
         return _ONNX
     if head.startswith(b"PK"):
         check_zip(path)

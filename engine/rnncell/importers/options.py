@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rnncell.errors import DescriptorError
+from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.importers.source import Fields
 from rnncell.model.descriptor import Descriptor
 
-DescriptorLike = Descriptor | Mapping[str, Any] | str | os.PathLike[str]
+DescriptorLike = Descriptor | GraphDescriptor | Mapping[str, Any] | str | os.PathLike[str]
 
 # How a model is served, as opposed to what it computes.
 SERVING_FIELDS = frozenset(
@@ -61,17 +62,24 @@ class LoadOptions(BaseModel):
         return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.ignore)
 
 
-def read_options(descriptor: DescriptorLike | None) -> LoadOptions:
+def read_fields(descriptor: DescriptorLike | None) -> Fields:
+    """What a user's descriptor states, whichever way it is given."""
     if isinstance(descriptor, str | os.PathLike):
         fields = _read_json(Path(descriptor))
     elif isinstance(descriptor, Descriptor):
         fields = descriptor.model_dump()
+    elif isinstance(descriptor, GraphDescriptor):
+        fields = descriptor.stated_fields() or {"states": None}  # an empty one asks for a graph too
     else:
         fields = {} if descriptor is None else descriptor
     if not isinstance(fields, Mapping):
         raise DescriptorError(f"a descriptor must map fields to values, got {fields!r:.60}")
+    return dict(fields)
+
+
+def read_options(descriptor: DescriptorLike | None) -> LoadOptions:
     try:
-        return LoadOptions.model_validate(dict(fields))
+        return LoadOptions.model_validate(read_fields(descriptor))
     except ValidationError as error:
         raise DescriptorError.summarizing(error) from None
 

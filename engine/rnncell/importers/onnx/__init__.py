@@ -7,6 +7,8 @@ spell in several. `model` then has `tracing` find out which chain of layers the 
 from functools import partial
 from pathlib import Path
 
+from onnx import ModelProto
+
 from rnncell.importers.drafts.modules import find_parts
 from rnncell.importers.limits import SizeBudget
 from rnncell.importers.onnx import recurrent
@@ -18,7 +20,11 @@ from rnncell.importers.source import Source
 
 def read(path: Path) -> Source:
     budget = SizeBudget(path.stat().st_size)
-    graph = FoldedGraph(load_model(path, budget), budget)
+    return source_of(load_model(path, budget), budget)
+
+
+def source_of(model: ModelProto, budget: SizeBudget) -> Source:
+    graph = FoldedGraph(model, budget)
     parts = {
         node.name: partial(recurrent.draft, node, graph)
         for node in graph.nodes

@@ -1,6 +1,6 @@
 """Loads an ONNX file as one self-contained model, in which no name stands for two tensors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -9,35 +9,28 @@ import onnx.inliner
 from onnx import external_data_helper
 
 from rnncell.errors import ModelFileError
+from rnncell.graphs.analysis.structure import all_tensors, subgraphs
 from rnncell.importers.limits import SizeBudget
 
 _NODE_BYTES = 1024  # roughly what a node takes once it is read
 
 
 def load_model(path: Path, budget: SizeBudget) -> onnx.ModelProto:
-    model = onnx.load(path, format="protobuf", load_external_data=False)
+    return parse_model(path.read_bytes(), path.absolute().parent, budget)
+
+
+def parse_model(data: bytes, folder: Path | None, budget: SizeBudget) -> onnx.ModelProto:
+    """External data is looked for in `folder`. Without one it is refused."""
+    model = onnx.load_model_from_string(data)
     if not model.graph.node:
         raise ModelFileError("it begins like an ONNX model, but has no graph")
     if model.functions:
         budget.spend(_inlined_bytes(model), "its functions written out")
         model = onnx.inliner.inline_local_functions(model)
-    _load_external_data(model.graph, path.absolute().parent, budget)
-    _make_names_unique(model.graph, {}, set())
+        del model.functions[:]
+    _load_external_data(model.graph, folder, budget)
+    make_names_unique(model.graph)
     return model
-
-
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph, and the branches and loop bodies within it at any depth."""
-    yield graph
-    for subgraph in _subgraphs(graph.node):
-        yield from all_graphs(subgraph)
-
-
-def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
-    for node in nodes:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield attribute.g
 
 
 def _inlined_bytes(model: onnx.ModelProto) -> int:
@@ -53,14 +46,19 @@ def _inlined_bytes(model: onnx.ModelProto) -> int:
 
     def of_calls(nodes: Iterable[onnx.NodeProto]) -> int:
         direct = sum(of_function((node.domain, node.op_type, node.overload)) for node in nodes)
-        return direct + sum(of_calls(subgraph.node) for subgraph in _subgraphs(nodes))
+        return direct + sum(of_calls(subgraph.node) for subgraph in subgraphs(nodes))
 
     return of_calls(model.graph.node)
 
 
-def _load_external_data(graph: onnx.GraphProto, folder: Path, budget: SizeBudget) -> None:
+def _load_external_data(graph: onnx.GraphProto, folder: Path | None, budget: SizeBudget) -> None:
     seen = set()
-    for tensor in filter(external_data_helper.uses_external_data, _tensors(graph)):
+    for tensor in filter(external_data_helper.uses_external_data, all_tensors(graph)):
+        if folder is None:
+            raise ModelFileError(
+                f"the tensor {tensor.name!r:.200} is external data, in another file; make one file "
+                "of them with `rnnserve convert`, or send the model with `rnnserve push`"
+            )
         try:  # onnx refuses links, and locations outside the folder
             location = external_data_helper.ExternalDataInfo(tensor).location
             external_data_helper.load_external_data_for_tensor(tensor, str(folder))
@@ -76,18 +74,14 @@ def _load_external_data(graph: onnx.GraphProto, folder: Path, budget: SizeBudget
         budget.spend(len(tensor.raw_data), f"{tensor.name!r:.200}")
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    for each in all_graphs(graph):
-        yield from each.initializer
-        for node in each.node:
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+def make_names_unique(graph: onnx.GraphProto) -> None:
+    """Each branch is a scope of its own, so two may use one name. The later one is renamed."""
+    if any(subgraphs(graph.node)):
+        _rename(graph, {}, set())
 
 
-def _make_names_unique(graph: onnx.GraphProto, outer: dict[str, str], taken: set[str]) -> None:
-    """Each branch is a scope of its own, so two may use one name. The later one is renamed.
-
-    `outer` maps the names of the enclosing graphs to what they have become.
-    """
+def _rename(graph: onnx.GraphProto, outer: dict[str, str], taken: set[str]) -> None:
+    """`outer` maps the names of the enclosing graphs to what they have become."""
     defined = [value.name for value in graph.input]
     defined += [tensor.name for tensor in graph.initializer]
     defined += [name for node in graph.node for name in node.output if name]
@@ -106,5 +100,5 @@ def _make_names_unique(graph: onnx.GraphProto, outer: dict[str, str], taken: set
     for node in graph.node:
         node.input[:] = [renamed.get(name, name) for name in node.input]
         node.output[:] = [renamed.get(name, name) for name in node.output]
-    for subgraph in _subgraphs(graph.node):
-        _make_names_unique(subgraph, renamed, taken)
+    for subgraph in subgraphs(graph.node):
+        _rename(subgraph, renamed, taken)

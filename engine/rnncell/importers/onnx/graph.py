@@ -9,9 +9,9 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from rnncell.graphs.analysis.structure import all_graphs
 from rnncell.importers.limits import SizeBudget, tensor_bytes
 from rnncell.importers.onnx import sizes
-from rnncell.importers.onnx.files import all_graphs
 from rnncell.importers.source import Array, Arrays, Draft
 
 

@@ -1,0 +1,221 @@
+"""Any model file that has an architecture, run under its own names."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+
+from rnncell import devices
+from rnncell.cell import Cell
+from rnncell.cpu.runtime import threads as cpus
+from rnncell.errors import ModelFileError, TensorError, UnsupportedError
+from rnncell.graphs import saved
+from rnncell.graphs.description import GraphDescription
+from rnncell.graphs.descriptor import GraphDescriptor
+from rnncell.graphs.limits import DEFAULT_LIMITS, GraphLimits
+from rnncell.importers.failures import reading, translating
+from rnncell.importers.options import DescriptorLike, read_fields
+from rnncell.importers.source import Arrays
+from rnncell.model.descriptor import Descriptor
+from rnncell.model.number_types import Floats
+from rnncell.model.signature import Array, Cost, StreamSignature, TensorSpec
+from rnncell.model.weights.files import write_atomically
+
+if TYPE_CHECKING:
+    from rnncell.importers.onnx.whole import GraphFile
+
+
+class GraphResult(NamedTuple):
+    out: Array  # the main output
+    outputs: dict[str, Array]  # all of them, by name
+
+
+class Graph:
+    """An ONNX or Keras model, or a saved graph. Any number of threads may call one at a time."""
+
+    type = "graph"
+    device = "cpu"
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        descriptor: DescriptorLike | None = None,
+        threads: int | None = None,
+        *,
+        limits: GraphLimits = DEFAULT_LIMITS,
+    ) -> None:
+        from rnncell.importers.onnx import whole  # here, since it imports onnx
+
+        fields = read_fields(descriptor)
+        with reading(path):
+            self._build(whole.read_path(Path(path), fields), threads, limits)
+
+    @classmethod
+    def from_bytes(
+        cls,
+        data: bytes,
+        descriptor: DescriptorLike | None = None,
+        threads: int | None = None,
+        *,
+        limits: GraphLimits = DEFAULT_LIMITS,
+    ) -> Self:
+        """From a saved graph or a self-contained ONNX file. External data is refused."""
+        from rnncell.importers.onnx import whole
+
+        graph = object.__new__(cls)
+        fields = read_fields(descriptor)
+        with translating():
+            graph._build(whole.read_bytes(bytes(data), fields), threads, limits)
+        return graph
+
+    def _build(self, file: "GraphFile", threads: int | None, limits: GraphLimits) -> None:
+        from rnncell.graphs.planning import CellOffer, GraphPlan
+        from rnncell.importers.onnx.whole import recurrent_cells
+
+        self._given_threads = threads
+        self.threads = cpus.default if threads is None else cpus.checked(threads)
+        self.limits = limits
+        self._onnx_bytes = file.onnx_bytes
+
+        def offers() -> dict[str, CellOffer]:
+            return {
+                name: CellOffer(descriptor, partial(_cell, descriptor, arrays, self.threads))
+                for name, (descriptor, arrays) in recurrent_cells(file.model).items()
+            }
+
+        self._plan = GraphPlan(
+            file.model, file.onnx_bytes, file.descriptor, self.threads, limits, offers
+        )
+        self.description: GraphDescription = self._plan.description
+        self.signature = self.description.signature
+        self._all_outputs = list(self.description.outputs)
+
+    @property
+    def descriptor(self) -> GraphDescriptor:
+        return self.description.descriptor
+
+    @property
+    def version(self) -> str:
+        """A hash of the model and the descriptor."""
+        return self.description.version
+
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        return MappingProxyType(self.description.inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        return MappingProxyType(self.description.outputs)
+
+    @property
+    def states(self) -> dict[str, str]:
+        """Each state's input, and the output that continues it."""
+        return dict(self.description.states)
+
+    @property
+    def nbytes(self) -> int:
+        """About what the graph holds between calls."""
+        return self.description.nbytes
+
+    def run(
+        self, inputs: Mapping[str, object], outputs: Collection[str] | None = None
+    ) -> dict[str, Array]:
+        """The named outputs, or all. States and the descriptor's constants may be left out."""
+        names = self._all_outputs if outputs is None else self._checked(outputs)
+        results = self._plan.run(self._plan.checker.feeds(inputs), names)
+        return dict(zip(names, results, strict=True))
+
+    def run_many(
+        self, inputs: Mapping[str, object], outputs: Collection[str] | None = None
+    ) -> dict[str, Array]:
+        """Runs that never affect each other. Every tensor has a new first axis, of the runs."""
+        names = self._all_outputs if outputs is None else self._checked(outputs)
+        runs, feeds = self._plan.checker.many_feeds(inputs)
+        return dict(zip(names, self._plan.run_many(runs, feeds, names), strict=True))
+
+    def _checked(self, outputs: Collection[str]) -> list[str]:
+        if isinstance(outputs, str) or not outputs:
+            raise TensorError(f"outputs must list one name or more, got {outputs!r:.80}")
+        self.signature.check_outputs(outputs)
+        return list(dict.fromkeys(outputs))
+
+    def forward(self, x: object) -> GraphResult:
+        """From the main input to the main output, with the states at zero."""
+        outputs = self.run({self.signature.main_input: x})
+        return GraphResult(outputs[self.signature.main_output], outputs)
+
+    def cost(
+        self, shapes: Mapping[str, tuple[int, ...]], outputs: Collection[str] | None = None
+    ) -> Cost:
+        """Of `run` on inputs of these shapes. The first call at new shapes takes milliseconds."""
+        return self._plan.cost(shapes)
+
+    @property
+    def stream_signature(self) -> StreamSignature:
+        raise self._cannot_stream()
+
+    def step(
+        self, inputs: Mapping[str, Array], states: Floats, lengths: Sequence[int] | None = None
+    ) -> Array:
+        raise self._cannot_stream()
+
+    def _cannot_stream(self) -> UnsupportedError:
+        cause = self.description.why_no_states or "carry its states from one run to the next"
+        return UnsupportedError(f"this graph cannot stream: {cause}")
+
+    def to_bytes(self) -> bytes:
+        return saved.dump(self.descriptor, self._onnx_bytes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        try:
+            write_atomically(path, self.to_bytes())
+        except OSError as error:
+            raise ModelFileError(f"cannot write {path}: {error.strerror}") from error
+
+    def __reduce__(self) -> tuple[object, ...]:
+        rebuild = partial(self.from_bytes, limits=self.limits)
+        return rebuild, (self.to_bytes(), None, self._given_threads)
+
+    @staticmethod
+    def precompile(description: GraphDescription) -> None:
+        """Compile every kernel that such a graph needs, or load it from the disk cache."""
+        for descriptor in set(description.cells):
+            devices.precompile(descriptor)
+
+    @staticmethod
+    def load_cached(description: GraphDescription) -> bool:
+        """Load such a graph's kernels from the disk cache, never compiling. True if it has all."""
+        return all(map(devices.load_cached, set(description.cells)))
+
+    @staticmethod
+    def is_compiled(description: GraphDescription) -> bool:
+        """Whether this process has every kernel that such a graph needs."""
+        return all(map(devices.is_compiled, set(description.cells)))
+
+    def backward(self, *_: object, **__: object) -> NoReturn:
+        raise _only_cells("backward")
+
+    def weights(self, *_: object, **__: object) -> NoReturn:
+        raise _only_cells("weights to read or set")
+
+    def layout(self, *_: object, **__: object) -> NoReturn:
+        raise _only_cells("layouts")
+
+    def binding(self, *_: object, **__: object) -> NoReturn:
+        raise _only_cells("bindings")
+
+    differentiate = backward_cost = backward
+    set_weights = with_weights = transposed_weights = weights
+    layouts = layout
+
+
+def _only_cells(feature: str) -> UnsupportedError:
+    return UnsupportedError(f"a graph has no {feature}; only a cell does")
+
+
+def _cell(descriptor: Descriptor, arrays: Arrays, threads: int) -> Cell:
+    cell = Cell(descriptor, threads)
+    cell.set_weights(arrays)
+    return cell

@@ -1,0 +1,1 @@
+"""What can be told about an ONNX model without running it."""

@@ -1,0 +1,135 @@
+"""What calls cost, the shapes of the states that they leave out, and graphs that are too large."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import onnx
+
+from rnncell.errors import LimitError, TensorError
+from rnncell.graphs.analysis.interface import Interface
+from rnncell.graphs.analysis.sizes import CallSizes, GraphSizer
+from rnncell.graphs.arguments import Feeds, Shape, Shapes
+from rnncell.graphs.description import ANY_SHAPE, UNNAMED_SIZE, shown
+from rnncell.graphs.limits import MAX_WORK
+from rnncell.model.signature import Cost
+
+_WORK_OF_UNSIZED_CALL = 10**8  # so that a server does not take it for a quick one
+
+_ShapeItems = tuple[tuple[str, Shape], ...]
+
+
+class _Totals(NamedTuple):
+    work: int
+    nbytes: int
+    outputs: dict[str, Shape]
+
+
+class GraphCosts:
+    def __init__(self, model: onnx.ModelProto, interface: Interface, memory: int) -> None:
+        self._model = model
+        self._interface = interface
+        self._memory = memory
+        self._totals = lru_cache(1024)(self._add_up)
+
+    @cached_property
+    def _sizer(self) -> GraphSizer:
+        return GraphSizer(self._model)
+
+    def _sizes(self, shapes: Shapes) -> CallSizes:
+        """The constants that `shapes` leaves out have the descriptor's values."""
+        constants = self._interface.constants
+        return self._sizer.sizes(shapes, {n: v for n, v in constants.items() if n not in shapes})
+
+    def _add_up(self, shapes: _ShapeItems) -> _Totals | None:
+        call = self._sizes(dict(shapes))
+        if not call.is_complete or not call.tensors.keys() >= self._interface.outputs.keys():
+            return None
+        outputs = {name: call.tensors[name] for name in self._interface.outputs}
+        copies = sum(tensor.nbytes for tensor in outputs.values())
+        shapes_of_outputs = {name: tensor.shape for name, tensor in outputs.items()}
+        return _Totals(call.work, min(call.nbytes, self._memory) + copies, shapes_of_outputs)
+
+    def _of(self, shapes: Shapes) -> _Totals | None:
+        return self._totals(tuple(sorted(shapes.items())))
+
+    def cost(self, shapes: Shapes) -> Cost:
+        """A call that cannot be sized may take all the graph's memory, and is given a deadline."""
+        totals = self._of(shapes)
+        if totals is None:
+            elements = sum(map(math.prod, shapes.values()))
+            return Cost(1, 1, _WORK_OF_UNSIZED_CALL + elements, self._memory, elements)
+        values = sum(map(math.prod, totals.outputs.values()))
+        return Cost(1, 1, totals.work, totals.nbytes, values)
+
+    def bytes_of(self, feeds: Feeds) -> int | None:
+        constants = self._interface.constants
+        totals = self._of(
+            {n: each.shape for n, each in feeds.items() if each is not constants.get(n)}
+        )
+        return totals.nbytes if totals else None
+
+    def output_shapes(self, shapes: Shapes) -> dict[str, Shape]:
+        """Empty if they cannot be told."""
+        totals = self._of(shapes)
+        return totals.outputs if totals else {}
+
+    def check_declared_sizes(self, shapes: Shapes) -> None:
+        """Refuse a graph that is too large at these shapes, with all other open sizes 1."""
+        smallest = {
+            name: shapes.get(name) or _filled(spec.shape, {}, 1)
+            for name, spec in self._interface.inputs.items()
+            if name not in self._interface.constants and (spec.shape != ANY_SHAPE or name in shapes)
+        }
+        call = self._sizes(smallest)
+        for name in smallest:
+            call.add(f"the input {name!r:.200}", 0, call.tensors[name].nbytes)
+        if call.most_work.amount >= 2**63:
+            raise LimitError(f"{call.most_work.node} would never end")
+        if call.most_bytes.amount > self._memory:
+            raise LimitError(
+                f"{call.most_bytes.node} needs {call.most_bytes.amount:,} bytes; the limit for a "
+                f"graph is {self._memory:,}"
+            )
+        if call.work > MAX_WORK:
+            raise LimitError(
+                f"each call would take {call.work:.1e} multiply-adds, most of them in "
+                f"{call.most_work.node}; the limit is {MAX_WORK:.0e}"
+            )
+
+    def state_shapes(self, states: Mapping[str, str], given: Shapes) -> dict[str, Shape]:
+        """The shapes of those states that are not given.
+
+        An open size is that of a given axis with the same name. Failing that it is the batch: the
+        smallest of the given sizes at which every state comes out in the shape that it went in.
+        """
+        inputs = self._interface.inputs
+        missing = {name: inputs[name].shape for name in states if name not in given}
+        named = {
+            axis: size
+            for name, shape in given.items()
+            for axis, size in zip(inputs[name].shape, shape, strict=False)
+            if isinstance(axis, str) and axis != UNNAMED_SIZE
+        }
+        unsettled = [
+            name
+            for name, shape in missing.items()
+            if any(isinstance(axis, str) and axis not in named for axis in shape)
+        ]
+        if not unsettled:
+            return {name: _filled(shape, named, 1) for name, shape in missing.items()}
+        if ANY_SHAPE not in missing.values():
+            for batch in sorted({1, *(size for shape in given.values() for size in shape)}):
+                trial = {name: _filled(shape, named, batch) for name, shape in missing.items()}
+                outputs = self.output_shapes({**given, **trial})
+                if all(outputs.get(states[name]) == shape for name, shape in trial.items()):
+                    return trial
+        raise TensorError(
+            f"give the state {unsettled[0]!r:.260}: its shape is {shown(missing[unsettled[0]])}, "
+            "and its open sizes do not follow from the other inputs"
+        )
+
+
+def _filled(shape: tuple[int | str, ...], named: Mapping[str, int], other: int) -> Shape:
+    return tuple(named.get(axis, other) if isinstance(axis, str) else axis for axis in shape)

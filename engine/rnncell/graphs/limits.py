@@ -1,0 +1,39 @@
+"""What a graph may take."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+from rnncell.errors import LimitError, TensorError
+
+# The deadline, if none is set, of a call whose work cannot be told from the shapes of its inputs.
+UNSIZED_SECONDS = 30.0
+# A graph that needs more multiply-adds than this at its smallest sizes is refused: it would take
+# minutes for each call.
+MAX_WORK = 10**13
+
+
+@dataclass(frozen=True)
+class GraphLimits:
+    seconds: float | None = None  # for each call on ONNX Runtime
+    memory: int = 4 * 2**30  # bytes, for the graph's tensors in all calls that run at one time
+
+    def __post_init__(self) -> None:
+        if self.seconds is not None and not _is_between(self.seconds, 1e-3, 1e9):
+            raise TensorError(f"seconds must be from 0.001 to 1e9, or None, got {self.seconds!r}")
+        if not _is_between(self.memory, 2**20, 2**60):
+            raise TensorError(f"memory must be at least 1 MiB, in bytes, got {self.memory!r}")
+
+
+def out_of_time(seconds: float | None) -> LimitError:
+    return LimitError(f"the graph was stopped at its deadline of {seconds:g} seconds")
+
+
+def out_of_memory(memory: int) -> LimitError:
+    return LimitError(f"the graph needs more than its limit of {memory:,} bytes of memory")
+
+
+def _is_between(value: object, low: float, high: float) -> bool:
+    return isinstance(value, Real) and low <= float(value) <= high
+
+
+DEFAULT_LIMITS = GraphLimits()

@@ -1,0 +1,77 @@
+"""Runs a graph on ONNX Runtime: within its limits, and with cells where they are given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import onnx
+import onnxruntime
+
+from rnncell.cancellation import Cancellation, this_thread
+from rnncell.errors import ModelFileError
+from rnncell.graphs.arguments import Feeds
+from rnncell.graphs.limits import UNSIZED_SECONDS, GraphLimits
+from rnncell.graphs.running.isolated import IsolatedSession
+from rnncell.graphs.running.sessions import release_memory_after, sessions_within
+from rnncell.graphs.running.stages import CornerCaseError, StagedGraph
+from rnncell.graphs.running.watchdog import Watch
+from rnncell.model.signature import Array, Model
+
+_KEPT_BYTES = 32 * 2**20  # under a deadline, a larger call gives its memory back
+
+
+class RuntimeRunner:
+    """`bytes_of` gives what a call needs, or None if that cannot be told from its shapes."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        onnx_bytes: bytes,
+        inputs: Sequence[str],
+        cells: Mapping[str, Model],
+        threads: int,
+        limits: GraphLimits,
+        bytes_of: Callable[[Feeds], int | None],
+    ) -> None:
+        self._seconds = limits.seconds
+        self._bytes_of = bytes_of
+        self._isolated = IsolatedSession(onnx_bytes, threads, limits.memory)
+        self._staged = None
+        with sessions_within(limits.memory, threads) as new_session:
+            self._whole = new_session(onnx_bytes)
+            if cells:
+                with suppress(ModelFileError):  # a part may lack types that the whole graph has
+                    self._staged = StagedGraph(model, inputs, cells, new_session)
+
+    @property
+    def uses_cells(self) -> bool:
+        return self._staged is not None
+
+    def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]:
+        """For a graph whose sizes follow from its inputs' shapes."""
+        if self._seconds is None and this_thread.block is None:
+            return self._run(feeds, outputs, None)
+        watch = Watch(self._seconds)
+        if self._seconds is not None:
+            nbytes = self._bytes_of(feeds)
+            if nbytes is None:
+                return self.run_isolated(feeds, outputs)
+            if nbytes > _KEPT_BYTES:
+                release_memory_after(watch.run_options)
+        if self._staged is None:
+            with watch:
+                return self._run(feeds, outputs, watch.run_options)
+        watch.cells = Cancellation()
+        with watch, watch.cells:
+            return self._run(feeds, outputs, watch.run_options)
+
+    def run_isolated(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]:
+        return self._isolated.run(feeds, outputs, self._seconds or UNSIZED_SECONDS)
+
+    def _run(
+        self, feeds: Feeds, outputs: Sequence[str], options: onnxruntime.RunOptions | None
+    ) -> list[Array]:
+        """The results are copied, so that the caller's keeping them takes no room in the arena."""
+        if self._staged:
+            with suppress(CornerCaseError):
+                return [result.copy() for result in self._staged.run(feeds, outputs, options)]
+        return [result.copy() for result in self._whole.run(feeds, outputs, options)]
