@@ -1,4 +1,4 @@
-"""A second key that keeps stepping its streams, and a watch on the server's memory and processor."""
+"""A second key that keeps stepping, and a watch on the server's memory and processor time."""
 
 import asyncio
 import multiprocessing
