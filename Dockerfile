@@ -7,9 +7,10 @@ COPY constraints.txt .
 RUN python3 -m venv /opt/rnnserve \
     && /opt/rnnserve/bin/pip install --no-cache-dir --constraint constraints.txt --upgrade pip
 COPY . .
-ARG EXTRAS=onnx,keras
+# Extras to install, such as torch.
+ARG EXTRAS=
 RUN /opt/rnnserve/bin/pip install --no-cache-dir \
-    --constraint constraints.txt --build-constraint constraints.txt ".[${EXTRAS}]"
+    --constraint constraints.txt --build-constraint constraints.txt ".${EXTRAS:+[${EXTRAS}]}"
 
 FROM ${BASE}
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data rnnserve \

@@ -2,7 +2,6 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-PROJECT := .[onnx,keras]
 PINNED := --quiet --constraint constraints.txt
 
 .PHONY: help serve test check lint format bench bench-service peers image-check pin clean
@@ -54,7 +53,7 @@ clean: ## remove the environment, build outputs and the tools' caches
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rnnserve needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install $(PINNED) pip
-	$(BIN)/python -m pip install $(PINNED) --build-constraint constraints.txt --editable '$(PROJECT)'
+	$(BIN)/python -m pip install $(PINNED) --build-constraint constraints.txt --editable .
 	@touch $@
 
 .venv/%.installed: .venv/project.installed

@@ -24,7 +24,7 @@ from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
 from rnncell.graphs.saved import is_saved_graph
-from rnncell.loading import Report, inspect, load, read
+from rnncell.loading import Report, Upload, inspect, load, read, read_upload
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import Layout
 from rnncell.model.number_types import Quantization, Quantized, as_float32, as_indices, narrow
@@ -81,6 +81,7 @@ __all__ = [
     "TensorSpec",
     "UnknownTensorError",
     "UnsupportedError",
+    "Upload",
     "Weights",
     "as_float32",
     "as_indices",
@@ -97,6 +98,7 @@ __all__ = [
     "parse_saved",
     "precompile",
     "read",
+    "read_upload",
     "set_num_threads",
     "step_tensors",
     "weight_shapes",

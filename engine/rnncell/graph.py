@@ -15,7 +15,7 @@ from rnncell.graphs import saved
 from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import DEFAULT_LIMITS, GraphLimits
-from rnncell.importers.failures import reading, translating
+from rnncell.importers.formats import reading, translating
 from rnncell.importers.options import DescriptorLike, read_fields
 from rnncell.importers.source import Arrays
 from rnncell.model.descriptor import Descriptor

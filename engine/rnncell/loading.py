@@ -1,20 +1,30 @@
-"""Cells from model files, and reports of what a file holds."""
+"""Models from files and uploads, and reports of what a file holds."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rnncell.cell import Cell
-from rnncell.errors import Error, ModelFileError, TensorError
-from rnncell.importers.choice import choose
-from rnncell.importers.formats import open_source
-from rnncell.importers.options import DescriptorLike, read_options
-from rnncell.importers.source import Arrays, Draft
+from rnncell.errors import DescriptorError, Error, ModelFileError, TensorError
+from rnncell.graph import Graph
+from rnncell.graphs.description import GraphDescription
+from rnncell.graphs.descriptor import GraphDescriptor
+from rnncell.graphs.limits import DEFAULT_LIMITS, UNSIZED_SECONDS, GraphLimits
+from rnncell.graphs.saved import is_saved_graph
+from rnncell.importers.choice import Choice
+from rnncell.importers.formats import format_name, open_source, reading, translating
+from rnncell.importers.kinds import AsGraph, Wishes, choose_kind
+from rnncell.importers.options import DescriptorLike, read_fields, read_options
+from rnncell.importers.source import Arrays, Draft, Source
 from rnncell.model.descriptor import Descriptor
+from rnncell.model.weights import saved
 from rnncell.model.weights.native import Weights, relaid
+
+_READER_BYTES = 2**30  # of address space, for the libraries that reading and compiling load
+_COPIES_OF_UPLOAD = 16  # that parsing, tracing and ONNX Runtime may make between them
 
 
 def load(
@@ -23,15 +33,22 @@ def load(
     descriptor: DescriptorLike | None = None,
     dtype: str | None = None,
     *,
+    graph: bool = False,
     threads: int | None = None,
     device: str = "cpu",
-) -> Cell:
-    """The cell in a saved cell's, safetensors, npz, PyTorch, ONNX or Keras file.
+    limits: GraphLimits = DEFAULT_LIMITS,
+) -> Cell | Graph:
+    """The model in a saved, safetensors, npz, PyTorch, ONNX or Keras file.
 
-    The whole model is served or the file is refused, unless `prefix` picks one recurrent part.
-    `descriptor` says what the file cannot, and need not repeat what the file tells.
+    It is a cell if the file is one, and otherwise a graph. `graph`, or a graph's descriptor, asks
+    for a graph. A cell's descriptor, a `dtype`, a `device`, or a `prefix` that picks one recurrent
+    part, asks for a cell.
     """
-    chosen, arrays = read(path, prefix, descriptor, dtype)
+    wishes = Wishes(read_fields(descriptor), graph, prefix, dtype, device)
+    kind = _kind_of(path, wishes)
+    if isinstance(kind, AsGraph):
+        return Graph(path, wishes.fields, threads, limits=limits)
+    chosen, arrays = _typed(kind, dtype)
     cell = Cell(chosen, threads, device)
     try:
         if arrays:
@@ -46,13 +63,32 @@ def read(
     prefix: str | None = None,
     descriptor: DescriptorLike | None = None,
     dtype: str | None = None,
-) -> tuple[Descriptor, Arrays]:
-    """What `load` makes its cell of, with nothing compiled. The arrays are not checked yet."""
-    options = read_options(descriptor)
-    with _reading(path):
-        chosen, arrays, _ = choose(open_source(Path(path)), prefix, options)
-    typed = chosen if dtype is None else chosen.replace(dtype=dtype)
-    return typed, relaid(arrays, chosen, typed)
+    *,
+    graph: bool = False,
+) -> tuple[Descriptor, Arrays] | tuple[GraphDescriptor, bytes]:
+    """What `load` makes its model of: a cell's arrays, or a graph's self-contained ONNX file.
+
+    Nothing is compiled, and neither is checked yet.
+    """
+    wishes = Wishes(read_fields(descriptor), graph, prefix, dtype)
+    kind = _kind_of(path, wishes)
+    if isinstance(kind, Choice):
+        return _typed(kind, dtype)
+    from rnncell.importers.onnx import whole  # here, since it imports onnx
+
+    with reading(path):
+        file = whole.read_path(Path(path), wishes.fields)
+    return file.descriptor, file.onnx_bytes
+
+
+def _kind_of(path: str | os.PathLike[str], wishes: Wishes) -> Choice | AsGraph:
+    with reading(path):
+        return choose_kind(partial(open_source, Path(path)), format_name(Path(path)), wishes)
+
+
+def _typed(choice: Choice, dtype: str | None) -> tuple[Descriptor, Arrays]:
+    typed = choice.descriptor if dtype is None else choice.descriptor.replace(dtype=dtype)
+    return typed, relaid(choice.arrays, choice.descriptor, typed)
 
 
 class TensorInfo(NamedTuple):
@@ -62,13 +98,15 @@ class TensorInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """What a file holds, and either the descriptor that `load` would serve or its refusal."""
+    """What a file holds, and what `load` would do: give a cell, give a graph, or refuse."""
 
     format: str
     tensors: Mapping[str, TensorInfo]
     parts: Mapping[str, str]  # each recurrent part, by the prefix that picks it, in a few words
-    descriptor: Descriptor | None = None
+    descriptor: Descriptor | None = None  # of the cell
     unused: tuple[str, ...] = ()  # the tensors that this prefix or descriptor leaves out
+    graph: GraphDescription | None = None  # which says how the graph runs, and why
+    why_no_cell: str | None = None  # for a graph
     refusal: str | None = None
 
 
@@ -76,53 +114,98 @@ def inspect(
     path: str | os.PathLike[str],
     prefix: str | None = None,
     descriptor: DescriptorLike | None = None,
+    *,
+    graph: bool = False,
 ) -> Report:
-    """Look at a file as `load` would, compiling nothing. Only an unreadable file is an error."""
-    options = read_options(descriptor)
-    with _reading(path):
-        source = open_source(Path(path))
-    report = Report(
+    """Look at a file as `load` would. Only an unreadable file or descriptor is an error.
+
+    A cell's kernels are not compiled. A graph is loaded, since only that tells how it runs.
+    """
+    wishes = Wishes(read_fields(descriptor), graph, prefix)
+    if not wishes.ask_for_graph:
+        read_options(wishes.fields)
+    source = cache(partial(open_source, Path(path)))
+    with reading(path):
+        report = Report(format_name(Path(path)), {}, {})
+    unreadable = None
+    if report.format != "saved graph":
+        try:
+            with reading(path):
+                report = _contents(source())
+        except Error as error:  # what the reader of cells refuses may still be a graph
+            unreadable = error
+    try:
+        return _with_verdict(report, path, choose_kind(source, report.format, wishes), wishes)
+    except Error as error:
+        if unreadable:
+            raise unreadable from unreadable.__cause__
+        return replace(report, refusal=str(error).removeprefix(f"{path}: "))
+
+
+def _contents(source: Source) -> Report:
+    return Report(
         source.format,
         {name: TensorInfo(each.shape, each.dtype.name) for name, each in source.tensors.items()},
         {name: _summary(make_draft) for name, make_draft in source.parts.items()},
     )
-    try:
-        with _translating():
-            choice = choose(source, prefix, options)
-        if choice.arrays:
-            Weights(choice.descriptor, choice.arrays)
-    except Error as error:
-        return replace(report, refusal=str(error))
-    return replace(report, descriptor=choice.descriptor, unused=choice.unused)
 
 
 def _summary(make_draft: Callable[[], Draft]) -> str:
     try:
-        with _translating():
+        with translating():
             fields = make_draft().fields
     except Error as error:
-        return f"cannot be served: {error}"
+        return f"cannot be served alone: {error}"
     return "{num_layers} x {direction} {kind}, {input_size} -> {hidden_size}".format_map(fields)
 
 
-@contextmanager
-def _reading(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        with _translating():
-            yield
-    except Error as error:
-        raise type(error)(f"{path}: {error}") from error.__cause__
+def _with_verdict(
+    report: Report, path: str | os.PathLike[str], kind: Choice | AsGraph, wishes: Wishes
+) -> Report:
+    if isinstance(kind, AsGraph):
+        description = Graph(path, wishes.fields, threads=1).description
+        return replace(report, graph=description, why_no_cell=kind.why)
+    if kind.arrays:
+        Weights(kind.descriptor, kind.arrays)
+    return replace(report, descriptor=kind.descriptor, unused=kind.unused)
 
 
-@contextmanager
-def _translating() -> Iterator[None]:
-    """A damaged file can make a format's library, or what reads its output, raise anything."""
+class Upload(NamedTuple):
+    data: bytes  # a saved cell, or a saved graph
+    description: GraphDescription | None  # of a graph
+
+
+def read_upload(
+    data: bytes,
+    descriptor: Mapping[str, Any] | None = None,
+    *,
+    graph: bool = False,
+    limits: GraphLimits = DEFAULT_LIMITS,
+) -> Upload:
+    """Read and plan a saved graph or an ONNX file that is not trusted, and choose its kind.
+
+    That happens in another process, which is killed at the limits. It opens no path that the file
+    or the descriptor names, and it leaves a graph's kernels in the disk cache.
+    """
+    from rnncell.graphs.running.process import CappedProcess
+
+    if not isinstance(descriptor, Mapping | None):
+        raise DescriptorError(f"a descriptor must map fields to values, got {descriptor!r:.60}")
+    wishes = Wishes(read_fields(descriptor), graph)
+    process = CappedProcess(limits.memory + _COPIES_OF_UPLOAD * len(data) + _READER_BYTES)
     try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.filename:
-            raise ModelFileError(f"cannot read it: {error.strerror}") from error
-        cause = f"{type(error).__name__}: {error!s:.500}"
-        raise ModelFileError(f"the file is damaged or malformed ({cause})") from error
+        seconds = limits.seconds or UNSIZED_SECONDS
+        return process.call(seconds, _read_upload, bytes(data), wishes, limits)
+    finally:
+        process.kill()
+
+
+def _read_upload(data: bytes, wishes: Wishes, limits: GraphLimits) -> Upload:
+    from rnncell.importers import onnx
+
+    name = "saved graph" if is_saved_graph(data) else "ONNX"
+    kind = choose_kind(partial(onnx.read_bytes, data), name, wishes)
+    if isinstance(kind, Choice):
+        return Upload(saved.dump(kind.descriptor, Weights(kind.descriptor, kind.arrays)), None)
+    graph = Graph.from_bytes(data, wishes.fields, threads=1, limits=limits)
+    return Upload(graph.to_bytes(), graph.description)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import rnncell
 from tests import optional
 
 onnx = optional.module("onnx")
@@ -35,3 +36,8 @@ def run_onnxruntime(path, **inputs):
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     return runtime.InferenceSession(path, options).run(None, inputs)
+
+
+def load_cell(path):
+    """A dtype asks for a cell, so a file that is none is refused rather than read as a graph."""
+    return rnncell.load(path, dtype="float32")

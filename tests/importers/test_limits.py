@@ -56,7 +56,7 @@ CONSTANTS = recurrent_weights() | {
     "empty": [0, 10**9],
     "million": [10**6],
     "pads": [0, 0, 30_000, 30_000],
-    "repeats": [10**7, 1, 1],
+    "repeats": [10**8, 1, 1],
     "first": [0],
     "zero": 0,
     "step": 1,

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import rnncell
 from tests import optional
-from tests.importers.graphs import onnx, random, recurrent_weights, save
+from tests.importers.graphs import load_cell, onnx, random, recurrent_weights, save
 
 ReferenceEvaluator = optional.module("onnx.reference").ReferenceEvaluator
 CONSTANTS = (
@@ -164,7 +164,7 @@ REFUSED = [
 @pytest.mark.parametrize(("body", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
 def test_refused_with_the_cause(tmp_path, body, cause):
     with pytest.raises(rnncell.ModelFileError, match=cause):
-        rnncell.load(graph(tmp_path, body))
+        load_cell(graph(tmp_path, body))
 
 
 RAGGED = "y = LSTM<hidden_size = 3>(x, W, R, B, lengths)  s = Squeeze(y, i1)"
@@ -186,7 +186,7 @@ RAGGED = "y = LSTM<hidden_size = 3>(x, W, R, B, lengths)  s = Squeeze(y, i1)"
 def test_other_inputs_and_outputs_are_refused(tmp_path, inputs, body, outputs, cause):
     path = graph(tmp_path, body, f"float[T, N, 4] x, {inputs}".strip(", "), outputs)
     with pytest.raises(rnncell.ModelFileError, match=cause):
-        rnncell.load(path)
+        load_cell(path)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ def test_other_inputs_and_outputs_are_refused(tmp_path, inputs, body, outputs, c
 def test_one_row_of_fixed_size_is_still_tried_with_padding(tmp_path, tail, cause):
     path = graph(tmp_path, f"{RAGGED}  {tail}", "float[6, 1, 4] x, int32[1] lengths")
     with pytest.raises(rnncell.ModelFileError, match=cause):
-        rnncell.load(path)
+        load_cell(path)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_one_row_of_fixed_size_is_still_tried_with_padding(tmp_path, tail, cause
 )
 def test_an_output_that_is_shuffled_at_fixed_sizes_is_refused(tmp_path, dims, tail):
     with pytest.raises(rnncell.ModelFileError, match="shuffled"):
-        rnncell.load(graph(tmp_path, f"{PLAIN}  {tail}", f"float[{dims}, 4] x"))
+        load_cell(graph(tmp_path, f"{PLAIN}  {tail}", f"float[{dims}, 4] x"))
 
 
 @pytest.mark.parametrize("steps", [2, 3, 4])
@@ -222,20 +222,20 @@ def test_final_states_of_few_ragged_steps_are_not_taken_for_the_last_step(tmp_pa
     body = SERVED["final states"].replace("B_bi)", "B_bi, lengths)")
     report = rnncell.inspect(graph(tmp_path, body, f"float[{steps}, 2, 4] x, int32[2] lengths"))
     if steps == 2:
-        assert "depends on the size" in report.refusal
+        assert "depends on the size" in report.why_no_cell
     else:
         assert report.descriptor.output_layers[0].type == "final_states"
 
 
 def test_huge_fixed_sizes_are_refused_before_they_are_tried(tmp_path):
     with pytest.raises(rnncell.ModelFileError, match="open sizes"):
-        rnncell.load(graph(tmp_path, SERVED["dense"], "float[1000000, 1000000, 4] x"))
+        load_cell(graph(tmp_path, SERVED["dense"], "float[1000000, 1000000, 4] x"))
 
 
 def test_a_constant_for_each_step_is_refused(tmp_path):
     path = graph(tmp_path, f"{PLAIN}  out = Add(s, per_step)", "float[6, N, 4] x")
     with pytest.raises(rnncell.ModelFileError, match="differs between steps"):
-        rnncell.load(path)
+        load_cell(path)
 
 
 def test_a_part_or_a_descriptor_gets_past_what_is_not_understood(tmp_path):

@@ -7,7 +7,15 @@ import pytest
 from numpy.testing import assert_allclose
 
 import rnncell
-from tests.importers.graphs import GATES, onnx, random, recurrent_weights, run_onnxruntime, save
+from tests.importers.graphs import (
+    GATES,
+    load_cell,
+    onnx,
+    random,
+    recurrent_weights,
+    run_onnxruntime,
+    save,
+)
 
 
 def node_cases():
@@ -130,4 +138,4 @@ def test_random_weights_batch_first_against_the_reference_evaluator(tmp_path, op
 def test_attributes_refused_by_name(tmp_path, op, attributes, cause):
     path, _ = one_node(tmp_path, op, attributes, 1 + ("bidirectional" in attributes))
     with pytest.raises(rnncell.Error, match=cause):
-        rnncell.load(path)
+        load_cell(path)

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import rnncell
 from tests import optional
 from tests.engine.checks import assert_close, only, outputs
+from tests.importers.graphs import load_cell
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPORTS = [
@@ -50,7 +51,7 @@ def test_silero_from_onnx_with_no_descriptor(shared):
 def test_silero_unrolled_onnx_gives_its_parts_only(shared):
     folder, case = model(shared, "silero_vad")
     with pytest.raises(rnncell.ModelFileError, match=r"no recurrent node.*'16k/decoder\.rnn'"):
-        rnncell.load(folder / "silero_vad.onnx")
+        load_cell(folder / "silero_vad.onnx")
     y = rnncell.load(folder / "silero_vad.onnx", "16k").forward(case["sequence_onnx.x"]).y
     assert_allclose(y, case["sequence_onnx.y"], atol=2e-5)
 
@@ -111,6 +112,6 @@ def test_pytorch_exports(shared, name):
 @pytest.mark.parametrize(
     "path", ["onnx-exports/rnn_bi_static.dynamo.onnx", "models/dtln/model_2.onnx"]
 )
-def test_unrolled_graphs_are_refused(shared, path):
+def test_unrolled_graphs_are_no_cells(shared, path):
     with pytest.raises(rnncell.ModelFileError, match=r"no recurrent node.*unrolled"):
-        rnncell.load(shared / path)
+        load_cell(shared / path)

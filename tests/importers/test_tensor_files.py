@@ -255,14 +255,10 @@ def test_paths_that_are_no_files(tmp_path, with_head):
         rnncell.load(with_head, descriptor=tmp_path / "absent")
 
 
-@pytest.mark.parametrize(
-    ("head", "library", "extra"),
-    [(b"\x08\x0a", "onnx", "onnx"), (b"\x80\x02", "torch", "torch"), (b"\x89HDF", "h5py", "keras")],
-)
-def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch, head, library, extra):
-    monkeypatch.setitem(sys.modules, library, None)
-    (tmp_path / "model").write_bytes(head)
-    with pytest.raises(rnncell.UnsupportedError, match=rf"{library}.*rnnserve\[{extra}\]"):
+def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "model").write_bytes(b"\x80\x02")
+    with pytest.raises(rnncell.UnsupportedError, match=r"torch.*rnnserve\[torch\]"):
         rnncell.load(tmp_path / "model")
 
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import rnncell
 from tests import optional
+from tests.importers.graphs import load_cell
 
 FOLDER = Path(__file__).parent / "tensorflow_files"
 FILES = ["keras2_lstm.h5", "keras2_gru.keras", "keras2_gru.onnx", "keras3_lstm.onnx"]
@@ -23,9 +24,9 @@ def test_served_as_keras_computed(name):
         assert_allclose(out, cases[Path(name).stem], atol=1e-5, strict=True)
 
 
-def test_a_loop_is_refused():
+def test_a_loop_is_no_cell():
     with pytest.raises(rnncell.ModelFileError, match="written as a Loop"):
-        rnncell.load(FOLDER / "keras3_loop.onnx")
+        load_cell(FOLDER / "keras3_loop.onnx")
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -61,7 +61,7 @@ def test_served_as_the_framework_computed(name):
 )
 def test_a_replaced_head_leaves_the_input_layers_and_axes_as_they_are(name, ignore):
     with pytest.raises(rnncell.ModelFileError, match="output_layers can replace"):
-        rnncell.load(model_file(name))
+        rnncell.load(model_file(name), dtype="float32")  # which asks for a cell
     x, expected = case(name)
     out = load(name, ignore=ignore).forward(x).out
     # The Keras models end in a Reshape, which the descriptors leave out.

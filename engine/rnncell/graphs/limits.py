@@ -10,6 +10,8 @@ UNSIZED_SECONDS = 30.0
 # A graph that needs more multiply-adds than this at its smallest sizes is refused: it would take
 # minutes for each call.
 MAX_WORK = 10**13
+# So is one with a node that then needs more bytes than this, beyond 16 times the file's size.
+MAX_NODE_BYTES = 2**29
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class GraphPlan:
         limits: GraphLimits,
         offers: Callable[[], Mapping[str, CellOffer]],
     ) -> None:
-        interface = Interface(model.graph, descriptor)
+        interface = Interface(model, descriptor)
         flow = DataFlow(model.graph)
         if descriptor.states is None:
             pairing = found_pairing(interface, flow)

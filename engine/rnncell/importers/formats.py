@@ -1,11 +1,15 @@
 """Tell a file's format from its contents, and open it with that format's reader."""
 
 import importlib
+import os
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from rnncell.errors import ModelFileError, UnsupportedError
+from rnncell.errors import Error, ModelFileError, UnsupportedError
+from rnncell.graphs.saved import is_saved_graph
 from rnncell.importers.limits import check_zip
 from rnncell.importers.source import Source
 
@@ -35,7 +39,7 @@ _CONVERTED = {
 
 
 def open_source(path: Path) -> Source:
-    format = recognize(path)
+    format = _recognize(path)
     try:
         importlib.import_module(format.library)
     except ImportError as error:
@@ -48,7 +52,11 @@ def open_source(path: Path) -> Source:
     return source
 
 
-def recognize(path: Path) -> FileFormat:
+def format_name(path: Path) -> str:
+    return "saved graph" if is_saved_graph(path) else _recognize(path).name
+
+
+def _recognize(path: Path) -> FileFormat:
     with path.open("rb") as file:
         head = file.read(48)
     if head[4:9] == b"\0\0\0\0{":  # a 64-bit length, then JSON
@@ -73,3 +81,27 @@ def recognize(path: Path) -> FileFormat:
             return _NPZ
     found = f"a file that begins {head!r}" if head else "an empty file"
     raise ModelFileError(f"expected safetensors, npz, PyTorch, ONNX or Keras, got {found}")
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    """A damaged file can make a format's library, or what reads its output, raise anything."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename:
+            raise ModelFileError(f"cannot read it: {error.strerror}") from error
+        cause = f"{type(error).__name__}: {error!s:.500}"
+        raise ModelFileError(f"the file is damaged or malformed ({cause})") from error
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Also names the file in each error."""
+    try:
+        with translating():
+            yield
+    except Error as error:
+        raise type(error)(f"{path}: {error}") from error.__cause__

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import onnx
 
-from rnncell.errors import LimitError, TensorError
+from rnncell.errors import ModelFileError, TensorError
 from rnncell.graphs.analysis.interface import Interface
 from rnncell.graphs.analysis.sizes import CallSizes, GraphSizer
 from rnncell.graphs.arguments import Feeds, Shape, Shapes
 from rnncell.graphs.description import ANY_SHAPE, UNNAMED_SIZE, shown
-from rnncell.graphs.limits import MAX_WORK
+from rnncell.graphs.limits import MAX_NODE_BYTES, MAX_WORK
 from rnncell.model.signature import Cost
 
 _WORK_OF_UNSIZED_CALL = 10**8  # so that a server does not take it for a quick one
@@ -86,14 +86,15 @@ class GraphCosts:
         for name in smallest:
             call.add(f"the input {name!r:.200}", 0, call.tensors[name].nbytes)
         if call.most_work.amount >= 2**63:
-            raise LimitError(f"{call.most_work.node} would never end")
-        if call.most_bytes.amount > self._memory:
-            raise LimitError(
-                f"{call.most_bytes.node} needs {call.most_bytes.amount:,} bytes; the limit for a "
-                f"graph is {self._memory:,}"
+            raise ModelFileError(f"{call.most_work.node} would never end")
+        limit = min(self._memory, MAX_NODE_BYTES + 16 * self._model.ByteSize())
+        if call.most_bytes.amount > limit:
+            raise ModelFileError(
+                f"{call.most_bytes.node} needs {call.most_bytes.amount:,} bytes; the limit for "
+                f"this graph is {limit:,}"
             )
         if call.work > MAX_WORK:
-            raise LimitError(
+            raise ModelFileError(
                 f"each call would take {call.work:.1e} multiply-adds, most of them in "
                 f"{call.most_work.node}; the limit is {MAX_WORK:.0e}"
             )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, shape_inference
 
 from rnncell.errors import DescriptorError, ModelFileError, TensorError, listed
 from rnncell.graphs.analysis.structure import all_nodes, all_tensors, label, operator
@@ -28,14 +28,16 @@ _NUMBER_TYPES = {
 class Interface:
     """Refuses a model that cannot be served, and a descriptor that does not fit the model."""
 
-    def __init__(self, graph: onnx.GraphProto, descriptor: GraphDescriptor) -> None:
+    def __init__(self, model: onnx.ModelProto, descriptor: GraphDescriptor) -> None:
+        graph = model.graph
+        _check_contents(graph)
+        _infer_missing_types(model)
         weights = {tensor.name for tensor in graph.initializer}
         weights |= {tensor.values.name for tensor in graph.sparse_initializer}
         self.inputs = {
             value.name: _spec("input", value) for value in graph.input if value.name not in weights
         }
         self.outputs = {value.name: _spec("output", value) for value in graph.output}
-        _check_contents(graph)
         _check_names(descriptor, self.inputs, self.outputs)
         self.constants: Feeds = {
             name: self._constant(name, value) for name, value in descriptor.constants.items()
@@ -62,6 +64,14 @@ class Interface:
             raise DescriptorError(
                 f"{field}: the file's {name!r:.260} has shape {shown(declared)}, got {shown(shape)}"
             )
+
+
+def _infer_missing_types(model: onnx.ModelProto) -> None:
+    """Hand-made graphs often give only the names of their outputs."""
+    if not all(value.HasField("type") for value in model.graph.output):
+        inferred = shape_inference.infer_shapes(model).graph.output
+        for value, typed in zip(model.graph.output, inferred, strict=True):
+            value.CopyFrom(typed)
 
 
 def _spec(side: str, value: onnx.ValueInfoProto) -> TensorSpec:

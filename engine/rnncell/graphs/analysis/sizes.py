@@ -73,7 +73,7 @@ class CallSizes:
 
 class GraphSizer:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._body = _Body(model.graph, model)
+        self._body = _NodeList(model.graph, model)
         self._types = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
 
     def sizes(self, shapes: Shapes, values: Feeds) -> CallSizes:
@@ -86,7 +86,7 @@ class GraphSizer:
         return call
 
 
-class _Body:
+class _NodeList:
     """The nodes of a graph, a branch or a loop."""
 
     def __init__(self, graph: onnx.GraphProto, model: onnx.ModelProto) -> None:
@@ -129,8 +129,8 @@ class _Node:
         """Adds its cost to the call. The sizes of all its inputs are known."""
         raise NotImplementedError
 
-    def body(self, attribute: str) -> _Body:
-        return _Body(helper.get_node_attr_value(self.proto, attribute), self.model)
+    def body(self, attribute: str) -> _NodeList:
+        return _NodeList(helper.get_node_attr_value(self.proto, attribute), self.model)
 
 
 class _Outcome(NamedTuple):

@@ -12,7 +12,7 @@ from onnx import ModelProto
 from rnncell.importers.drafts.modules import find_parts
 from rnncell.importers.limits import SizeBudget
 from rnncell.importers.onnx import recurrent
-from rnncell.importers.onnx.files import load_model
+from rnncell.importers.onnx.files import load_model, parse_model
 from rnncell.importers.onnx.graph import FoldedGraph
 from rnncell.importers.onnx.model import draft_model
 from rnncell.importers.source import Source
@@ -20,10 +20,16 @@ from rnncell.importers.source import Source
 
 def read(path: Path) -> Source:
     budget = SizeBudget(path.stat().st_size)
-    return source_of(load_model(path, budget), budget)
+    return _source(load_model(path, budget), budget)
 
 
-def source_of(model: ModelProto, budget: SizeBudget) -> Source:
+def read_bytes(data: bytes) -> Source:
+    """External data is refused."""
+    budget = SizeBudget(len(data))
+    return _source(parse_model(data, None, budget), budget)
+
+
+def _source(model: ModelProto, budget: SizeBudget) -> Source:
     graph = FoldedGraph(model, budget)
     parts = {
         node.name: partial(recurrent.draft, node, graph)

@@ -28,9 +28,9 @@ class GraphFile(NamedTuple):
 
 def read_path(path: Path, fields: Fields) -> GraphFile:
     """`fields` are those of the user's descriptor. Each replaces a saved graph's own."""
-    if saved.is_saved_graph(path):
+    format_name = formats.format_name(path)
+    if format_name == "saved graph":
         return read_bytes(path.read_bytes(), fields)
-    format_name = formats.recognize(path).name
     if format_name == "ONNX":
         data = path.read_bytes()
         model = parse_model(data, path.absolute().parent, SizeBudget(len(data)))

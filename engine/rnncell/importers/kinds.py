@@ -1,0 +1,65 @@
+"""Whether a file is served as a cell or as a graph."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rnncell.errors import DescriptorError, Error, ModelFileError
+from rnncell.graphs.descriptor import GraphDescriptor
+from rnncell.importers.choice import Choice, choose
+from rnncell.importers.formats import translating
+from rnncell.importers.options import read_options
+from rnncell.importers.source import Fields, Source
+
+
+class Wishes(NamedTuple):
+    """All that a user has said about a file."""
+
+    fields: Fields  # of the descriptor
+    graph: bool = False
+    prefix: str | None = None
+    dtype: str | None = None
+    device: str = "cpu"
+
+    @property
+    def ask_for_graph(self) -> bool:
+        return self.graph or not self.fields.keys().isdisjoint(GraphDescriptor.model_fields)
+
+    @property
+    def for_cells_only(self) -> str | None:
+        """The first wish, outside the descriptor, that no graph can grant."""
+        if self.prefix is not None:
+            return "a prefix"
+        if self.dtype is not None:
+            return "a dtype"
+        return None if self.device == "cpu" else f"the device {self.device!r:.40}"
+
+
+class AsGraph(NamedTuple):
+    why: str  # it is no cell
+
+
+def choose_kind(
+    open_source: Callable[[], Source], format_name: str, wishes: Wishes
+) -> Choice | AsGraph:
+    """A cell if the file is one. A cell that the user asked for never turns into a graph."""
+    if wishes.ask_for_graph or format_name == "saved graph":
+        if wishes.for_cells_only:
+            raise DescriptorError(f"{wishes.for_cells_only} is for cells, and this is a graph")
+        return AsGraph("a graph was asked for" if wishes.ask_for_graph else "it was saved as one")
+
+    options = read_options(wishes.fields)
+    has_architecture = format_name == "ONNX"
+    try:
+        with translating():
+            return choose(open_source(), wishes.prefix, options)
+    except Error as refusal:
+        if not has_architecture:
+            raise
+        wish = wishes.for_cells_only or ("a cell's descriptor" if wishes.fields else None)
+        if wish is None:
+            return AsGraph(str(refusal))
+        if not isinstance(refusal, ModelFileError):
+            raise
+        raise ModelFileError(
+            f"{refusal}. Without {wish}, the file is read whole, as a graph if it is no cell"
+        ) from refusal.__cause__
