@@ -2,13 +2,13 @@ import contextlib
 import os
 
 import pytest
-from starlette.testclient import TestClient
 
 import rnncell
 from rnnserve.http.app import create_app
 from rnnserve.support.settings import Settings
 from tests.service.api import Api
 from tests.service.cluster import Redis
+from tests.service.in_process import serving
 from tests.service.servers import Server
 
 
@@ -46,8 +46,8 @@ def start_app(data_dir):
 
         def start(**settings):
             running.close()
-            app = create_app(Settings(**{"data_dir": data_dir} | settings))
-            return Api(running.enter_context(TestClient(app, "http://127.0.0.1")))
+            settings = Settings(**{"data_dir": data_dir} | settings)
+            return Api(running.enter_context(serving(settings, create_app(settings))))
 
         yield start
 

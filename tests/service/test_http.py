@@ -1,13 +1,22 @@
+import logging
 import re
 
 import pytest
 from pydantic import TypeAdapter
+from starlette.middleware.cors import CORSMiddleware
 
+from rnnserve.http.app import create_app
 from rnnserve.http.routes import openapi, table
-from tests.service.api import JSON, MSGPACK, ok, pack, refused
+from rnnserve.support import failures
+from rnnserve.support.logs import JsonFormatter
+from rnnserve.support.settings import Settings
+from tests import factories
+from tests.service.api import JSON, MSGPACK, Api, ok, pack, refused
+from tests.service.in_process import serving
 from tests.service.servers import wait_until
 
 FORWARD = "/v1/cells/a/forward"
+X = factories.inputs(factories.descriptor(), steps=2, batch=1)["x"]
 
 
 def test_probes(api):
@@ -93,10 +102,12 @@ def test_the_examples_run_from_the_top_and_replies_match_their_models(api):
     assert models.keys() - ran == {"put_cell"}
 
 
-def test_a_failure_is_answered_without_reaching_the_server(api, monkeypatch):
-    """uvicorn would drop the connection, and the test client would raise."""
+def test_a_failure_is_answered_without_reaching_the_server(api, monkeypatch, caplog):
+    """uvicorn would log it again, and drop the connection."""
     monkeypatch.setattr("rnnserve.models.catalogue.Catalogue.show_all", lambda _: 1 / 0)
     refused(api.http.get("/v1/cells"), 500, "internal_error")
+    ok(api.http.get("/healthz"))
+    assert [record.name for record in caplog.records if record.exc_info] == [failures.log.name]
 
 
 def test_the_root_leads_to_the_docs(api):
@@ -114,3 +125,63 @@ def test_a_refusal_names_fields_and_not_pydantics_types(api):
 def _fields_in(reply):
     causes = refused(reply, 422, "invalid_request")["detail"].split("; ")
     return {cause.partition(": ")[0] for cause in causes}
+
+
+def test_middleware_covers_every_route(data_dir):
+    settings, origin = Settings(data_dir=data_dir, admin_key="k"), "https://page.example"
+    app = CORSMiddleware(create_app(settings), allow_origins=[origin], allow_methods=["*"])
+    with serving(settings, app) as http:
+        http.headers.update({"origin": origin, "authorization": "Bearer k"})
+        api = Api(http)
+        api.serve("a")
+        ok(api.open("a", "s"))
+        step = api.step("a", "s", X[:, 0], 1)
+        assert ok(step)["seq"] == 1
+        assert step.headers["access-control-allow-origin"] == origin
+        for route in table.ROUTES:
+            if route.method != "WEBSOCKET":
+                reply = http.request(route.method, re.sub("{.*?}", "a", route.path))
+                assert reply.headers["access-control-allow-origin"] == origin, route
+
+
+def test_every_route_is_counted_under_its_label(api):
+    routes = [route for route in table.ROUTES if route.method != "WEBSOCKET"]
+    for route in routes:
+        reply = api.http.request(route.method, re.sub("{.*?}", "a", route.path))
+        assert "nothing answers" not in reply.text or route.handler is None
+    counted = set(re.findall(r'route="(\w+)"', api.http.get("/metrics").text))
+    assert counted == {route.label for route in routes}
+
+
+@pytest.mark.parametrize("name", [MSGPACK, "application/vnd.msgpack", "application/x-msgpack"])
+def test_messagepack_goes_by_all_its_names(api, name):
+    y = api.serve("a").forward(X).y
+    sent = api.http.post(FORWARD, content=pack({"x": X}), headers={"content-type": name})
+    accepted = api.http.post(FORWARD, json={"x": X.tolist()}, headers={"accept": name})
+    for reply in sent, accepted:
+        assert ok(reply)["y"].tobytes() == y.tobytes()
+
+
+def test_refusals_log_nothing_of_headers_queries_and_bodies(api, caplog):
+    caplog.set_level(logging.DEBUG, "rnnserve")
+    api.serve("a")
+    infer = "/v2/models/a/infer"
+    tensor = {"name": "hush", "shape": [1], "datatype": "FP32", "data": [1]}
+    replies = [
+        api.http.post(FORWARD, content=b"{}", headers={"content-type": "hush"}),
+        api.http.post(FORWARD, headers={"host": "hush.example"}),
+        api.http.post(FORWARD, content=b'{"x": hush}'),
+        api.http.post(FORWARD, json={"hush": 1}),
+        api.forward("a", x=X, outputs=["hush"]),
+        api.forward("a", x=X, version="hush"),
+        api.open("a", "s", fork_of="hush"),
+        api.send("PUT", "a/weights", {"hush": X}),
+        api.http.post(infer, headers={"content-encoding": "hush"}),
+        api.http.post(infer, content=b"{}", headers={"inference-header-content-length": "hush"}),
+        api.http.post(infer, json={"inputs": [tensor]}),
+    ]
+    assert all("hush" in reply.text for reply in replies)  # the caller is told
+    records = [record for record in caplog.records if record.name.startswith(("rnn", "uvicorn"))]
+    lines = list(map(JsonFormatter().format, records))
+    assert sum('"code"' in line for line in lines) == len(replies)
+    assert not [line for line in lines if "hush" in line]

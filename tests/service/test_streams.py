@@ -3,7 +3,7 @@ import time
 
 import numpy as np
 import pytest
-from starlette.testclient import WebSocketDenialResponse
+from websockets.exceptions import InvalidStatus
 
 from tests import factories
 from tests.service.api import ENCODINGS, JSON, assert_same_bits, ok, pack, refused, unpack
@@ -273,11 +273,11 @@ def test_a_websocket_pipelines_and_outlives_bad_messages(api):
     assert replies[4]["error"]["code"] == "stream_not_found"
 
     with (
-        pytest.raises(WebSocketDenialResponse) as denial,
+        pytest.raises(InvalidStatus) as denial,
         api.http.websocket_connect("ws://127.0.0.1/v1/cells/b/ws"),
     ):
         pass
-    assert denial.value.status_code == 404
+    assert denial.value.response.status_code == 404
 
 
 def test_an_open_with_the_same_epoch_but_other_fields_is_no_repeat(api):
