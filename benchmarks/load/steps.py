@@ -1,9 +1,10 @@
 """Measure live streams of an LSTM 128, with the server on one core and this client on another.
 
-Settings are the defaults, so each of our steps is committed before it is answered.
+Settings are the defaults, so each of our steps is on the disk before it is answered.
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -94,8 +95,13 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--seconds", type=float, default=1.0, help="of each round")
     parser.add_argument("--rounds", type=int, default=3, help="for each server, in turns")
+    parser.add_argument("--no-sync", action="store_true", help="do not wait for the disk")
     options = parser.parse_args()
-    if unknown := set(parts := options.parts or known).difference(known):
+    if options.no_sync:
+        os.environ["RNNSERVE_SYNC"] = "0"  # which our servers inherit
+    parts = options.parts or known
+    unknown = set(parts).difference(known)
+    if unknown:
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     core = servers.core_for_servers()
     with servers.running(core) as running:

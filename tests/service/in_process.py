@@ -6,7 +6,7 @@ import socket
 from contextlib import asynccontextmanager, contextmanager
 
 import httpx
-from anyio.from_thread import start_blocking_portal
+from starlette.testclient import TestClient
 from uvicorn.server import ServerState
 from websockets.sync.client import connect
 
@@ -15,39 +15,33 @@ from rnnserve.http import server
 
 @contextmanager
 def serving(settings, app):
-    """An HTTP client of the app."""
+    """An HTTP client of the app. Starlette's own only starts and stops it."""
     config = server.configuration(settings, lambda: app)
     config.load()
     with (
-        start_blocking_portal(backend_options={"use_uvloop": True}) as portal,
-        portal.wrap_async_context_manager(_listening(config)) as (port, app_state),
-        InProcessClient(port, portal, app_state) as client,
+        TestClient(app, backend_options={"use_uvloop": True}) as owner,
+        owner.portal.wrap_async_context_manager(_listening(config, owner.app_state)) as port,
+        InProcessClient(port, owner.portal, owner.app_state) as client,
     ):
         yield client
 
 
 @asynccontextmanager
-async def _listening(config):
+async def _listening(config, app_state):
     """What `uvicorn.Server` does, less the fifth of a second that it sleeps at a stop."""
-    lifespan = config.lifespan_class(config)
-    await lifespan.startup()
-    assert not lifespan.should_exit, "the service did not start"
     state = ServerState()
 
     def accept():
-        return config.http_protocol_class(
-            config=config, server_state=state, app_state=lifespan.state
-        )
+        return config.http_protocol_class(config=config, server_state=state, app_state=app_state)
 
     listener = await asyncio.get_running_loop().create_server(accept, "127.0.0.1", 0)
     try:
-        yield listener.sockets[0].getsockname()[1], lifespan.state
+        yield listener.sockets[0].getsockname()[1]
     finally:
         listener.close()
         for connection in list(state.connections):
             connection.transport.abort()
         await asyncio.wait_for(asyncio.gather(*state.tasks), 60)
-        await lifespan.shutdown()
 
 
 class InProcessClient(httpx.Client):

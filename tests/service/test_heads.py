@@ -104,3 +104,7 @@ async def test_pipelined_requests_are_bounded():
     await link.idle()
     assert link.statuses() == [200] * MAX_PIPELINED + [503]
     assert link.is_closed
+
+
+async def test_a_handshake_whose_target_is_not_ascii_is_refused(link):
+    assert await link.send(HANDSHAKE.replace(b"/ws", b"/ws?\xff")) == [400]

@@ -76,6 +76,7 @@ def test_a_websocket_closes_for_bad_text_and_for_a_message_past_the_limit(start_
         with open_socket(server) as link:
             link.sendall(frame)
             assert close_code(link) == code
+    assert "0xff" not in server.log.read_text()
 
 
 def logged(server, message):

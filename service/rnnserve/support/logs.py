@@ -33,6 +33,11 @@ def _drop_handshakes(record: logging.LogRecord) -> bool:
     return '"WebSocket %s"' not in str(record.msg)
 
 
+def _drop_bad_text(record: logging.LogRecord) -> bool:
+    """uvicorn logs a text frame that is not UTF-8 as an error, and quotes from it."""
+    return not (record.exc_info and record.exc_info[0] is UnicodeDecodeError)
+
+
 def configuration(level: str) -> dict[str, Any]:
     """For `logging.config.dictConfig`."""
     # Libraries never log at DEBUG, where they would show headers, and so keys.
@@ -45,6 +50,9 @@ def configuration(level: str) -> dict[str, Any]:
         "root": {"handlers": ["stderr"], "level": "WARNING"},
         "loggers": {
             "rnnserve": {"level": level.upper()},
-            "uvicorn.error": {"level": uvicorn_level, "filters": [_drop_handshakes]},
+            "uvicorn.error": {
+                "level": uvicorn_level,
+                "filters": [_drop_handshakes, _drop_bad_text],
+            },
         },
     }

@@ -167,6 +167,8 @@ class HttpProtocol(HttpToolsProtocol):
             self._refuse(Problem("method_not_allowed", "nothing answers CONNECT"))
         elif b"websocket" not in offers:
             return self._start_again_without_upgrade() + rest
+        elif not self.url.isascii():  # uvicorn would fail, and log it
+            self._refuse(Problem("malformed_body", "invalid HTTP: the target is not ASCII"))
         elif self._unanswered:  # their replies would arrive as frames
             self._refuse(Problem("malformed_body", "a handshake must wait for earlier replies"))
         else:
