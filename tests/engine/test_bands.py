@@ -12,6 +12,7 @@ from tests.engine.checks import (
     assert_same,
     outputs,
 )
+from tests.engine.workers import until_workers_help
 
 # The last band is cut short in each. Two threads can divide the bands of the wider ones.
 CELLS = {
@@ -19,7 +20,7 @@ CELLS = {
     "wide_lstm": {"kind": "lstm", "hidden_size": 343},
     "gru": VARIANTS["augru"] | {"hidden_size": 150},
     "wide_gru": {"kind": "gru", "hidden_size": 411},
-    "deep_rnn": {"kind": "rnn", "hidden_size": 701},  # a piece is longer than a block of the depth
+    "deep_rnn": {"kind": "rnn", "hidden_size": 701},  # a piece is longer than a depth tile
     "narrow_rnn": {"kind": "rnn", "hidden_size": 53},
 }
 pytestmark = [pytest.mark.usefixtures("eager_threads"), each("fields", CELLS)]
@@ -38,11 +39,17 @@ def test_paired_steps_give_the_bits_of_a_large_batch(fields, dtype):
     inputs = factories.inputs(descriptor, 103, 12)
     inputs["lengths"] = np.array([103, 102, 50, 49, 1, 0, 2, 3, 97, 8, 8, 8])
     whole = outputs(factories.cell(descriptor, threads=1).forward(**inputs))
-    for threads in (1, 2, 3):
-        cell = factories.cell(descriptor, threads=threads)
+
+    def check_few_rows(cell):
         for rows in ([0], [1], [2, 3], [4, 5, 6], [7, 8], [9, 10, 11]):
             chosen = {n: a[rows] if n == "lengths" else a[:, rows] for n, a in inputs.items()}
             assert_same(outputs(cell.forward(**chosen)), {n: a[:, rows] for n, a in whole.items()})
+
+    check_few_rows(factories.cell(descriptor, threads=1))
+    for threads in (2, 3):
+        cell = factories.cell(descriptor, threads=threads)
+        for _ in until_workers_help():
+            check_few_rows(cell)
 
 
 def test_paired_steps_give_the_bits_of_single_ones(fields):

@@ -9,6 +9,7 @@ from rnncell.cpu.planning.scheduling import pipeline_cut
 from tests import factories
 from tests.engine.cases import VARIANTS, conv, dense, each, layer
 from tests.engine.checks import assert_same, plain_outputs
+from tests.engine.workers import until_workers_help
 
 EMBEDDING = layer("embedding", vocabulary_size=11, output_size=18, weight="table")
 CELLS = {
@@ -62,15 +63,18 @@ def test_every_cut_gives_the_same_bits(fields, tile_steps, monkeypatch):
     expected = [plain_outputs(alone, inputs, gates=True) for inputs in calls]
     for sections in range(1, len(Planner(descriptor).network.load.sections)):
         cell = cut_at(monkeypatch, descriptor, sections, tile_steps)
-        for inputs, outputs in zip(calls, expected, strict=True):
-            assert_same(plain_outputs(cell, inputs, gates=True), outputs)
+        for _ in until_workers_help():
+            for inputs, outputs in zip(calls, expected, strict=True):
+                assert_same(plain_outputs(cell, inputs, gates=True), outputs)
 
 
 def test_a_bad_id_in_the_workers_stage_is_refused(monkeypatch):
     ids = np.zeros((41, 3), np.int64)
     ids[30, 1] = 11
-    with pytest.raises(TensorError, match=r"from 0 to 10, got \[11\]"):
-        cut_at(monkeypatch, describe(CELLS["ids"]), 2, 5).forward(ids)
+    cell = cut_at(monkeypatch, describe(CELLS["ids"]), 2, 5)
+    for _ in until_workers_help():
+        with pytest.raises(TensorError, match=r"from 0 to 10, got \[11\]"):
+            cell.forward(ids)
 
 
 def test_two_equal_layers_get_a_thread_each():

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 from tests import factories
 from tests.engine.cases import DTYPES, FORMS, STACKS, VARIANTS, dense, each, layer
 from tests.engine.checks import assert_same, outputs
+from tests.engine.workers import until_workers_help
 
 CELLS = FORMS | {
     "lstm_everything": VARIANTS["lstm_everything"] | {"projection_size": 20},
@@ -58,9 +59,10 @@ def test_chunking(fields, dtype, batch):
 @pytest.mark.parametrize("stack", ["deep", "joined_sum"])
 def test_threads(fields, dtype, stack):
     descriptor = describe(fields, dtype, **STACKS[stack])
-    alone, *teams = (factories.cell(descriptor, threads=count) for count in (1, 2, 3))
+    alone, *threaded = (factories.cell(descriptor, threads=count) for count in (1, 2, 3))
     for batch in (1, 3, 40):
         inputs = factories.inputs(descriptor, 12, batch, ragged=True)
         expected = outputs(alone.forward(**inputs))
-        for cell in teams:
-            assert_same(outputs(cell.forward(**inputs)), expected)
+        for cell in threaded:
+            for _ in until_workers_help():
+                assert_same(outputs(cell.forward(**inputs)), expected)

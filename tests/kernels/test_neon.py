@@ -1,10 +1,13 @@
 """The NEON row cannot run on every machine, but its code can be generated and read."""
 
+import mmap
 import re
+import sys
 
 import pytest
 from llvmlite import binding, ir
 
+from rnncell.cpu.emit import host
 from rnncell.cpu.emit.vector import I64, Emitter, Word
 from rnncell.cpu.kernels import activations, halves
 from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
@@ -13,10 +16,17 @@ from rnncell.cpu.targets import Target
 from rnncell.model import equations
 
 ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
-ARM_WITH_DOTS = Target(ARM.triple, ARM.model, "+neon,+dotprod,+bf16")
+
+# From Linux's auxvec.h, and its hwcap.h for arm64.
+AT_HWCAP, AT_HWCAP2 = 16, 26
+HWCAP_ASIMDDP = 0x100000
+HWCAP2_BF16 = 0x4000
+
+ARM_WITH_DOTS = ARM.with_hwcaps({AT_HWCAP: HWCAP_ASIMDDP, AT_HWCAP2: HWCAP2_BF16}.get)
 
 
 def assembly(target, body):
+    """The compiler is set up as numba does it on Arm Linux: it knows nothing of the hwcaps."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "kernel")
     emit = Emitter(ir.IRBuilder(function.append_basic_block()), target)
@@ -25,7 +35,7 @@ def assembly(target, body):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(target.triple).create_target_machine(
-        target.model, target.feature_list, opt=3
+        ARM.model, ARM.feature_list, opt=3
     )
     parsed = binding.parse_assembly(str(module))
     parsed.triple = target.triple
@@ -55,6 +65,42 @@ def test_the_full_tile_is_one_vector_instruction_a_sum(target, dtype, instructio
     [(_, loop)] = re.findall(r"(?ms)^(\.LBB\w+):(.*?)b\.\w+\s+\1$", assembly(target, tile))
     assert len(re.findall(rf"{instruction}\s+v\d+\.4s", loop)) == cpu.tile_rows * cpu.panel
     assert "[sp" not in loop  # nothing is spilled
+
+
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "int8", "bfloat16"),
+    [
+        (~HWCAP_ASIMDDP, ~HWCAP2_BF16, "int8_widened", "bfloat16_widened"),
+        (HWCAP_ASIMDDP, 0, "int8", "bfloat16_widened"),
+        (0, HWCAP2_BF16, "int8_widened", "bfloat16"),
+    ],
+)
+def test_the_hwcaps_choose_the_dot_products(hwcap, hwcap2, int8, bfloat16):
+    target = ARM.with_hwcaps({AT_HWCAP: hwcap, AT_HWCAP2: hwcap2}.get)
+    assert arithmetic_for("int8", target).name == int8
+    assert arithmetic_for("bfloat16", target).name == bfloat16
+
+
+@pytest.mark.parametrize("triple", ["x86_64-unknown-linux-gnu", "arm64-apple-darwin24.1.0"])
+def test_other_systems_hwcaps_are_not_read_as_arms(triple):
+    target = Target(triple, "generic", "")
+    assert target.with_hwcaps(lambda _: ~0) == target
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_hosts_auxiliary_vector_is_read():
+    at_pagesz = 6
+    assert host.auxiliary_value(at_pagesz) == mmap.PAGESIZE
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_a_dot_products_operand_is_converted_without_calls(dtype):
+    def convert(emit, at):
+        arithmetic_for(dtype, ARM_WITH_DOTS).convert(
+            at.word(0).pointer, at.word(1).pointer, at.word(2)
+        )
+
+    assert not re.search(r"\bbl\s", assembly(ARM_WITH_DOTS, convert))
 
 
 def test_the_gates_are_vector_code_without_calls():

@@ -8,7 +8,7 @@ from numba.core.registry import cpu_target
 from rnncell.cpu.targets import Target
 
 
-def _auxiliary_value(key: int) -> int:
+def auxiliary_value(key: int) -> int:
     getauxval = ctypes.CDLL(None).getauxval
     getauxval.argtypes = [ctypes.c_ulong]
     getauxval.restype = ctypes.c_ulong
@@ -18,7 +18,7 @@ def _auxiliary_value(key: int) -> int:
 def _detect() -> Target:
     target = Target(*cpu_target.target_context.codegen().magic_tuple())
     chosen_by_user = vars(config)["CPU_FEATURES"] is not None
-    return target if chosen_by_user else target.with_hwcaps(_auxiliary_value)
+    return target if chosen_by_user else target.with_hwcaps(auxiliary_value)
 
 
 TARGET = _detect()

@@ -130,6 +130,7 @@ class DotBFloat16(_Dotted):
 
     def convert(self, source: Pointer, target: Pointer, width: Word) -> None:
         emit = source.emit
+        emit.enable_target_features()
 
         def round_to_even(index: Word, values: Vec) -> None:
             halves = emit.builder.fptrunc(values.value, emit.vector_of(BF16))
