@@ -106,14 +106,14 @@ def test_a_sample_may_be_bfloat16(tmp_path):
     save_file(
         {"x": np.array([[[1.5, -2]]], ml_dtypes.bfloat16)}, path := tmp_path / "x.safetensors"
     )
-    assert samples.read(path)["x"].tolist() == [[[1.5, -2]]]
+    assert samples.read(path, ["x", "lengths"])["x"].tolist() == [[[1.5, -2]]]
 
 
 def test_a_samples_other_tensors_are_named_and_not_read(tmp_path, capsys):
     np.savez(
         path := tmp_path / "x.npz", x=np.ones((2, 1, 5)), length=[1], notes={"needs": "pickle"}
     )
-    assert list(samples.read(path)) == ["x"]
+    assert list(samples.read(path, ["x", "lengths"])) == ["x"]
     assert "['length', 'notes']" in capsys.readouterr().out
 
 

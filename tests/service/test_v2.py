@@ -69,7 +69,7 @@ def test_each_mistake_is_named(api):
     for inputs, cause in [
         ([], "needs x"),
         ([tensor(), tensor()], "twice"),
-        ([tensor(), tensor(name="version")], "no input 'version', only x, h0, c0, lengths"),
+        ([tensor(), tensor(name="version")], "no input 'version', only 'x', 'h0', 'c0', 'lengths'"),
         ([tensor(datatype="BYTES")], "datatype must be one of"),
         ([tensor(datatype="INT32")], "must hold integers"),
         ([tensor(shape=[6, 1, 4])], "takes 24 values, but data has 30"),

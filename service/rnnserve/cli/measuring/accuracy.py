@@ -12,7 +12,6 @@ from rnnserve.cli.common import fail
 from rnnserve.cli.measuring.products import in_float32, products
 from rnnserve.cli.measuring.timing import median_seconds
 from rnnserve.cli.text import duration, print_table, printable
-from rnnserve.models.signature import steps_and_batch
 from rnnserve.wire.tensors import Array
 
 SECONDS = 0.2  # of timing, for each variant
@@ -41,8 +40,7 @@ def report(descriptor: Descriptor, arrays: Mapping[str, object], inputs: dict[st
         return [name, *errors, *speed, title]
 
     x = inputs["x"]
-    axes = Cell(descriptor).layout("x", 0, 0).axes
-    steps, batch = steps_and_batch(axes, getattr(x, "values", x).shape)
+    steps, batch, *_ = Cell(descriptor).cost({"x": getattr(x, "values", x).shape})
     typer.echo(f"The sample is {descriptor.activation_format}, with T = {steps} and N = {batch}.")
     if descriptor.gives_ids:
         typer.echo(f"The error is the share of {expected.size:,} ids that differ from float32's.\n")

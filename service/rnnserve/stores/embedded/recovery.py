@@ -143,7 +143,7 @@ def _copy(pages: Pages, target: Tables) -> bool:
     streams = pages.table(tables.STREAMS)
     accounted_for = 0
     for txn, (key, value) in _in_transactions(target, streams.items):
-        if record := tables.unsealed(key, value):
+        if record := tables.intact_record(key, value):
             target.add(txn, key, record)
             accounted_for += 1
 

@@ -5,9 +5,6 @@ transaction. That keeps the two from racing. The lock on the cells is always tak
 """
 
 import asyncio
-import errno
-import logging
-import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,34 +12,36 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from functools import partial
 from typing import TypeVar
 
-import lmdb
-
 from rnnserve.stores import records
 from rnnserve.stores.base import CellRecord, Fate, Opening, Store
 from rnnserve.stores.checksums import report_damage
+from rnnserve.stores.embedded import failures
 from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.stores.embedded.folders import Presence, locked, make_folder
 from rnnserve.stores.embedded.stream_file import StreamFile, open_streams
 from rnnserve.stores.embedded.tables import Txn, key_of
 from rnnserve.stores.embedded.writer import Writer
+<<<<<<< HEAD
 from rnnserve.support.resources import shares
 from rnnserve.support.settings import MIB, Settings
 from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
+=======
+from rnnserve.support import shares
+from rnnserve.support.settings import Settings
+>>>>>>> 3c48eb8 (Give the embedded store's refusals a file of their own)
 
 Result = TypeVar("Result")
 
 # Between a long job's transactions. LMDB's lock is not fair: retaken at once, it starves the steps.
 PAUSE = 0.001  # seconds; uvloop's timers know no less
 
-_DAMAGED_PAGE = lmdb.CorruptedError, lmdb.PageNotFoundError
-
 
 @asynccontextmanager
 async def opened(settings: Settings) -> AsyncIterator[Store]:
     with ExitStack() as stack:
-        with _using_data_dir(settings):
+        with failures.refusing_at_start(settings.data_dir):
             make_folder(settings.data_dir)
             cells = CellFiles(settings.data_dir / "cells")
             file = stack.enter_context(open_streams(settings))
@@ -55,20 +54,11 @@ async def opened(settings: Settings) -> AsyncIterator[Store]:
 def starting_server(settings: Settings, lifetime: ExitStack) -> Iterator[bool]:
     """Says whether other servers use the data directory. Those that start meanwhile wait."""
     with ExitStack() as start:
-        with _using_data_dir(settings):
+        with failures.refusing_at_start(settings.data_dir):
             make_folder(settings.data_dir)
             start.enter_context(locked(settings.data_dir))
             presence = lifetime.enter_context(closing(Presence(settings.data_dir / "servers")))
         yield not presence.is_alone()
-
-
-@contextmanager
-def _using_data_dir(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, lmdb.Error) as error:
-        detail = f"the data directory {settings.data_dir} cannot be used: {error}"
-        raise Problem("store_unavailable", detail) from None
 
 
 class EmbeddedStore:
@@ -82,6 +72,7 @@ class EmbeddedStore:
     ) -> None:
         self._settings = settings
         self._key_count = settings.key_count()
+        self._refusing = partial(failures.refusing, settings.data_dir)
         self._cells = cells
         self._file = file
         self._tables = file.tables
@@ -94,7 +85,7 @@ class EmbeddedStore:
         return time.time()
 
     async def revision(self) -> int:
-        with self._failures():
+        with self._refusing():
             return self._cells.revision()
 
     async def create_cell(self, record: CellRecord) -> bool:
@@ -176,11 +167,11 @@ class EmbeddedStore:
 
     async def read_streams(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
         keys = [key_of(cell, id) for id in ids]
-        with self._failures():
+        with self._refusing():
             try:
                 with self._tables.reading() as txn:
                     return self._tables.read(txn, keys)
-            except _DAMAGED_PAGE:
+            except failures.DAMAGED_PAGE:
                 return [self._read_if_intact(key) for key in keys]
 
     async def commit_streams(
@@ -193,17 +184,17 @@ class EmbeddedStore:
         return await self._write(lambda txn: self._tables.close(txn, key_of(cell, id), before))
 
     async def list_streams(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
-        with self._failures(), self._tables.reading() as txn:
+        with self._refusing(), self._tables.reading() as txn:
             return self._tables.headers(txn, cell, after, limit)
 
     async def count_streams(self) -> dict[str, int]:
         cells = await self._in_thread(self._cells.recorded_names)
-        with self._failures(), self._tables.reading() as txn:
+        with self._refusing(), self._tables.reading() as txn:
             return {cell: self._tables.count_of_cell(txn, cell) for cell in cells}
 
     async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
         unknown: Fate | None = "lost" if self._file.has_loss() else None
-        with self._failures():
+        with self._refusing():
             return [await self._fate(key_of(cell, id)) or unknown for id in ids]
 
     async def expire(self, now: float) -> None:
@@ -226,7 +217,7 @@ class EmbeddedStore:
         try:
             with self._tables.reading() as txn:
                 return self._tables.read(txn, [key])[0]
-        except _DAMAGED_PAGE:
+        except failures.DAMAGED_PAGE:
             return None
 
     async def _fate(self, key: bytes) -> Fate | None:
@@ -238,15 +229,15 @@ class EmbeddedStore:
             with self._tables.reading() as txn:
                 fate = self._tables.fate(txn, key)
                 is_news = fate == "damaged" and self._tables.is_newly_damaged(txn, key)
-        except _DAMAGED_PAGE as error:
-            self._report_damaged_page(error)
+        except failures.DAMAGED_PAGE as error:
+            failures.report_damaged_page(error)
             return "damaged"
         if is_news:
             await self._writer.write(remove)
         return fate
 
     def _is_due(self, now: float) -> bool:
-        with self._failures(), self._tables.reading() as txn:
+        with self._refusing(), self._tables.reading() as txn:
             return self._tables.is_due(txn, now)
 
     def _tidy(self, now: float) -> None:
@@ -289,33 +280,9 @@ class EmbeddedStore:
     async def _write(
         self, change: Callable[[Txn], Result], records: Sequence[bytes] = ()
     ) -> Result:
-        with self._failures():
+        with self._refusing():
             return await self._writer.write(change, records)
 
     async def _in_thread(self, job: Callable[[], Result]) -> Result:
-        with self._failures():
+        with self._refusing():
             return await asyncio.get_running_loop().run_in_executor(self._threads, job)
-
-    @contextmanager
-    def _failures(self) -> Iterator[None]:
-        """Turns what the disk and LMDB raise into the contract's refusals."""
-        try:
-            yield
-        except lmdb.MapFullError:
-            detail = "the streams have reached max_store_bytes, so this change was not made"
-            raise Problem("storage_full", detail) from None
-        except _DAMAGED_PAGE as error:
-            self._report_damaged_page(error)
-            detail = "a part of the file of streams is damaged, until the server is restarted"
-            raise Problem("store_unavailable", detail) from None
-        except (OSError, lmdb.Error) as error:
-            code = error.errno if isinstance(error, OSError) else error.code
-            # LMDB reports a write that the disk cut short as an I/O error.
-            free = shutil.disk_usage(self._settings.data_dir).free
-            if code in (errno.ENOSPC, errno.EDQUOT) or free <= MIB:
-                detail = "the server's disk is full, so this change was not made"
-                raise Problem("storage_full", detail) from None
-            raise Problem("store_unavailable", f"the store failed: {error}") from None
-
-    def _report_damaged_page(self, error: lmdb.Error) -> None:
-        log.error("the file of streams is damaged (%s): restart the server to repair it", error)

@@ -39,6 +39,7 @@ class StreamFile:
         self._folder = folder
         self._max_bytes = max_bytes
         self._page_size = env.stat()["psize"]
+        self._known_length = 0  # the file never shrinks
 
     def keep_room(self, txn: Txn, written_bytes: int, written_records: int) -> None:
         """Raise, unless removals can still follow a transaction that has written this much."""
@@ -48,7 +49,8 @@ class StreamFile:
         # The pages that a transaction replaces are of no use to the next one, only to later ones.
         replaced = written_bytes + 2 * self._page_size * written_records
         reserve = min(_RESERVE + replaced, 2 * in_use + len(_GROWTH))
-        self._lengthen(in_use + reserve)
+        if in_use + reserve > self._known_length:
+            self._lengthen(in_use + reserve)
 
     def _lengthen(self, size: int) -> None:
         """With zeros, since a hole would have no disk space behind it."""
@@ -57,6 +59,7 @@ class StreamFile:
             with self._folder.data.open("ab") as file:
                 for _ in range(0, missing, len(_GROWTH)):
                     file.write(_GROWTH)
+        self._known_length = size
 
     def has_loss(self) -> bool:
         """Whether streams were lost whose ids are lost with them."""

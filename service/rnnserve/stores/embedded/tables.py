@@ -54,11 +54,11 @@ def key_of(cell: str, id: str) -> bytes:
     return f"{cell}/{id}".encode()
 
 
-def sealed(key: bytes, record: bytes) -> bytes:
+def with_checksum(key: bytes, record: bytes) -> bytes:
     return record + checksum(key, record)
 
 
-def unsealed(key: bytes, value: bytes | None) -> bytes | None:
+def intact_record(key: bytes, value: bytes | None) -> bytes | None:
     """The record, unless there is none or it is damaged."""
     if value is None:
         return None
@@ -82,12 +82,12 @@ class Tables:
 
     def read(self, txn: Txn, keys: Sequence[bytes]) -> list[bytes | None]:
         cursor = txn.cursor()
-        return [unsealed(key, cursor.get(key)) for key in keys]
+        return [intact_record(key, cursor.get(key)) for key in keys]
 
     def headers(self, txn: Txn, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         prefix = key_of(cell, "")
         items = _items(txn, self._streams, prefix, start=after.encode() + b"\0")
-        sound = ((key, value) for key, value in items if unsealed(key, value))
+        sound = ((key, value) for key, value in items if intact_record(key, value))
         return [
             (key.removeprefix(prefix).decode(), value[: records.HEADER_SIZE])
             for key, value in islice(sound, limit)
@@ -134,7 +134,7 @@ class Tables:
         header = records.header(record)
         entry = IndexEntry(header.deadline, LIVE, header.version.encode(), header.owner.encode())
         self.remove(txn, key)
-        txn.put(key, sealed(key, record))
+        txn.put(key, with_checksum(key, record))
         self._enter(txn, key, entry)
         self._recount(txn, key, entry, +1)
 
@@ -146,7 +146,7 @@ class Tables:
         conflicts = []
         for position, key in enumerate(keys):
             if cursor.get(key, b"").startswith(before[position]):
-                cursor.put(key, sealed(key, after[position]))
+                cursor.put(key, with_checksum(key, after[position]))
             else:
                 conflicts.append(position)
         return conflicts
@@ -207,7 +207,7 @@ class Tables:
                 self.remove_and_remember(txn, key, EXPIRED, now + REMEMBER_EXPIRED)
 
     def _record(self, txn: Txn, key: bytes) -> bytes | None:
-        return unsealed(key, txn.get(key))
+        return intact_record(key, txn.get(key))
 
     def _entry(self, txn: Txn, key: bytes) -> IndexEntry | None:
         data = txn.get(key, db=self._index)

@@ -21,6 +21,7 @@ LOOP_COST = 2**26  # a millisecond or two
 COST_OF_VALUE = 64  # to convert, check or copy one number
 _LONG_COST = 2**32  # some fifty milliseconds, for which a shorter job does not wait
 
+_STOPPING_SECONDS = 1.0  # that a cancelled job is waited for; the engine takes milliseconds
 _POLLS_BETWEEN_JOBS = 16  # of the sockets. The loop accepts only one connection in each.
 
 
@@ -110,5 +111,5 @@ class Offload:
         except asyncio.CancelledError:
             cancellation.cancel()
             # Until it has stopped, it still holds its thread and its memory.
-            await asyncio.gather(running, return_exceptions=True)
+            await asyncio.wait([running], timeout=_STOPPING_SECONDS)
             raise
