@@ -9,8 +9,8 @@ from pathlib import Path
 
 import lmdb
 
-from rnnserve.support.problems import Problem
 from rnnserve.support.settings import MIB
+from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 

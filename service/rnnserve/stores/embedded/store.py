@@ -21,16 +21,8 @@ from rnnserve.stores.embedded.folders import Presence, locked, make_folder
 from rnnserve.stores.embedded.stream_file import StreamFile, open_streams
 from rnnserve.stores.embedded.tables import Txn, key_of
 from rnnserve.stores.embedded.writer import Writer
-<<<<<<< HEAD
 from rnnserve.support.resources import shares
-from rnnserve.support.settings import MIB, Settings
-from rnnserve.wire.problems import Problem
-
-log = logging.getLogger(__name__)
-=======
-from rnnserve.support import shares
 from rnnserve.support.settings import Settings
->>>>>>> 3c48eb8 (Give the embedded store's refusals a file of their own)
 
 Result = TypeVar("Result")
 
