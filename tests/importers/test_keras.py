@@ -4,11 +4,15 @@ import os
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose
 
 import rnncell
+from rnncell.importers.keras import to_onnx
 from tests import optional
+from tests.importers import keras_models
+from tests.importers.keras_models import randomized
 
 os.environ["KERAS_BACKEND"] = "torch"
 keras = optional.module("keras")
@@ -30,15 +34,6 @@ def save(request, tmp_path):
         return path
 
     return to_file
-
-
-def randomized(model):
-    rng = np.random.default_rng(1)
-    for weight in model.weights:
-        if weight.dtype == "float32":
-            values = rng.uniform(-0.7, 0.7, weight.shape)
-            weight.assign(values + ("variance" in weight.name))
-    return model
 
 
 def sequential(*layers, shape=(None, 4)):
@@ -68,6 +63,7 @@ SERVED = {
     "narrowing": lambda: [L.Bidirectional(each_step(L.GRU)), L.Bidirectional(L.GRU(3)), L.Dense(2)],
     "widening": lambda: [L.LSTM(2, return_sequences=True), each_step(L.LSTM)],
     "dropout within": lambda: [L.GRU(5, dropout=0.5, recurrent_dropout=0.5), L.GaussianNoise(1)],
+    "stacked cells": lambda: [L.RNN([L.LSTMCell(5), L.LSTMCell(5)]), L.Dense(2)],
     "norms": lambda: [
         *(L.Normalization(), L.Rescaling(2.0, -1.0), L.BatchNormalization(), each_step(L.GRU)),
         *(L.LayerNormalization(), L.GlobalAveragePooling1D(), L.UnitNormalization()),
@@ -86,31 +82,79 @@ SERVED = {
 @pytest.mark.parametrize("name", SERVED)
 def test_served_as_keras_computes(save, name):
     model = sequential(*SERVED[name]())
-    assert_allclose(rnncell.load(save(model)).forward(X).out, run(model, X), atol=1e-5, strict=True)
+    cell = rnncell.load(save(model))
+    assert isinstance(cell, rnncell.Cell)
+    assert_allclose(cell.forward(X).out, run(model, X), atol=1e-5, strict=True)
 
 
-REFUSED = {
-    "go_backwards": lambda: [each_step(L.LSTM, go_backwards=True)],
-    "merge_mode is 'mul'": lambda: [L.Bidirectional(L.LSTM(5), "mul")],
-    "backward_layer": lambda: [
+# By the reason why each is no cell.
+GRAPHS = {
+    "shuffled": lambda: [each_step(L.LSTM, go_backwards=True)],
+    "combines two computed tensors": lambda: [L.Bidirectional(L.LSTM(5), "mul")],
+    "branches": lambda: [
         L.Bidirectional(L.GRU(5), backward_layer=L.GRU(5, "relu", go_backwards=True))
     ],
-    "'selu'": lambda: [L.LSTM(5, "selu")],
-    "'gelu'": lambda: [L.LSTM(5), L.Dense(2, "gelu")],
-    "Conv1D": lambda: [L.Conv1D(4, 2), L.LSTM(5)],
-    r"\(ReLU\)": lambda: [L.LSTM(5), L.ReLU(max_value=6)],
-    "axis": lambda: [each_step(L.LSTM), L.Softmax(axis=1)],
+    "an activation that a cell lacks": lambda: [L.LSTM(5, "selu")],
+    "Erf": lambda: [L.LSTM(5), L.Dense(2, "gelu")],
+    r"Conv\): it acts across steps": lambda: [L.Conv1D(4, 2), L.LSTM(5)],
+    r"Softmax\): it acts across steps": lambda: [each_step(L.LSTM), L.Softmax(axis=1)],
     "differ in hidden_size": lambda: [each_step(L.LSTM), L.LSTM(3)],
     "differ in direction": lambda: [each_step(L.LSTM), L.LSTM(5, go_backwards=True)],
-    "no SimpleRNN, LSTM or GRU": lambda: [L.RNN(L.LSTMCell(5))],
     "masks steps": lambda: [L.Masking(), L.LSTM(5)],
+    r"reshapes its output to \('batch', 2, 3": lambda: [L.LSTM(6), L.Reshape((2, 3))],
+    r"reshapes its output to \('batch', 5, 'steps": lambda: [each_step(L.GRU), L.Permute((2, 1))],
+    "no SimpleRNN, LSTM or GRU": lambda: [L.Dense(2)],
 }
 
 
-@pytest.mark.parametrize("cause", REFUSED)
-def test_refused_with_the_cause(save, cause):
-    with pytest.raises(rnncell.ModelFileError, match=cause):
-        rnncell.load(save(sequential(*REFUSED[cause]())))
+def assert_is_a_graph(path, model, reason):
+    with pytest.raises(rnncell.ModelFileError, match=reason):
+        rnncell.load(path, dtype="float32")  # which asks for a cell
+    graph = rnncell.load(path)
+    assert isinstance(graph, rnncell.Graph)
+    assert_outputs(graph, model, [X])
+
+
+def assert_outputs(graph, model, inputs):
+    found = graph.run(dict(zip(graph.inputs, inputs, strict=True)))
+    expected = keras.tree.flatten(run(model, inputs if len(inputs) > 1 else inputs[0]))
+    for (name, ours), theirs in zip(found.items(), expected, strict=True):
+        tolerance = 2e-5 * max(1, np.nanmax(np.abs(theirs)))
+        assert_allclose(ours, theirs, rtol=0, atol=tolerance, strict=True, err_msg=name)
+
+
+@pytest.mark.parametrize("reason", GRAPHS)
+def test_a_sequential_that_is_no_cell_is_a_graph(tmp_path, reason):
+    model = sequential(*GRAPHS[reason]())
+    model.save(path := tmp_path / "model.keras")
+    assert_is_a_graph(path, model, reason)
+
+
+MODELS = keras_models.models(keras)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_any_model_computes_what_keras_does(tmp_path, name):
+    model = randomized(MODELS[name]())
+    model.save(tmp_path / "model.keras")
+    converted = to_onnx(tmp_path / "model.keras")
+    onnx.checker.check_model(converted, full_check=True)
+    assert_outputs(rnncell.Graph(tmp_path / "model.keras"), model, keras_models.drawn_inputs(model))
+    model.save(tmp_path / "model.h5")
+    assert to_onnx(tmp_path / "model.h5") == converted
+
+
+def test_a_graph_has_the_models_names_and_open_axes(save):
+    inputs = {"words": keras.Input((None,), dtype="int32"), "extra": keras.Input((2,))}
+    _, h, c = L.LSTM(3, return_state=True, name="reader")(L.Embedding(9, 4)(inputs["words"]))
+    score = L.Dense(1, name="score")(L.Concatenate()([h, inputs["extra"]]))
+    converted = to_onnx(save(keras.Model(inputs, [score, h, c])))
+    assert list(map(onnx.helper.printable_value_info, converted.graph.input)) == [
+        "%extra[FLOAT, batchx2]",
+        "%words[INT32, batchxwords_steps]",
+    ]
+    assert [each.name for each in converted.graph.output] == ["score", "reader", "reader_1"]
+    assert "LSTM" in [node.op_type for node in converted.graph.node]
 
 
 @pytest.mark.parametrize("recurrent", [lambda: L.LSTM(5), lambda: L.Bidirectional(L.GRU(5))])
@@ -118,7 +162,7 @@ def test_a_mask_becomes_lengths_only_when_the_user_says_so(save, recurrent):
     model = sequential(L.Embedding(9, 4, mask_zero=True), recurrent(), L.Dense(2), shape=(None,))
     path, ids = save(model), np.array([[3, 1, 0, 0], [8, 2, 2, 5], [4, 0, 0, 0]])
     with pytest.raises(rnncell.ModelFileError, match='"mask": "lengths"'):
-        rnncell.load(path)
+        rnncell.load(path, dtype="float32")
     out = rnncell.load(path, descriptor={"mask": "lengths"}).forward(ids, lengths=[2, 4, 1]).out
     assert_allclose(out, run(model, ids), atol=1e-5)
 
@@ -149,21 +193,56 @@ def seeded_by_an_encoder(x):
 
 
 @pytest.mark.parametrize(
-    ("wire", "cause"),
+    ("wire", "reason"),
     [
-        (lambda x: L.Add()([x, L.GRU(4, return_sequences=True)(x)]), r"\(Add\) takes"),
-        (lambda x: L.Dense(2)(L.LSTM(5, return_state=True)(x)[2]), r"\(Dense\) takes"),
+        (lambda x: L.Add()([x, L.GRU(4, return_sequences=True)(x)]), "adds two computed tensors"),
+        (lambda x: L.Dense(2)(L.LSTM(5, return_state=True)(x)[2]), "mixes in a state"),
+        (lambda x: L.LSTM(5, return_state=True)(x)[2], "mixes in a state"),
         (lambda x: [y := L.Dense(2)(L.GRU(5)(x)), L.Dense(2)(y)], "second output"),
-        (lambda x: (dense := L.Dense(4))(L.GRU(4, return_sequences=True)(dense(x))), "takes"),
-        (lambda x: L.Dropout(0.5)(L.GRU(5)(x), training=True), "training=True"),
-        (lambda x: L.GRU(5)(x, initial_state=keras.ops.ones((1, 5))), "takes 'initial_state'"),
-        (seeded_by_an_encoder, r"\(GRU\) takes"),
+        (lambda x: [L.GRU(5)(x), L.GRU(5, return_state=True)(x)[1]], "several branches"),
+        (seeded_by_an_encoder, "initial_h is neither zero nor"),
     ],
 )
-def test_functional_models_that_are_no_chain(save, wire, cause):
+def test_a_functional_model_that_is_no_chain_is_a_graph(tmp_path, wire, reason):
     x = keras.Input((None, 4))
+    model = randomized(keras.Model(x, wire(x)))
+    model.save(path := tmp_path / "model.keras")
+    assert_is_a_graph(path, model, reason)
+
+
+def doubled(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("wire", "cause"),
+    [
+        (lambda x: L.Dropout(0.5)(x, training=True), r"\(Dropout\): .* training=True"),
+        (lambda x: L.GRU(5)(x, initial_state=keras.ops.ones((1, 5))), r"\(GRU\): .* a constant"),
+        (L.Lambda(doubled), r"\(Lambda\): it holds Python code"),
+        (L.Dense(2, doubled), "'doubled' is a custom function"),
+        (L.EinsumDense("abc,cd->abd", (None, 2)), r"\(EinsumDense\): .* not supported"),
+        (keras.ops.arctan, "the operation 'Arctan' is not supported"),
+    ],
+)
+def test_refused_with_the_cause(tmp_path, wire, cause):
+    x = keras.Input((None, 4))
+    keras.Model(x, wire(each_step(L.GRU)(x))).save(path := tmp_path / "model.keras")
     with pytest.raises(rnncell.ModelFileError, match=cause):
-        rnncell.load(save(keras.Model(x, wire(x))))
+        rnncell.load(path)
+
+
+def test_a_head_of_custom_code_can_be_replaced(save):
+    model = sequential(L.Dense(3), L.Bidirectional(L.GRU(5), "sum"), L.Lambda(doubled))
+    head = [{"type": "final_states"}, {"type": "scale", "scale": 2}]
+    cell = rnncell.load(save(model), descriptor={"output_layers": head})
+    assert_allclose(cell.forward(X).out, run(model, X), atol=1e-5)
+
+
+def test_lengths_do_not_stand_in_for_a_mask_that_stops_on_its_way(save):
+    model = sequential(L.Masking(), L.Conv1D(4, 1), L.GRU(5, name="top"))
+    with pytest.raises(rnncell.ModelFileError, match="does not reach 'top'"):
+        rnncell.load(save(model), descriptor={"mask": "lengths"})
 
 
 def test_weights_alone_need_a_descriptor(tmp_path):
@@ -190,8 +269,7 @@ def test_a_nested_models_layers_can_be_picked(save):
     model = sequential(keras.Sequential([keras.Input((None, 4)), *layers], name="inner"))
     layers[0].trainable = False
     path = save(model)
-    with pytest.raises(rnncell.ModelFileError, match=r"nested model.*'inner/lower', 'inner/upper'"):
-        rnncell.load(path)
+    assert list(rnncell.inspect(path).parts) == ["inner/lower", "inner/upper"]
     fields = {"recurrent": ["inner/lower", "inner/upper"], "activation_format": "ntc"}
     assert_allclose(rnncell.load(path, descriptor=fields).forward(X).out, run(model, X), atol=1e-5)
 
@@ -227,10 +305,10 @@ def test_a_trained_model_with_its_optimizer(save):
     assert_allclose(rnncell.load(save(model)).forward(X).out, run(model, X), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["lstm", "reset_after", "relu", "bidirectional"])
-def test_the_onnx_export_is_unrolled_and_so_refused(tmp_path, name):
+@pytest.mark.parametrize("name", ["lstm", "bidirectional"])
+def test_the_onnx_export_is_unrolled_and_so_no_cell(tmp_path, name):
     model = sequential(*SERVED[name](), shape=(2, 4))
     model(X[:, :2])
     model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
     with pytest.raises(rnncell.ModelFileError, match="unrolled"):
-        rnncell.load(tmp_path / "model.onnx")
+        rnncell.load(tmp_path / "model.onnx", dtype="float32")

@@ -35,20 +35,32 @@ def case(name):
         return arrays["in_x"], arrays["out_out"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "k3-frozen-forward-half",
-        "onnx-if-same-initializer-name",
-        "k213-dropout-keras",
-        "k213-repeats-keras",
-        "k214-functional-bi-keras",
-        "k2-windows-keras",
-    ],
-)
+CELLS_ONLY = ("in_stream", "in_lengths")
+NOT_SERVED_WHOLE = ("custom-class", "weights-only", "tflite", "text-vectorization")
+SERVED_WHOLE = [
+    folder.name
+    for folder in sorted(FILES.glob("k*"))
+    if not any(words in folder.name for words in NOT_SERVED_WHOLE)
+]
+
+
+@pytest.mark.parametrize("name", [*SERVED_WHOLE, "onnx-if-same-initializer-name"])
 def test_served_as_the_framework_computed(name):
-    x, expected = case(name)
-    assert_allclose(load(name).forward(x).out, expected, atol=1e-5, strict=True)
+    with np.load(FILES / name / "case.npz") as arrays:
+        inputs = [arrays[key] for key in arrays if key.startswith("in_") and key not in CELLS_ONLY]
+        expected = arrays["out_out"]
+    model = rnncell.load(model_file(name))
+    if len(inputs) == 1:
+        out = model.forward(*inputs).out
+    else:
+        (out,) = model.run(dict(zip(model.inputs, inputs, strict=True))).values()
+    assert_allclose(out, expected, atol=1e-5, strict=True)
+
+
+def test_a_masking_tagger_as_a_cell_agrees_at_the_real_steps():
+    x, expected = case("k3tf-mask-zero-tagger")
+    out = load("k3tf-mask-zero-tagger").forward(x, lengths=np.count_nonzero(x, axis=1)).out
+    assert_allclose(out, expected * (x != 0)[..., None], atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +84,8 @@ def test_a_replaced_head_leaves_the_input_layers_and_axes_as_they_are(name, igno
     ("name", "cause"),
     [
         ("onnx-advice-drops-input-layers-legacy", r"nothing would use 'v\.bias', 'v\.weight'"),
-        ("k3-mask-input", r"\(LSTM\) takes a mask"),
+        ("k2-tflite", "TFLite"),
+        ("k3tf-text-vectorization", r"\(TextVectorization\) takes text"),
         ("k3-custom-class-named-dense", "'Dense' is a custom class"),
         ("k3-weights-only-nested", "2 recurrent parts"),
         ("k3-weights-only-stacked-cells", "2 recurrent parts"),

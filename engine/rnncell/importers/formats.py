@@ -28,8 +28,7 @@ _SAFETENSORS = FileFormat("safetensors", "tensor_files", "read_safetensors")
 _NPZ = FileFormat("npz", "tensor_files", "read_npz")
 _PYTORCH = FileFormat("PyTorch", "pytorch", library="torch", extra="torch")
 _ONNX = FileFormat("ONNX", "onnx")
-_KERAS = FileFormat("Keras", "keras", "read_archive")
-_HDF5 = FileFormat("Keras", "keras", "read_hdf5")
+_KERAS = FileFormat("Keras", "keras")
 
 # Formats that are made from one that we read, by their flatbuffer's identifier.
 _CONVERTED = {
@@ -64,7 +63,7 @@ def _recognize(path: Path) -> FileFormat:
     if head[4:8] in _CONVERTED:
         raise ModelFileError(_CONVERTED[head[4:8]])
     if head.startswith(b"\x89HDF"):
-        return _HDF5
+        return _KERAS
     if head.startswith(b"\x80"):  # a pickle
         return _PYTORCH
     if head.startswith(ONNX_START):

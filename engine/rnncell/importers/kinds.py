@@ -48,10 +48,12 @@ def choose_kind(
         return AsGraph("a graph was asked for" if wishes.ask_for_graph else "it was saved as one")
 
     options = read_options(wishes.fields)
-    has_architecture = format_name == "ONNX"
+    has_architecture = format_name == "ONNX"  # even if the reader of cells cannot open it
     try:
         with translating():
-            return choose(open_source(), wishes.prefix, options)
+            source = open_source()
+            has_architecture = source.model is not None and format_name in ("ONNX", "Keras")
+            return choose(source, wishes.prefix, options)
     except Error as refusal:
         if not has_architecture:
             raise

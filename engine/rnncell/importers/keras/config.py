@@ -1,7 +1,8 @@
 """Reads a model's JSON configuration, which Keras 2 and 3 spell differently."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rnncell.errors import ModelFileError
 from rnncell.importers.source import Fields
@@ -10,8 +11,19 @@ MODEL_CLASSES = ("Sequential", "Functional", "Model")
 _KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow")
 
 
+class Reference(NamedTuple):
+    """A tensor: which output of which call of which layer. With no output, it is all of them."""
+
+    layer: str
+    call: int = 0
+    output: int | None = None
+
+
 def name_of(layer: Fields) -> str:
-    return str(layer["config"]["name"])
+    """An operation has its name beside its settings. Early Keras 2 gives a Sequential none."""
+    config = layer["config"]
+    own_name = config.get("name") if isinstance(config, dict) else None
+    return str(layer.get("name") or own_name or layer["class_name"].lower())
 
 
 def layers_of(model: Fields) -> list[Fields]:
@@ -21,52 +33,66 @@ def layers_of(model: Fields) -> list[Fields]:
     return layers
 
 
-def all_layers(model: Fields, folder: str = "") -> Iterator[tuple[str, Fields]]:
-    """Each layer by its path. That of a layer in a nested model is "model/layer"."""
-    for layer in layers_of(model):
-        path = folder + name_of(layer)
-        yield path, layer
-        if layer["class_name"] in MODEL_CLASSES:
-            yield from all_layers(layer, f"{path}/")
+def is_built_in(module: object) -> bool:
+    return str(module).partition(".")[0] in _KERAS_PACKAGES
 
 
 def check_built_in(layer: Fields) -> None:
     """A user's class can have a built-in one's name. Only `.keras` files record the module."""
-    module = layer.get("module", "keras")
-    if str(module).partition(".")[0] not in _KERAS_PACKAGES:
+    if not is_built_in(layer.get("module", "keras")):
         raise ModelFileError(
             f"{layer['class_name']!r:.100} is a custom class, not Keras's own, and its code is "
             "not in the file"
         )
 
 
-def references(value: Any) -> Iterator[tuple[str, int]]:
-    """The layer and output that each [layer, call, output] within `value` stands for."""
+def decoded(value: Any) -> Any:
+    """What Keras wrote as JSON, with its tensors, slices and arrays back. Tuples become lists."""
     match value:
-        case [str(layer), int(), int(output), *rest]:
-            yield layer, output
-            yield from references(rest)
+        case {"class_name": "__keras_tensor__", "config": {"keras_history": history}}:
+            return Reference(*history)
+        case {"class_name": "__tuple__", "items": items}:
+            return decoded(items)
+        case {"class_name": "__tuple__", "config": {"value": items}}:
+            return decoded(items)
+        case {"class_name": "__tensor__" | "__numpy__", "config": {"value": values}}:
+            return np.array(values)
+        case {"class_name": "__ellipsis__"}:
+            return ...
+        case {"class_name": "__slice__", "config": bounds}:
+            return decoded(bounds)
+        case {"start": start, "stop": stop, "step": step}:
+            return slice(decoded(start), decoded(stop), decoded(step))
+        case {"class_name": _}:
+            return value  # a layer or the like, which is read when its turn comes
+        case [str(layer), int(call), int(output)] if call >= 0:
+            return Reference(layer, call, output)
         case [*items]:
-            for item in items:
-                yield from references(item)
+            return [decoded(item) for item in items]
         case {**entries}:
-            yield from references(list(entries.values()))
+            return {key: decoded(entry) for key, entry in entries.items()}
+    return value
 
 
-def call_arguments(layer: Fields) -> Fields:
-    """What a Functional model passes to a layer, by name, apart from its input and any None."""
-    arguments: Fields = {}
-    for call in layer["inbound_nodes"]:
-        if isinstance(call, dict):  # Keras 3. These are a recurrent layer's positional arguments.
-            positional = ("initial_state", "mask", "training")
-            arguments |= dict(zip(positional, call["args"][1:], strict=False))
-            arguments |= call["kwargs"]
-        else:  # Keras 2: [layer, call, output, keywords] for each input
-            for entry in call:
-                if isinstance(entry[-1], dict):
-                    arguments |= entry[-1]
-    return {
-        name: value
-        for name, value in arguments.items()
-        if value is not None and name not in ("inputs", "sequences")
-    }
+def call_arguments(call: Any) -> tuple[list[Any], Fields]:
+    """The positional and the named arguments of one of a layer's `inbound_nodes`."""
+    if isinstance(call, dict) and "args" in call:  # Keras 3
+        return decoded(call["args"]), decoded(call["kwargs"])
+
+    # Keras 2 writes the first argument alone, with the named ones after each of its tensors.
+    keywords: Fields = {}
+
+    def without_keywords(value: Any) -> Any:
+        match value:
+            case [str(layer), int(index), output, *rest]:
+                keywords.update(*rest)
+                is_constant = layer == "_CONSTANT_VALUE"
+                return decoded(output) if is_constant else Reference(layer, index, output)
+            case {**entries}:
+                return {key: without_keywords(entry) for key, entry in entries.items()}
+        return [without_keywords(item) for item in value]
+
+    first = without_keywords(call)
+    if isinstance(first, list) and len(first) == 1:
+        (first,) = first
+    return [first], decoded(keywords)

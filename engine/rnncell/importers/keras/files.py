@@ -2,64 +2,99 @@
 
 import io
 import json
+import re
 import zipfile
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import h5py
 import ml_dtypes
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.keras import weights
-from rnncell.importers.keras.architecture import Architecture
-from rnncell.importers.keras.config import layers_of
-from rnncell.importers.keras.recurrent import from_weights
-from rnncell.importers.keras.weights import WeightNames
+from rnncell.importers.keras.config import MODEL_CLASSES, layers_of, name_of
+from rnncell.importers.keras.weights import LayerWeights, WeightNames
 from rnncell.importers.limits import SizeBudget, tensor_bytes
-from rnncell.importers.source import Array, Arrays, Source
+from rnncell.importers.source import Array, Arrays, Fields
 
 _TRAINING_STATE = ("optimizer/", "optimizer\\", "optimizer_weights/", "metrics/", "metrics\\")
 
 
-def read_archive(path: Path) -> Source:
+@dataclass
+class KerasFile:
+    model: Fields | None  # None for a file of weights alone
+    version: tuple[int, ...]  # of the Keras that wrote it; empty if it does not say
+    tensors: Arrays
+    weights: LayerWeights
+    file_bytes: int
+
+    def all_layers(self) -> Iterator[tuple[str, Fields, LayerWeights]]:
+        """Each layer by its path. That of a layer in a nested model is "model/layer"."""
+        return _layers_within(self.model, self.weights, "") if self.model else iter(())
+
+    def own_or_shared(self, layer: Fields, weights: LayerWeights) -> LayerWeights:
+        """A `.keras` file stores a layer that two nested models share under the first alone."""
+        if weights.names or weights.folder is None:
+            return weights
+        holders = self._holders.get((layer["class_name"], name_of(layer)), [])
+        return holders[0] if len(holders) == 1 else weights
+
+    @cached_property
+    def _holders(self) -> dict[tuple[str, str], list[LayerWeights]]:
+        holders = defaultdict(list)
+        for _, layer, weights in self.all_layers():
+            if weights.names:
+                holders[layer["class_name"], name_of(layer)].append(weights)
+        return holders
+
+
+def open_file(path: Path) -> KerasFile:
+    with path.open("rb") as file:
+        is_archive = file.read(2) == b"PK"
+    return _open_archive(path) if is_archive else _open_hdf5(path)
+
+
+def _open_archive(path: Path) -> KerasFile:
     with zipfile.ZipFile(path) as archive:
-        config = json.loads(_member(archive, "config.json"))
+        model = json.loads(_member(archive, "config.json"))
         version = json.loads(_member(archive, "metadata.json"))["keras_version"]
         weights_file = io.BytesIO(_member(archive, "model.weights.h5"))
     file_bytes = path.stat().st_size
     with h5py.File(weights_file) as file:
         tensors = _tensors(file, file_bytes)
-        groups = list(_groups(file))
-    if not layers_of(config):
-        return _weights_only(tensors, weights.numbered_recurrent_layers(tensors))
-    by_layer = weights.numbered_weights(config, tensors, groups)
-    return _whole_model(tensors, Architecture(config, version, by_layer, tensors, file_bytes))
+        weights = LayerWeights.numbered(tensors, _groups(file))
+    return KerasFile(model, _numbers(version), tensors, weights, file_bytes)
 
 
-def read_hdf5(path: Path) -> Source:
+def _open_hdf5(path: Path) -> KerasFile:
     file_bytes = path.stat().st_size
     with h5py.File(path) as file:
         root = _groups(file).get("model_weights", file)
         tensors = _tensors(root, file_bytes)
         listing = _listing(root)
-        config = json.loads(file.attrs.get("model_config", "null"))
-        version = _text(root.attrs.get("keras_version", ""))
+        model = json.loads(file.attrs.get("model_config", "null"))
+        version = _numbers(_text(root.attrs.get("keras_version", "")))
     if not listing:
-        return _weights_only(tensors, weights.numbered_recurrent_layers(tensors))
-    if not config:
-        return _weights_only(tensors, weights.named_recurrent_layers(listing))
-    by_layer = weights.named_weights(config, listing)
-    return _whole_model(tensors, Architecture(config, version, by_layer, tensors, file_bytes))
+        return KerasFile(None, version, tensors, LayerWeights.numbered(tensors, ()), file_bytes)
+    return KerasFile(model, version, tensors, LayerWeights.named(listing), file_bytes)
 
 
-def _whole_model(tensors: Arrays, model: Architecture) -> Source:
-    headless = partial(model.draft, headless=True)
-    return Source("Keras", tensors, model.parts, model.draft, headless, dense_is_transposed=True)
+def _layers_within(
+    model: Fields, weights: LayerWeights, folder: str
+) -> Iterator[tuple[str, Fields, LayerWeights]]:
+    layers = layers_of(model)
+    for layer, own_weights in zip(layers, weights.of_layers(layers), strict=True):
+        path = folder + name_of(layer)
+        yield path, layer, own_weights
+        if layer["class_name"] in MODEL_CLASSES:
+            yield from _layers_within(layer, own_weights, f"{path}/")
 
 
-def _weights_only(tensors: Arrays, layers: WeightNames) -> Source:
-    parts = {layer: partial(from_weights, names, tensors) for layer, names in layers.items()}
-    return Source("Keras weights", tensors, parts, dense_is_transposed=True)
+def _numbers(version: str) -> tuple[int, ...]:
+    """The major and the minor number."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:

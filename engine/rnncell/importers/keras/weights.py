@@ -7,12 +7,14 @@ Either way a layer's tensors come out in the order in which the layer made them,
 direction first.
 """
 
+import os
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Set
+from dataclasses import dataclass
 
 from rnncell.errors import ModelFileError, listed
-from rnncell.importers.keras.config import MODEL_CLASSES, layers_of, name_of
+from rnncell.importers.keras.config import name_of
 from rnncell.importers.source import Fields
 
 WeightNames = dict[str, list[str]]  # the tensors of each layer, by the layer's path
@@ -23,6 +25,7 @@ _LAYERS, _OLD_LAYERS = "layers", "_layer_checkpoint_dependencies"
 _VARIABLES = (
     *("embeddings", "depthwise_kernel", "pointwise_kernel", "kernel", "recurrent_kernel", "bias"),
     *("gamma", "beta", "moving_mean", "moving_variance", "mean", "variance", "count"),
+    *("scale", "concat_score_weight"),
 )
 _NUMBERED_CELL = re.compile(
     r"(?P<stacked>.*/cell/cells/[^/]+)/vars/\d+"
@@ -31,27 +34,70 @@ _NUMBERED_CELL = re.compile(
 _NAMED_DIRECTION = re.compile(r"(?P<layer>.*)/(?P<side>forward|backward)_[^/]*(/[^/]+)?")
 
 
-def numbered_weights(model: Fields, tensors: Collection[str], groups: Iterable[str]) -> WeightNames:
-    """`groups` are the file's HDF5 groups, those without tensors too."""
-    return _numbered_model(model, "", tensors, {_slashed(group) for group in groups})
+@dataclass(frozen=True)
+class LayerWeights:
+    """The tensors of a model or a layer, and the way to those of the layers within it."""
 
+    names: list[str]
+    folder: str | None = None  # in the numbered layout: where they are, with its last slash
+    groups: Set[str] = frozenset()  # likewise: the file's HDF5 groups, those without tensors too
+    listing: WeightNames | None = None  # of a whole model in the named layout: the file's own
 
-def named_weights(model: Fields, listing: WeightNames) -> WeightNames:
-    """`listing` is the file's own, in which a nested model is one entry."""
-    weights = {}
-    for layer in layers_of(model):
-        path = name_of(layer)
-        names = listing.get(path, [])
-        if layer["class_name"] not in MODEL_CLASSES:
-            weights[path] = _in_order(names)
-            continue
-        inner_listing = {
-            inner: [name for name in names if inner in name.split("/")[1:-1]]
-            for inner in map(name_of, layers_of(layer))
+    @classmethod
+    def numbered(cls, tensors: Iterable[str], groups: Iterable[str]) -> "LayerWeights":
+        return cls(list(tensors), "", {_slashed(group) for group in groups})
+
+    @classmethod
+    def named(cls, listing: WeightNames) -> "LayerWeights":
+        return cls([name for names in listing.values() for name in names], listing=listing)
+
+    def of_layers(self, layers: list[Fields]) -> list["LayerWeights"]:
+        """For each of a model's layers."""
+        return self._of_members(layers, _LAYERS)
+
+    def of_cells(self, cells: list[Fields]) -> list["LayerWeights"]:
+        """For each cell of a StackedRNNCells."""
+        return self._of_members(cells, "cells")
+
+    def of_wrapped(self, attribute: str) -> "LayerWeights":
+        """For the one layer or cell that this layer wraps."""
+        return self if self.folder is None else self._in(self.folder + attribute)
+
+    def of_directions(self) -> list["LayerWeights"]:
+        """For the forward and the backward layer of a Bidirectional."""
+        if self.folder is not None:
+            return [self.of_wrapped("forward_layer"), self.of_wrapped("backward_layer")]
+        paths = [name.split("/") for name in self.names]
+        depth = len(os.path.commonprefix(paths))  # noqa: RUF071 (of lists, so by whole steps)
+        forward = ["/".join(path) for path in paths if path[depth].startswith("forward")]
+        backward = [name for name in self.names if name not in forward]
+        return [LayerWeights(forward), LayerWeights(backward)]
+
+    def of_sublayer(self, *folders: str) -> list[str]:
+        """Those right inside a folder that has one of these names."""
+        return [
+            name
+            for name in self.names
+            if _folder(name).removesuffix("/vars").rpartition("/")[2].lstrip("_") in folders
+        ]
+
+    def _of_members(self, members: list[Fields], container: str) -> list["LayerWeights"]:
+        if self.folder is None:
+            return [LayerWeights(_in_order(self._named(name_of(each)))) for each in members]
+        stems = [_snake_case(each["class_name"]) for each in members]
+        folders = {
+            stem: iter(_numbered_folders(self.folder, container, stem, count, self.groups))
+            for stem, count in Counter(stems).items()
         }
-        for inner, inner_names in named_weights(layer, inner_listing).items():
-            weights[f"{path}/{inner}"] = inner_names
-    return weights
+        return [self._in(next(folders[stem])) for stem in stems]
+
+    def _named(self, layer: str) -> list[str]:
+        if self.listing is not None:
+            return self.listing.get(layer, [])
+        return [name for name in self.names if layer in name.split("/")[1:-1]]
+
+    def _in(self, folder: str) -> "LayerWeights":
+        return LayerWeights(_below(folder, self.names), f"{folder}/", self.groups)
 
 
 def numbered_recurrent_layers(tensors: Collection[str]) -> WeightNames:
@@ -86,27 +132,10 @@ def split_directions(names: Iterable[str]) -> list[list[str]]:
     return list(by_folder.values())
 
 
-def _numbered_model(
-    model: Fields, root: str, tensors: Collection[str], groups: set[str]
-) -> WeightNames:
-    by_class = defaultdict(list)
-    for layer in layers_of(model):
-        if layer["class_name"] != "InputLayer":
-            by_class[_snake_case(layer["class_name"])].append(layer)
-    weights = {}
-    for stem, layers in by_class.items():
-        folders = _numbered_folders(root, stem, len(layers), groups)
-        for layer, folder in zip(layers, folders, strict=True):
-            if layer["class_name"] in MODEL_CLASSES:
-                for inner, names in _numbered_model(layer, f"{folder}/", tensors, groups).items():
-                    weights[f"{name_of(layer)}/{inner}"] = names
-            else:
-                weights[name_of(layer)] = _below(folder, tensors)
-    return weights
-
-
-def _numbered_folders(root: str, stem: str, count: int, groups: set[str]) -> list[str]:
-    """The folders of a model's `count` layers of one class, in the model's order."""
+def _numbered_folders(
+    root: str, container: str, stem: str, count: int, groups: Set[str]
+) -> list[str]:
+    """The folders of `count` layers of one class, in their model's order."""
 
     def folder(container: str, number: int) -> str:
         return f"{root}{container}/{stem}" + (f"_{number}" if number else "")
@@ -114,8 +143,8 @@ def _numbered_folders(root: str, stem: str, count: int, groups: set[str]) -> lis
     # Keras 2.13 counts each layer with weights twice: lstm, lstm_2, lstm_4.
     candidates = [folder(_OLD_LAYERS, number) for number in range(2 * count)]
     old = [each for each in candidates if each in groups or f"{each}/vars" in groups]
-    if not old:
-        return [folder(_LAYERS, number) for number in range(count)]
+    if not old or stem == "input_layer":
+        return [folder(container, number) for number in range(count)]
     if len(old) != count:
         raise ModelFileError(f"it has {count} layers of class {stem}, but weights for {len(old)}")
     return old

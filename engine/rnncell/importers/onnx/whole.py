@@ -34,6 +34,10 @@ def read_path(path: Path, fields: Fields) -> GraphFile:
     if format_name == "ONNX":
         data = path.read_bytes()
         model = parse_model(data, path.absolute().parent, SizeBudget(len(data)))
+    elif format_name == "Keras":
+        from rnncell.importers import keras  # here, since it imports h5py
+
+        model = keras.to_onnx(path)
     else:
         raise ModelFileError(
             f"a graph needs an architecture, which ONNX and Keras files have; this is a "

@@ -79,7 +79,8 @@ def _halves(call: NodeCall) -> tuple[Array, Array] | None:
     """Rows and features of the first input, if the second is the other half of its frames."""
     if call.tags(0).shape != call.tags(1).shape:
         return None
-    rows, features = call.tracker.place(np.sort([call.tags(0), call.tags(1)], axis=0))
+    rows, features = call.tracker.place(np.stack([call.tags(0), call.tags(1)]))
+    features = np.sort(features, axis=0)
     distance = features[1] - features[0]
     if (rows[0] != rows[1]).any() or (2 * distance != call.tracker.current.width).any():
         return None
@@ -88,7 +89,7 @@ def _halves(call: NodeCall) -> tuple[Array, Array] | None:
 
 def _sum_of_directions(call: NodeCall) -> Array:
     chain = call.tracker.chain
-    top = chain.parts[0][1].fields if len(chain.parts) == 1 else {}
+    top = chain.parts[-1][1].fields if chain.parts else {}
     if top.get("direction") == "bidirectional":
         halves = _halves(call)
         if halves and all(layer["type"] in ("last_step", "final_states") for layer in chain.after):

@@ -1,0 +1,5 @@
+"""Recurrent layers.
+
+`cells` reads their weights and activations, `nodes` runs a cell over time, `masking` makes it skip
+masked steps, and `layers` holds the converters. Sequences are time-major within this package.
+"""
