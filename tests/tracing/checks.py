@@ -1,15 +1,22 @@
 """Runs a model as traced and on ONNX Runtime, and builds small ones to run."""
 
-import os
-
 import numpy as np
+import onnx.parser
 from onnx import helper, numpy_helper
 
 from rnncell.graphs.tracing import trace
+from tests import optional
 from tests.slots.reference import evaluate
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-import onnxruntime
+onnxruntime = optional.module("onnxruntime")
+_errors = onnxruntime.capi.onnxruntime_pybind11_state
+ONNX_RUNTIME_ERRORS = (
+    _errors.Fail,
+    _errors.InvalidArgument,
+    _errors.InvalidGraph,
+    _errors.NotImplemented,
+    _errors.RuntimeException,
+)
 
 TOLERANCE = 2e-5  # of max(1, the largest output)
 FLOAT16_TOLERANCE = 2e-3
@@ -103,3 +110,9 @@ def model_of(nodes, feed, weights=None, outputs="y", opset=20, functions=()):
 
 def normal(rng, *shape):
     return rng.standard_normal(shape).astype(np.float32)
+
+
+def parsed(text, opset=20):
+    """A model from a graph in ONNX's text format, less its name."""
+    imports = f'["": {opset}, "com.microsoft": 1]'
+    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: {imports}> g {text}")

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx
@@ -151,7 +152,9 @@ def _allowed(op: str, opset: int) -> tuple[frozenset[str], int]:
 
 
 def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> onnx.FunctionProto:
-    schema = defs.get_schema(node.op, opset)
+    if node.op == "Attention" and any(node.outputs[3:]):
+        raise NotTraceable("runtimes disagree on its output of scores")
+    schema: Any = defs.get_schema(node.op, opset)  # onnx's stubs lack its functions
     if schema.has_context_dependent_function:
         versions = schema.context_dependent_function_opset_versions
         version = max(each for each in versions if each <= opset)
@@ -161,7 +164,7 @@ def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> onnx.
         )
     else:
         text = schema.get_function_with_opset_version(opset)
-    function = onnx.FunctionProto.FromString(text)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
     if not function.node:
         raise NotTraceable("ONNX does not define it for these inputs and attributes")
     defaults = [each.default_value for each in schema.attributes.values()]

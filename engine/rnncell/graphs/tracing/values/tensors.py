@@ -225,7 +225,7 @@ def computed(slots: SlotTensor, dtype: DTypeLike) -> Tensor:
     """New values in slots. If they are integers, the program checks that they are exact."""
     result = Tensor(slots, dtype)
     if result.is_integer and result.size:
-        info = np.iinfo(result.dtype)
+        info = np.iinfo(result.dtype.name)
         low = max(info.min, -LARGEST_INTEGER)
         high = min(info.max, LARGEST_INTEGER)
         tracing = current()

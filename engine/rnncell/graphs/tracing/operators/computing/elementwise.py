@@ -134,9 +134,11 @@ def _known_remainder(function: np.ufunc, a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Pow")
 def raise_to(x: Tensor, exponent: Tensor) -> Tensor:
-    if x.is_integer and x.is_constant and exponent.is_constant:
-        return cast(power(cast(x, np.float64), cast(exponent, np.float64)), x.dtype)
-    return power(x, exponent if x.is_integer else cast(exponent, x.dtype))
+    if not x.is_integer:
+        return power(x, cast(exponent, x.dtype))
+    if not x.is_constant or not exponent.is_constant:
+        raise NotTraceable(f"it is not compiled for {x.dtype}")
+    return cast(power(cast(x, np.float64), cast(exponent, np.float64)), x.dtype)
 
 
 @operator("Max")

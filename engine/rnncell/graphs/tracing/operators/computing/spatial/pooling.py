@@ -41,7 +41,7 @@ class _Pool:
             (table < axis.size + axis.after if with_padding else axis.is_inside(table)).sum(1)
             for axis, table in zip(self.axes, self.sources, strict=True)
         ]
-        return functools.reduce(np.multiply.outer, by_axis)
+        return np.asarray(functools.reduce(np.multiply.outer, by_axis))
 
 
 @operator("MaxPool")
@@ -58,7 +58,7 @@ def max_pool(
 ) -> Tensor:
     del storage_order  # it is for the output of indices, which is refused if anything reads it
     pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    lowest = int(np.iinfo(x.dtype).min) if x.is_integer else -math.inf
+    lowest = int(np.iinfo(x.dtype.name).min) if x.is_integer else -math.inf
     return reduce("maximum", windows(x, pool.sources, lowest), pool.tap_axes)
 
 
