@@ -20,9 +20,10 @@ REFUSED = {
     r"attention\w+qk_matmul": "runtimes disagree",
     r"attention_local_window_gqa_rank4_mask": "float64|runtimes disagree",
     r"batchnorm_\w+_training_mode|training_dropout(_default)?(_mask)?$": "training mode",
-    r"dropout\w+mask|training_dropout_zero_ratio_mask|maxpool_with_argmax": "its output 'z' is not supported",
+    r"dropout\w+mask|training_dropout_zero_ratio_mask": "its output 'z' is not supported",
+    r"maxpool_with_argmax": "its output 'z' is not supported",
     r"constant_pad_negative_pads": "cuts off more than there is",
-    r"gemm_linear_(vector|rank|empty)": "only for two matrices",
+    r"gemm_(linear|high_rank)_(?!rank2)": "only for two matrices",
     r"mod_\w*float": "known only when the graph runs",
     r"not_\dd": "it is of opset 1;",
     r"pow_types_int": "not compiled for int",
@@ -30,9 +31,9 @@ REFUSED = {
     r"scan_sum": "is missing",  # the batched form of opset 8
     r"scatter\w+_mean": "reduction='mean'",
 }
-# These operators work on shapes, or steer the trace. All their inputs may have to be known.
+# These work on shapes or weights, or steer the trace. All their inputs may have to be known.
 FOLDED = {"BlackmanWindow", "HammingWindow", "HannWindow", "ConstantOfShape", "NonZero", "Range"}
-FOLDED |= {"If", "Loop"}
+FOLDED |= {"If", "Loop", "DequantizeLinear", "QuantizeLinear"}
 HELD_TYPES = re.compile(r"FLOAT|FLOAT16|BOOL|U?INT(8|16|32|64)")
 
 
@@ -99,7 +100,9 @@ def test_operator(cases, op):
 
 
 # onnx has no usable case for these, so test_graphs.py and test_random_nodes.py have them.
-WITHOUT_CASES = {"Einsum", "GlobalLpPool", "Not"} | {op for op in COMPILED_OPERATORS if "Sequence" in op}
+WITHOUT_CASES = {"Einsum", "GlobalLpPool", "Not"} | {
+    op for op in COMPILED_OPERATORS if "Sequence" in op
+}
 
 
 @pytest.mark.parametrize("pattern", REFUSED)

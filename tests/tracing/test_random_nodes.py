@@ -56,7 +56,9 @@ class Draw:
         return {name: value for name, value in attributes.items() if self.of(0, 1)}
 
     def model(self, op, opset, outputs="y", **attributes):
-        inputs = " ".join(self.names).rstrip("- ")  # ONNX Runtime's DFT crashes on an empty last one
+        inputs = " ".join(self.names).rstrip(
+            "- "
+        )  # ONNX Runtime's DFT crashes on an empty last one
         nodes = [node(op, inputs, " ".join(outputs), **attributes)]
         types = outputs if isinstance(outputs, dict) else " ".join(outputs)
         return model_of(nodes, self.feed, self.weights, types, opset)

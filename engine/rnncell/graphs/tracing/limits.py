@@ -41,7 +41,9 @@ class Allowance:
         if min(sizes, default=0) < 0:
             raise NotTraceable(f"it would have the shape {tuple(sizes)}")
         # An empty axis counts as 1: the others may still be looped over.
-        count = math.prod(size or 1 for size in sizes)
+        self.pay(math.prod(size or 1 for size in sizes), is_constant=is_constant)
+
+    def pay(self, count: int, *, is_constant: bool) -> None:
         if is_constant:
             self._constant -= count
         else:

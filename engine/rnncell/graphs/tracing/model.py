@@ -11,13 +11,21 @@ from onnx import helper
 from rnncell.cpu.slots.building.builder import ProgramTooLargeError
 from rnncell.cpu.slots.building.nodes import Computation
 from rnncell.cpu.slots.building.tensor import SlotTensor
-from rnncell.graphs.tracing.limits import NotTraceable
-from rnncell.graphs.tracing.nodes import read_graph
+from rnncell.errors import ModelFileError
+from rnncell.graphs.tracing.limits import Allowance, NotTraceable
+from rnncell.graphs.tracing.nodes import read_graph, standard_opset
 from rnncell.graphs.tracing.operators import OPERATORS
 from rnncell.graphs.tracing.operators.registry import Value
 from rnncell.graphs.tracing.values.context import Check, current, new_tracing
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, computed, constant, dtype_of
-from rnncell.graphs.tracing.walk import EXPANDED, Walk, standard_opset
+from rnncell.graphs.tracing.values.tensors import (
+    Array,
+    GraphTensor,
+    check_slots_hold,
+    computed,
+    constant,
+    dtype_of,
+)
+from rnncell.graphs.tracing.walk import EXPANDED, Walk
 
 COMPILED_OPERATORS = tuple(sorted(OPERATORS.keys() | EXPANDED))
 
@@ -45,10 +53,12 @@ def trace(
     Raises `NotTraceable` if the graph cannot be a slot program.
     """
     try:
-        with new_tracing():
+        with new_tracing(Allowance()):
             return _trace(model, shapes, constants)
     except ProgramTooLargeError as error:
         raise NotTraceable(f"it is too large for a slot program: {error}") from None
+    except ModelFileError as error:
+        raise NotTraceable(str(error)) from None
 
 
 def _trace(
@@ -82,7 +92,7 @@ def _declared_type(value: onnx.ValueInfoProto) -> np.dtype[Any]:
     return helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
 
 
-def _input(value: onnx.ValueInfoProto, shape: Sequence[int]) -> Tensor:
+def _input(value: onnx.ValueInfoProto, shape: Sequence[int]) -> GraphTensor:
     try:
         if not value.type.HasField("tensor_type"):
             raise NotTraceable("it is no tensor")
@@ -95,13 +105,12 @@ def _input(value: onnx.ValueInfoProto, shape: Sequence[int]) -> Tensor:
 
 def _output(value: onnx.ValueInfoProto, result: Value) -> tuple[TracedTensor, Array | SlotTensor]:
     try:
-        if not isinstance(result, Tensor):
+        if not isinstance(result, GraphTensor):
             raise NotTraceable("it is no tensor")
         element_type = value.type.tensor_type.elem_type
         if dtype_of(element_type) != result.dtype:
             raise NotTraceable(f"it is declared as {_declared_type(value)}, but is {result.dtype}")
-        if result.dtype == np.float64:
-            raise NotTraceable("it is float64, and slots hold float32")
+        check_slots_hold(result.dtype)
         return TracedTensor(result.shape, _declared_type(value)), result.exact()
     except NotTraceable as refusal:
         raise NotTraceable(f"output {value.name!r:.200}: {refusal}") from None

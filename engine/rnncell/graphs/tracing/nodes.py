@@ -1,6 +1,6 @@
 """An ONNX graph or function as plain Python: the nodes that it needs, in an order that runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,9 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from rnncell.graphs.tracing.limits import NotTraceable
-
-STANDARD_DOMAINS = ("", "ai.onnx")
+from rnncell.graphs.analysis import structure
 
 Attributes = Mapping[str, onnx.AttributeProto]
 
@@ -21,7 +19,7 @@ class Node:
     name: str
     inputs: list[str]  # "" where an optional one is left out
     outputs: list[str]
-    attributes: dict[str, Any] = field(default_factory=dict)  # a graph is a `Body`
+    attributes: dict[str, Any] = field(default_factory=dict)  # a graph is a `GraphBody`
     proto: onnx.NodeProto = field(default_factory=onnx.NodeProto)  # empty for a made-up node
 
     def __str__(self) -> str:
@@ -31,12 +29,12 @@ class Node:
         """Its inputs, and what the graphs within it take from outside."""
         yield from filter(None, self.inputs)
         for value in self.attributes.values():
-            if isinstance(value, Body):
+            if isinstance(value, GraphBody):
                 yield from value.outer_names
 
 
 @dataclass
-class Body:
+class GraphBody:
     """A model's graph, a branch, a loop's body or a function's."""
 
     inputs: list[str]
@@ -55,11 +53,11 @@ class Body:
         return sorted(self.read_names - made - set(self.inputs) - self.initializers.keys())
 
 
-def read_graph(graph: onnx.GraphProto, bound: Attributes | None = None) -> Body:
+def read_graph(graph: onnx.GraphProto, bound: Attributes | None = None) -> GraphBody:
     """Inside a function, `bound` holds the attributes that the function was called with."""
     outputs = [value.name for value in graph.output]
-    nodes = [_read_node(node, bound or {}) for node in graph.node]
-    return Body(
+    nodes = [_read_node(node, bound or {}) for node in structure.in_order(graph.node)]
+    return GraphBody(
         inputs=[value.name for value in graph.input],
         initializers={tensor.name: tensor for tensor in graph.initializer},
         nodes=needed(nodes, outputs),
@@ -67,47 +65,35 @@ def read_graph(graph: onnx.GraphProto, bound: Attributes | None = None) -> Body:
     )
 
 
-def read_function(function: onnx.FunctionProto, call: Node) -> Body:
+def read_function(function: onnx.FunctionProto, call: Node) -> GraphBody:
     """The body for one call: with its attributes, and only the outputs that it names."""
     bound = {each.name: each for each in (*function.attribute_proto, *call.proto.attribute)}
-    nodes = [_read_node(node, bound) for node in function.node]
+    nodes = [_read_node(node, bound) for node in structure.in_order(function.node)]
     outputs = [own for own, name in zip(function.output, call.outputs, strict=False) if name]
-    return Body(list(function.input), {}, needed(nodes, outputs), outputs)
+    return GraphBody(list(function.input), {}, needed(nodes, outputs), outputs)
 
 
-def needed(nodes: Sequence[Node], names: Sequence[str]) -> list[Node]:
-    """The nodes that lead to `names`. Each comes after those that it reads, else in given order."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.outputs if name}
-    parents: dict[int, list[int]] = {}
-    waiting = [makers[name] for name in names if name in makers]
-    while waiting:
-        index = waiting.pop()
-        if index not in parents:
-            parents[index] = [makers[name] for name in nodes[index].reads() if name in makers]
-            waiting += parents[index]
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    """The version of ONNX's own operators, or 0 if none of them is imported."""
+    return max((each.version for each in imports if each.domain in ("", "ai.onnx")), default=0)
 
-    placed: dict[int, Node] = {}
-    entered = set()
-    waiting = sorted(parents, reverse=True)
-    while waiting:
-        index = waiting[-1]
-        missing = [parent for parent in parents[index] if parent not in placed]
-        if not missing:
-            placed[waiting.pop()] = nodes[index]
-        elif index in entered:
-            raise NotTraceable(f"{nodes[index]} depends on its own result")
-        else:
-            entered.add(index)
-            waiting += missing
-    return list(placed.values())
+
+def needed(nodes: Sequence[Node], names: Iterable[str], shapes_count: bool = True) -> list[Node]:
+    """Those of some sorted nodes that lead to `names`."""
+    wanted = set(names) - {""}
+    kept = []
+    for node in reversed(nodes):
+        if wanted.intersection(node.outputs) and (shapes_count or node.op != "Shape"):
+            kept.append(node)
+            wanted.update(node.reads())
+    return kept[::-1]
 
 
 def _read_node(given: onnx.NodeProto, bound: Attributes) -> Node:
     proto = _with_references_resolved(given, bound)
-    is_standard = proto.domain in STANDARD_DOMAINS
     outputs = list(proto.output)
     return Node(
-        op=proto.op_type if is_standard else f"{proto.domain}.{proto.op_type}",
+        op=structure.operator(proto),
         name=proto.name or next(filter(None, outputs), ""),
         inputs=list(proto.input),
         outputs=outputs,

@@ -1,7 +1,7 @@
 """Runs a model's nodes on traced tensors, in their scopes."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,11 +12,11 @@ from onnx import defs, helper
 from rnncell.cpu.slots.building.builder import ProgramTooLargeError
 from rnncell.graphs.tracing import limits
 from rnncell.graphs.tracing.limits import NotTraceable
-from rnncell.graphs.tracing.nodes import STANDARD_DOMAINS, Body, Node, read_function
+from rnncell.graphs.tracing.nodes import GraphBody, Node, read_function, standard_opset
 from rnncell.graphs.tracing.operators import OPERATORS
 from rnncell.graphs.tracing.operators.registry import Call, Value
 from rnncell.graphs.tracing.values.context import current
-from rnncell.graphs.tracing.values.tensors import Tensor, stored
+from rnncell.graphs.tracing.values.tensors import GraphTensor, stored
 
 # These are traced through the definitions that ONNX gives of them, in simpler operators.
 EXPANDED = frozenset({"Attention", "CenterCropPad", "MeanVarianceNormalization", "RotaryEmbedding"})
@@ -34,10 +34,10 @@ class Walk:
         self._functions = {
             (each.domain, each.name, each.overload): each for each in model.functions
         }
-        self._stored: dict[int, tuple[Body, dict[str, Tensor]]] = {}
+        self._stored: dict[int, tuple[GraphBody, dict[str, GraphTensor]]] = {}
         self._depth = 0
 
-    def run(self, body: Body, inputs: Scope, outer: Scope, opset: int) -> list[Value]:
+    def run(self, body: GraphBody, inputs: Scope, outer: Scope, opset: int) -> list[Value]:
         self._depth += 1
         if self._depth > limits.MOST_NESTING:
             raise NotTraceable(f"graphs are nested over {limits.MOST_NESTING} deep")
@@ -82,12 +82,10 @@ class Walk:
         if node.op in EXPANDED:
             return self._call(_definition(node, inputs, opset), node, inputs, opset)
 
-        def run(body: Body, values: Sequence[Value]) -> list[Value]:
+        def run(body: GraphBody, values: Sequence[Value]) -> list[Value]:
             current().allowance.step()
             return self.run(body, dict(zip(body.inputs, values, strict=True)), scope, opset)
 
-        while inputs and inputs[-1] is None and node.op != "Loop":
-            inputs.pop()
         return OPERATORS[node.op](Call(node, opset, run), inputs)
 
     def _call(
@@ -102,18 +100,13 @@ class Walk:
         results = self.run(body, arguments, {}, standard_opset(function.opset_import) or opset)
         return [results.pop(0) if name else [] for name in node.outputs[: len(function.output)]]
 
-    def _initializers(self, body: Body) -> dict[str, Tensor]:
+    def _initializers(self, body: GraphBody) -> dict[str, GraphTensor]:
         """Read once, however often a loop runs the body. Holding the body keeps its id its own."""
         if id(body) not in self._stored:
             tensors = body.initializers.items()
             read = {name: stored(tensor) for name, tensor in tensors if name in body.read_names}
             self._stored[id(body)] = (body, read)
         return self._stored[id(body)][1]
-
-
-def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
-    """The version of ONNX's own operators, or 0 if none of them is imported."""
-    return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=0)
 
 
 def _look_up(scope: Scope, name: str) -> Value | None:
@@ -173,7 +166,7 @@ def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> onnx.
 
 
 def _type_of(value: Value | None) -> onnx.TypeProto:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, GraphTensor):
         return onnx.TypeProto()
     element_type = helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
     return helper.make_tensor_type_proto(element_type, value.shape)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rnncell.importers.onnx.graph import FoldedGraph, OnnxNode, needed
+from rnncell.graphs.tracing.nodes import Node, needed
+from rnncell.importers.onnx.graph import FoldedGraph
 
 # A pattern is (operator, pattern of each input ...), a number, or a name, which stands for one and
 # the same tensor wherever it occurs. "_" is anything.
@@ -27,26 +28,26 @@ _PATTERNS: dict[str, list[Pattern]] = {
 }
 
 
-def fused(graph: FoldedGraph) -> list[OnnxNode]:
+def fused(graph: FoldedGraph) -> list[Node]:
     """The graph's nodes. A fused one takes x, then y or epsilon, and may have an `axis`."""
     producers = {name: node for node in graph.nodes for name in node.outputs if name}
     nodes = [_fused_node(node, graph, producers) for node in graph.nodes]
     return needed(nodes, graph.outputs)
 
 
-def _fused_node(node: OnnxNode, graph: FoldedGraph, producers: dict[str, OnnxNode]) -> OnnxNode:
+def _fused_node(node: Node, graph: FoldedGraph, producers: dict[str, Node]) -> Node:
     """The node itself, unless a pattern ends in it."""
     for op, patterns in _PATTERNS.items():
         for pattern in patterns:
             match = _Match(graph, producers)
             if match.fits(pattern, node.outputs[0]):
                 inputs = [match.names[key] for key in ("x", "y", "epsilon") if key in match.names]
-                return OnnxNode(op, node.name, inputs, node.outputs, match.attributes)
+                return Node(op, node.name, inputs, node.outputs, match.attributes)
     return node
 
 
 class _Match:
-    def __init__(self, graph: FoldedGraph, producers: dict[str, OnnxNode]) -> None:
+    def __init__(self, graph: FoldedGraph, producers: dict[str, Node]) -> None:
         self._constants = graph.constants
         self._producers = producers
         self.names: dict[str, str] = {}

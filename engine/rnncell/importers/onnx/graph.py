@@ -1,45 +1,18 @@
 """An ONNX graph in plain Python, with whatever does not depend on its inputs worked out."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
+from onnx import numpy_helper
 
 from rnncell.graphs.analysis.structure import all_graphs
+from rnncell.graphs.tracing.evaluation import evaluate
+from rnncell.graphs.tracing.limits import NotTraceable
+from rnncell.graphs.tracing.nodes import GraphBody, Node, read_graph, standard_opset
 from rnncell.importers.limits import SizeBudget, tensor_bytes
-from rnncell.importers.onnx import sizes
 from rnncell.importers.source import Array, Arrays, Draft
-
-
-@dataclass
-class OnnxNode:
-    op: str  # with its domain, unless that is ONNX's own
-    name: str
-    inputs: list[str]  # "" where an optional one is left out
-    outputs: list[str]
-    attributes: dict[str, Any] = field(default_factory=dict)
-    proto: onnx.NodeProto | None = None  # None for a fused node
-    part: Draft | None = None  # a recurrent node's weights, once they are converted
-
-    def __str__(self) -> str:
-        return f"node {self.name!r:.200} ({self.op})"
-
-    def reads(self) -> Iterator[str]:
-        """Its inputs, and all that the graphs within it read."""
-        yield from filter(None, self.inputs)
-        for value in self.attributes.values():
-            if isinstance(value, onnx.GraphProto):
-                yield from (each.name for each in value.output)
-                for inner in value.node:
-                    yield from _node(inner).reads()
-
-    def result_size(self, values: Mapping[str, Array]) -> int:
-        inputs = [values[name] for name in self.inputs if name]
-        return sizes.result_size(self.op, inputs, self.attributes)
 
 
 class GraphInput(NamedTuple):
@@ -53,7 +26,7 @@ class FoldedGraph:
 
     def __init__(self, model: onnx.ModelProto, budget: SizeBudget) -> None:
         self.budget = budget
-        self.opset = max(each.version for each in model.opset_import if _is_standard(each.domain))
+        self.opset = standard_opset(model.opset_import)
         self.initializers = {
             tensor.name: numpy_helper.to_array(tensor)
             for graph in all_graphs(model.graph)
@@ -64,34 +37,32 @@ class FoldedGraph:
             _input(each) for each in model.graph.input if each.name not in self.constants
         ]
         self.outputs = [each.name for each in model.graph.output]
-        self._producers: dict[str, OnnxNode] = {}  # the folded nodes too
-        self.nodes = self.fold(model.graph)
+        self.drafts: dict[int, Draft] = {}  # of recurrent nodes, by their ids, once converted
+        self._producers: dict[str, Node] = {}  # the folded nodes too
+        self._body = read_graph(model.graph)  # which keeps the nodes, and so their ids
+        self.nodes = self.fold(self._body)
 
-    def fold(self, graph: onnx.GraphProto) -> list[OnnxNode]:
+    def fold(self, body: GraphBody) -> list[Node]:
         """The nodes that are left to run. The others' results join `constants`."""
-        outputs = [each.name for each in graph.output]
         left = []
-        for node in needed([_node(each) for each in graph.node], outputs):
+        for node in body.nodes:
             self._producers |= dict.fromkeys(node.outputs, node)
-            can_run = node.op in sizes.EVALUATED and "sparse_value" not in node.attributes
-            if not can_run or any(name not in self.constants for name in node.reads()):
+            is_new = not self._knows(node.outputs)  # each trace folds a branch anew
+            if is_new and self._knows(node.reads()):
+                with suppress(NotTraceable):
+                    self.constants |= self.evaluate(node, self.constants, self.budget)
+            if not self._knows(node.outputs):
                 left.append(node)
-            elif node.outputs[0] not in self.constants:  # each trace folds a branch anew
-                self.constants |= self.evaluate(node, self.constants, self.budget)
         return left
 
-    def evaluate(
-        self, node: OnnxNode, values: Mapping[str, Array], budget: SizeBudget | None = None
-    ) -> Arrays:
-        """The node's results. Without a budget, the caller must have checked their size."""
-        assert node.proto
-        if budget and node.op not in ("Shape", "Size"):
-            budget.spend(tensor_bytes([node.result_size(values)]), f"the result of {node}")
-        graph = helper.make_graph([node.proto], "", [], [])
-        evaluator = ReferenceEvaluator(graph, {"": self.opset})
-        names = [name for name in node.outputs if name]
-        results = evaluator.run(names, {name: values[name] for name in node.inputs if name})
-        return {name: np.asarray(result) for name, result in zip(names, results, strict=True)}
+    def evaluate(self, node: Node, values: Mapping[str, Array], budget: SizeBudget) -> Arrays:
+        def pay(count: int) -> None:
+            budget.spend(tensor_bytes([count]), f"the result of {node}")
+
+        return evaluate(node, values, self.opset, pay)
+
+    def _knows(self, names: Iterable[str]) -> bool:
+        return all(name in self.constants for name in names if name)
 
     def initializers_behind(self, names: Iterable[str]) -> set[str]:
         """The initializers that go into these tensors."""
@@ -103,40 +74,6 @@ class FoldedGraph:
                 waiting.extend(self._producers[name].reads())
             seen.add(name)
         return seen & self.initializers.keys()
-
-
-def needed(
-    nodes: Sequence[OnnxNode], names: Iterable[str], shapes_count: bool = True
-) -> list[OnnxNode]:
-    """The nodes that lead to `names`, in order."""
-    wanted = set(names) - {""}
-    kept = []
-    for node in reversed(nodes):
-        if wanted.intersection(node.outputs) and (shapes_count or node.op != "Shape"):
-            kept.append(node)
-            wanted.update(node.reads())
-    return kept[::-1]
-
-
-def _is_standard(domain: str) -> bool:
-    return domain in ("", "ai.onnx")
-
-
-def _node(proto: onnx.NodeProto) -> OnnxNode:
-    return OnnxNode(
-        proto.op_type if _is_standard(proto.domain) else f"{proto.domain}.{proto.op_type}",
-        proto.name or next(filter(None, proto.output), ""),
-        list(proto.input),
-        list(proto.output),
-        {each.name: _decoded(helper.get_attribute_value(each)) for each in proto.attribute},
-        proto,
-    )
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_decoded, value))
-    return value.decode() if isinstance(value, bytes) else value
 
 
 def _input(value: onnx.ValueInfoProto) -> GraphInput:

@@ -7,9 +7,10 @@ from operator import itemgetter
 import numpy as np
 
 from rnncell.errors import ModelFileError, listed
+from rnncell.graphs.tracing.nodes import Node, needed
 from rnncell.importers.onnx import recurrent
 from rnncell.importers.onnx.fusions import fused
-from rnncell.importers.onnx.graph import FoldedGraph, OnnxNode, needed
+from rnncell.importers.onnx.graph import FoldedGraph
 from rnncell.importers.onnx.tracing.trace import InputRoles, Trace, TrialSizes
 from rnncell.importers.source import Draft
 
@@ -40,7 +41,7 @@ def draft_model(graph: FoldedGraph, headless: bool = False) -> Draft:
 
 
 def _best_reading(
-    graph: FoldedGraph, nodes: list[OnnxNode], inputs: InputRoles, outputs: list[str]
+    graph: FoldedGraph, nodes: list[Node], inputs: InputRoles, outputs: list[str]
 ) -> Draft:
     """The draft for the first reading of x's axes that works, or the furthest one's refusal."""
     refusals = []
@@ -76,7 +77,7 @@ def _trial_sizes(inputs: InputRoles, axes: str) -> list[TrialSizes]:
     return list(dict.fromkeys(trials))
 
 
-def _why_no_recurrence(nodes: list[OnnxNode]) -> str:
+def _why_no_recurrence(nodes: list[Node]) -> str:
     counts = Counter(node.op for node in nodes)
     loops = counts.keys() & {"Loop", "Scan"}
     if loops:
@@ -90,7 +91,7 @@ def _why_no_recurrence(nodes: list[OnnxNode]) -> str:
     )
 
 
-def _input_roles(graph: FoldedGraph, nodes: list[OnnxNode], first: OnnxNode) -> InputRoles:
+def _input_roles(graph: FoldedGraph, nodes: list[Node], first: Node) -> InputRoles:
     """x is the input that feeds the `first` recurrent node. Of the rest, integers are lengths."""
     used = {name for node in nodes for name in node.inputs}
     inputs = [each for each in graph.inputs if each.name in used]
@@ -112,7 +113,7 @@ def _input_roles(graph: FoldedGraph, nodes: list[OnnxNode], first: OnnxNode) -> 
     return InputRoles(sources[0], lengths, states)
 
 
-def _readings(graph: FoldedGraph, nodes: list[OnnxNode], inputs: InputRoles) -> list[str]:
+def _readings(graph: FoldedGraph, nodes: list[Node], inputs: InputRoles) -> list[str]:
     """What x's first axes may be."""
     x = inputs.x
     readings = [

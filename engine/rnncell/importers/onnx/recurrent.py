@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from rnncell.errors import ModelFileError, listed
+from rnncell.graphs.tracing.nodes import Node
 from rnncell.importers.drafts.recurrent import infer_fields
 from rnncell.importers.limits import tensor_bytes
-from rnncell.importers.onnx.graph import FoldedGraph, OnnxNode
+from rnncell.importers.onnx.graph import FoldedGraph
 from rnncell.importers.source import Array, Arrays, Draft, Fields
 from rnncell.model.descriptor import GATES
 from rnncell.model.weights.gates import ONNX_GATES, merge_biases, reorder_gates
@@ -37,17 +38,19 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
 }
 
 
-def named_inputs(node: OnnxNode) -> dict[str, str]:
+def named_inputs(node: Node) -> dict[str, str]:
     """The inputs that the node has, by the specification's names."""
     return {role: name for role, name in zip(_INPUTS, node.inputs, strict=False) if name}
 
 
-def draft(node: OnnxNode, graph: FoldedGraph) -> Draft:
-    node.part = node.part or _convert(node, graph)
-    return replace(node.part, fields=dict(node.part.fields))
+def draft(node: Node, graph: FoldedGraph) -> Draft:
+    if id(node) not in graph.drafts:
+        graph.drafts[id(node)] = _convert(node, graph)
+    part = graph.drafts[id(node)]
+    return replace(part, fields=dict(part.fields))
 
 
-def _convert(node: OnnxNode, graph: FoldedGraph) -> Draft:
+def _convert(node: Node, graph: FoldedGraph) -> Draft:
     kind = node.op.lower()
     attributes = node.attributes
     unknown = attributes.keys() - _ATTRIBUTES - {_OWN_ATTRIBUTE.get(kind)}
@@ -90,7 +93,7 @@ def _weight(role: str, name: str, values: Mapping[str, Array], directions: int) 
     return weight
 
 
-def _native(node: OnnxNode, weights: Arrays) -> Arrays:
+def _native(node: Node, weights: Arrays) -> Arrays:
     """One direction's tensors."""
     kind = node.op.lower()
 
@@ -113,7 +116,7 @@ def _native(node: OnnxNode, weights: Arrays) -> Arrays:
     return tensors
 
 
-def _activation_fields(node: OnnxNode, directions: int) -> Fields:
+def _activation_fields(node: Node, directions: int) -> Fields:
     roles = _ROLES[node.op.lower()] * directions
     names = node.attributes.get("activations", [default for _, default in roles])
     if node.op == "RNN" and len(names) == 2:  # the default has two, whatever the direction

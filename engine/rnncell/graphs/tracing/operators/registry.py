@@ -5,7 +5,7 @@ are the node's inputs, in order, and attributes are passed by name. So one param
 what is an attribute in one opset and an input in the next, and a node with anything that the
 signature lacks is refused. A test holds each function to reading all of its parameters.
 
-The annotation says what an input may be. A `Tensor` may be computed at run time. An `int`, a
+The annotation says what an input may be. A `GraphTensor` may be computed at run time. An `int`, a
 `float`, `Ints` or an `Array` must be known while tracing. A parameter named `call` gets a `Call`.
 """
 
@@ -16,12 +16,12 @@ from types import UnionType
 from typing import Any, TypeVar, get_args
 
 from rnncell.graphs.tracing.limits import NotTraceable
-from rnncell.graphs.tracing.nodes import Body, Node
-from rnncell.graphs.tracing.values.tensors import Array, Tensor
+from rnncell.graphs.tracing.nodes import GraphBody, Node
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor
 
 Ints = Sequence[int]
-Tensors = list[Tensor]  # ONNX's sequence
-Value = Tensor | Tensors
+Tensors = list[GraphTensor]  # ONNX's sequence
+Value = GraphTensor | Tensors
 Function = TypeVar("Function", bound=Callable[..., Value | tuple[Value, ...]])
 
 _FROM_ARRAY: dict[object, Callable[[Array], object]] = {
@@ -38,7 +38,9 @@ class Call:
 
     node: Node
     opset: int
-    run: Callable[[Body, Sequence[Value]], list[Value]]  # a graph within the node, in its scope
+    run: Callable[
+        [GraphBody, Sequence[Value]], list[Value]
+    ]  # a graph within the node, in its scope
 
 
 class Operator:
@@ -99,8 +101,8 @@ def one_of(name: str, value: object, *choices: object) -> None:
 def _converted(value: Value, parameter: inspect.Parameter) -> object:
     annotation = parameter.annotation
     kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-    if (Tensor if isinstance(value, Tensor) else Tensors) in kinds:
+    if (GraphTensor if isinstance(value, GraphTensor) else Tensors) in kinds:
         return value
-    if not isinstance(value, Tensor) or Tensors in kinds:
+    if not isinstance(value, GraphTensor) or Tensors in kinds:
         raise NotTraceable(f"its input {parameter.name!r} is of the wrong kind")
     return _FROM_ARRAY[kinds[0]](value.known(f"its input {parameter.name!r}"))

@@ -12,7 +12,7 @@ from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.values.arithmetic import cast, require, where
 from rnncell.graphs.tracing.values.context import current
 from rnncell.graphs.tracing.values.tensors import (
-    Tensor,
+    GraphTensor,
     as_tensors,
     begin_operation,
     computed,
@@ -23,7 +23,7 @@ from rnncell.graphs.tracing.values.tensors import (
 _MULTIPLY_ADDS_PER_ELEMENT = 64  # numpy does about this many in the time that it copies an element
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(a: GraphTensor, b: GraphTensor, bias: GraphTensor | None = None) -> GraphTensor:
     """a (..., rows, depth) @ b (..., depth, columns) + bias. The leading axes broadcast."""
     _, dtype = as_tensors([a, b])
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -36,13 +36,13 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         raise NotTraceable(f"it is not compiled for {dtype}")
     else:
         begin_operation(shape, [a, b])
-        product = Tensor(current().builder.matmul(a.data, b.data), dtype)
+        product = GraphTensor(current().builder.matmul(a.data, b.data), dtype)
     return product if bias is None else product + bias
 
 
 def reduce(
-    function: Reduction, x: Tensor, axes: Sequence[int] = (-1,), keepdims: bool = False
-) -> Tensor:
+    function: Reduction, x: GraphTensor, axes: Sequence[int] = (-1,), keepdims: bool = False
+) -> GraphTensor:
     axes = normalize_axis_tuple(tuple(axes), x.ndim)
     begin_operation(x.shape, [x])
     if not isinstance(x.data, SlotTensor):
@@ -58,14 +58,14 @@ def reduce(
     return computed(builder.reduce(function, x.data, axes, keepdims), x.dtype)
 
 
-def mean(x: Tensor, axes: Sequence[int], keepdims: bool = True) -> Tensor:
+def mean(x: GraphTensor, axes: Sequence[int], keepdims: bool = True) -> GraphTensor:
     if not x.size or x.dtype.kind != "f":
         raise NotTraceable("a mean is compiled only for floats, and at least one of them")
     total = reduce("add", x, axes, keepdims)
     return total * (total.size / x.size)
 
 
-def look_up(table: Tensor, ids: Tensor) -> Tensor:
+def look_up(table: GraphTensor, ids: GraphTensor) -> GraphTensor:
     """table[ids]. A negative id counts from the end, and one outside the table fails its run."""
     if ids.is_constant:
         return table.take(ids.known(), 0)
@@ -73,27 +73,27 @@ def look_up(table: Tensor, ids: Tensor) -> Tensor:
     begin_operation([*ids.shape, *table.shape[1:]], [ids])
     if table.is_constant:
         _require_ids(ids, entries)
-        known = Tensor(table.exact(), table.dtype).known()
-        return Tensor(current().builder.lookup(known, ids.data, ""), table.dtype)
+        known = GraphTensor(table.exact(), table.dtype).known()
+        return GraphTensor(current().builder.lookup(known, ids.data, ""), table.dtype)
     candidates = table.reshape(entries, math.prod(table.shape[1:])).mT
     rows = choose(candidates, from_zero(ids, entries)[..., None])
     return rows.reshape(*ids.shape, *table.shape[1:])
 
 
-def from_zero(ids: Tensor, size: int) -> Tensor:
+def from_zero(ids: GraphTensor, size: int) -> GraphTensor:
     """Checked ids, with the negative ones counted from the end."""
     ids = cast(ids, np.int64)
     _require_ids(ids, size)
     return where(ids < 0, ids + size, ids)
 
 
-def _require_ids(ids: Tensor, size: int) -> None:
+def _require_ids(ids: GraphTensor, size: int) -> None:
     ids = cast(ids, np.int64)
     fits = (ids >= -size) & (ids < size)
     require(fits, f"its ids must be from {-size} to {size - 1}", is_bad_input=True)
 
 
-def choose(candidates: Tensor, picks: Tensor) -> Tensor:
+def choose(candidates: GraphTensor, picks: GraphTensor) -> GraphTensor:
     """candidates[..., picks], for each place of the shape that their leading axes broadcast to."""
     size = candidates.shape[-1]
     if picks.is_constant:

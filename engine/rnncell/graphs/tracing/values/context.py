@@ -21,9 +21,9 @@ class Check(NamedTuple):
 
 
 class Tracing:
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance) -> None:
         self.builder = ProgramBuilder()
-        self.allowance = Allowance()
+        self.allowance = allowance
         self.place = "the graph"  # what is being traced, for messages
         self.conditions: dict[Check, list[SlotTensor]] = {}  # each must be true everywhere
 
@@ -40,8 +40,8 @@ def current() -> Tracing:
 
 
 @contextmanager
-def new_tracing() -> Iterator[Tracing]:
-    tracing = Tracing()
+def new_tracing(allowance: Allowance) -> Iterator[Tracing]:
+    tracing = Tracing(allowance)
     token = _CURRENT.set(tracing)
     try:
         with np.errstate(all="ignore"):  # constants may overflow to infinity, as any tensor may

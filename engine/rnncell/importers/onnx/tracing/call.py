@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.onnx.graph import OnnxNode
+from rnncell.graphs.tracing.nodes import Node
 from rnncell.importers.onnx.tracing.tags import TagTracker
 from rnncell.importers.source import Array, Arrays
 
@@ -13,7 +13,7 @@ from rnncell.importers.source import Array, Arrays
 class NodeCall:
     """A node, with its inputs sorted into tags and known values."""
 
-    node: OnnxNode
+    node: Node
     opset: int
     tracker: TagTracker
     tagged: Arrays

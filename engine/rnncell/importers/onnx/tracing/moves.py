@@ -22,6 +22,7 @@ SIZE_ARITHMETIC = MOVES | {
     *("Cast", "CastLike", "Add", "Sub", "Mul", "Div", "ReduceProd", "Equal", "Not", "Where"),
     *("ConstantOfShape", "Range", "TopK", "ScatterElements", "ScatterND", "Shape", "Size"),
 }
+TAKES_A_PART = "it takes some of the steps or rows, and of a short input none"
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TO_THE_END = 10**6  # a slice's bound from here up means "all"
 
@@ -49,6 +50,13 @@ def check_slice(call: NodeCall) -> None:
         for number in (int(start), int(end), int(stride)):
             if call.tags().shape[axis] < abs(number) < _TO_THE_END:
                 raise ModelFileError(f"it cuts its input at {number}, and a cell takes all of it")
+
+
+def check_split(call: NodeCall) -> None:
+    """Parts of stated sizes fit only one length of the axis."""
+    sizes = call.attribute("split") or call.optional(1)  # an attribute before opset 13
+    if sizes is not None and sum(sizes) != call.tags().shape[call.attribute("axis", 0)]:
+        raise ModelFileError(TAKES_A_PART)
 
 
 def check_lookup(call: NodeCall, is_from_file: bool) -> None:

@@ -11,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rnncell.errors import ModelFileError
+from rnncell.graphs.tracing.evaluation import evaluate
+from rnncell.graphs.tracing.limits import NotTraceable
+from rnncell.graphs.tracing.nodes import Node
 from rnncell.importers.drafts.chain import LayerChain
 from rnncell.importers.limits import SizeBudget
 from rnncell.importers.onnx import recurrent
-from rnncell.importers.onnx.graph import FoldedGraph, GraphInput, OnnxNode
+from rnncell.importers.onnx.graph import FoldedGraph, GraphInput
 from rnncell.importers.onnx.tracing import moves
 from rnncell.importers.onnx.tracing.call import NodeCall
 from rnncell.importers.onnx.tracing.layers import LAYERS, embedding
@@ -72,7 +75,7 @@ class Trace:
             self._known[inputs.lengths.name] = lengths
         self.stack = RecurrentNodes(graph, self._tracker, lengths, state_tags)
 
-    def run(self, nodes: Sequence[OnnxNode], outputs: Sequence[str]) -> Draft:
+    def run(self, nodes: Sequence[Node], outputs: Sequence[str]) -> Draft:
         last_reader = {name: node for node in nodes for name in node.reads()}
         for node in nodes:
             self._run_node(node)
@@ -116,7 +119,7 @@ class Trace:
         held = sum(each.size for each in self._tagged.values())
         check_tag_count(held, tensors=_TENSORS_AT_ONCE)
 
-    def _run_node(self, node: OnnxNode) -> None:
+    def _run_node(self, node: Node) -> None:
         self.nodes_run += 1
         call = NodeCall(node, self._graph.opset, self._tracker, self._tagged, self._known)
         try:
@@ -128,9 +131,9 @@ class Trace:
                 for name, tags in zip(node.outputs, self._result_tags(call), strict=False):
                     if name:
                         self._store(name, tags)
-        except ModelFileError as error:
+        except (ModelFileError, NotTraceable) as error:
             raise ModelFileError(f"{node}: {error}") from None
-        except (ValueError, IndexError, TypeError, RuntimeError) as error:
+        except (ValueError, IndexError, TypeError, ArithmeticError) as error:
             raise ModelFileError(f"{node} does not fit its inputs: {error!s:.300}") from error
 
     def _take_branch(self, call: NodeCall) -> None:
@@ -141,11 +144,14 @@ class Trace:
         self._known |= self._graph.constants
         for node in nodes:
             self._run_node(node)
-        for name, result in zip(call.node.outputs, branch.output, strict=True):
-            if result.name in self._tagged:
-                self._store(name, self._tagged[result.name])
+        for name, result in zip(call.node.outputs, branch.outputs, strict=True):
+            if result in self._tagged:
+                self._store(name, self._tagged[result])
             else:
-                self._known[name] = self._known[result.name]
+                self._known[name] = self._known[result]
+        for node in nodes:
+            for name in node.outputs:
+                self._tagged.pop(name, None)
 
     def _gives_known(self, call: NodeCall) -> bool:
         op = call.node.op
@@ -189,12 +195,13 @@ class Trace:
         raise ModelFileError("a cell has no layer that does this")
 
     def _move(self, call: NodeCall) -> list[Array]:
-        """ONNX's reference operator moves the tags as it would move values."""
+        """The operator moves the tags as it would move values."""
         operands = moves.move_operands(call)
         if call.node.op == "Slice" and self._has_open_sizes:
             moves.check_slice(call)
-        check_tag_count(call.node.result_size(operands))
-        results = list(self._graph.evaluate(call.node, operands).values())
+        if call.node.op == "Split" and self._has_open_sizes:
+            moves.check_split(call)
+        results = list(evaluate(call.node, operands, call.opset, check_tag_count).values())
         if any(tags.size == 0 for tags in results):  # which a longer input might fill
-            raise ModelFileError("it takes some of the steps or rows, and of a short input none")
+            raise ModelFileError(moves.TAKES_A_PART)
         return results

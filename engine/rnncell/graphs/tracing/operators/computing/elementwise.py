@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
+from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import Call, operator
 from rnncell.graphs.tracing.values.arithmetic import (
     as_floats,
@@ -22,7 +23,7 @@ from rnncell.graphs.tracing.values.arithmetic import (
     where,
 )
 from rnncell.graphs.tracing.values.tensors import (
-    Tensor,
+    GraphTensor,
     apply,
     begin_operation,
     constant,
@@ -30,29 +31,29 @@ from rnncell.graphs.tracing.values.tensors import (
 )
 
 
-def _sign(x: Tensor) -> Tensor:
+def _sign(x: GraphTensor) -> GraphTensor:
     return where(x > 0, number(1, x), where(x < 0, -1, x))  # keeps 0 and NaN
 
 
-def _asin(x: Tensor) -> Tensor:
+def _asin(x: GraphTensor) -> GraphTensor:
     return apply("atan", x / sqrt((1 - x) * (x + 1)))
 
 
-def _sinh(x: Tensor) -> Tensor:
+def _sinh(x: GraphTensor) -> GraphTensor:
     return (apply("expm1", x) - apply("expm1", -x)) * 0.5
 
 
-def _acosh(x: Tensor) -> Tensor:
+def _acosh(x: GraphTensor) -> GraphTensor:
     return log(x + sqrt(x - 1) * sqrt(x + 1))
 
 
-def _asinh(x: Tensor) -> Tensor:
+def _asinh(x: GraphTensor) -> GraphTensor:
     size = abs(x)
     hypotenuse = where(size > 1e18, size, sqrt(x * x + 1))  # the square would overflow
     return _sign(x) * log(size + hypotenuse)
 
 
-_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+_UNARY: dict[str, Callable[[GraphTensor], GraphTensor]] = {
     "Neg": lambda x: -x,
     "Not": lambda x: ~x,
     "Sign": _sign,
@@ -70,7 +71,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 for _name in ("Abs", "Sqrt", "Exp", "Log", "Sin", "Cos", "Atan", "Erf", "Floor", "Ceil", "Round"):
     _UNARY[_name] = functools.partial(apply, _name.lower())
 
-_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_BINARY: dict[str, Callable[[GraphTensor, GraphTensor], GraphTensor]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
@@ -86,17 +87,17 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 @operator(*_UNARY)
-def unary(x: Tensor, *, call: Call) -> Tensor:
+def unary(x: GraphTensor, *, call: Call) -> GraphTensor:
     return _UNARY[call.node.op](x)
 
 
 @operator(*_BINARY)
-def binary(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
+def binary(a: GraphTensor, b: GraphTensor, *, call: Call) -> GraphTensor:
     return _BINARY[call.node.op](a, b)
 
 
 @operator("Div")
-def divide(a: Tensor, b: Tensor) -> Tensor:
+def divide(a: GraphTensor, b: GraphTensor) -> GraphTensor:
     """Integers round towards zero."""
     if not a.is_integer:
         return a / b
@@ -108,7 +109,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Mod")
-def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def modulo(a: GraphTensor, b: GraphTensor, *, fmod: int = 0) -> GraphTensor:
     """The result has the sign of `b`, or with `fmod` that of `a`."""
     if not a.is_integer:  # a remainder from a rounded quotient can be far off
         a.known("a remainder of floats is not compiled, and its dividend")
@@ -123,17 +124,17 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return remainder + where(has_wrong_sign, b, 0)
 
 
-def _require_divisor(b: Tensor) -> None:
+def _require_divisor(b: GraphTensor) -> None:
     require(~b.equals(0), "it divides an integer by zero", is_bad_input=True)
 
 
-def _known_remainder(function: np.ufunc, a: Tensor, b: Tensor) -> Tensor:
+def _known_remainder(function: np.ufunc, a: GraphTensor, b: GraphTensor) -> GraphTensor:
     begin_operation(np.broadcast_shapes(a.shape, b.shape), [])
     return constant(function(a.known(), b.known("its divisor")), a.dtype)
 
 
 @operator("Pow")
-def raise_to(x: Tensor, exponent: Tensor) -> Tensor:
+def raise_to(x: GraphTensor, exponent: GraphTensor) -> GraphTensor:
     if not x.is_integer:
         return power(x, cast(exponent, x.dtype))
     if not x.is_constant or not exponent.is_constant:
@@ -142,48 +143,52 @@ def raise_to(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 @operator("Max")
-def largest(*tensors: Tensor) -> Tensor:
+def largest(*tensors: GraphTensor) -> GraphTensor:
     return functools.reduce(maximum, tensors)
 
 
 @operator("Min")
-def smallest(*tensors: Tensor) -> Tensor:
+def smallest(*tensors: GraphTensor) -> GraphTensor:
     return functools.reduce(minimum, tensors)
 
 
 @operator("Sum")
-def total(*tensors: Tensor) -> Tensor:
-    return functools.reduce(Tensor.__add__, tensors)
+def total(*tensors: GraphTensor) -> GraphTensor:
+    return functools.reduce(GraphTensor.__add__, tensors)
 
 
 @operator("Mean")
-def average(*tensors: Tensor) -> Tensor:
+def average(*tensors: GraphTensor) -> GraphTensor:
     return total(*tensors) / len(tensors)
 
 
 @operator("Clip")
-def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+def clip(
+    x: GraphTensor, min: GraphTensor | float | None = None, max: GraphTensor | float | None = None
+) -> GraphTensor:
     if min is not None:
-        x = maximum(x, min.reshape() if isinstance(min, Tensor) else min)
+        x = maximum(x, min.reshape() if isinstance(min, GraphTensor) else min)
     if max is not None:
-        x = minimum(x, max.reshape() if isinstance(max, Tensor) else max)
+        x = minimum(x, max.reshape() if isinstance(max, GraphTensor) else max)
     return x
 
 
 @operator("Where")
-def select(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+def select(condition: GraphTensor, if_true: GraphTensor, if_false: GraphTensor) -> GraphTensor:
     return where(condition, if_true, if_false)
 
 
 @operator("IsInf")
-def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_infinite(
+    x: GraphTensor, *, detect_negative: int = 1, detect_positive: int = 1
+) -> GraphTensor:
     # Nothing equals NaN.
     is_negative = x.equals(-math.inf if detect_negative else math.nan)
     return is_negative | x.equals(math.inf if detect_positive else math.nan)
 
 
 @operator("Cast")
-def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_to(x: GraphTensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> GraphTensor:
     del saturate, round_mode  # they are for 8-bit floats, which `dtype_of` refuses
     if to == onnx.TensorProto.FLOAT16 and x.is_constant:
         x = cast(x, np.float16)
@@ -191,6 +196,8 @@ def cast_to(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") ->
 
 
 @operator("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast_like(
+    x: GraphTensor, like: GraphTensor, *, saturate: int = 1, round_mode: str = "up"
+) -> GraphTensor:
     del saturate, round_mode  # as for Cast
     return cast(x, like.dtype)

@@ -6,19 +6,19 @@ from rnncell.cpu.slots.building import fourier
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import Call, operator
 from rnncell.graphs.tracing.values.context import current
-from rnncell.graphs.tracing.values.tensors import Tensor, constant, pad, positions
+from rnncell.graphs.tracing.values.tensors import GraphTensor, constant, pad, positions
 
 
 @operator("DFT")
 def dft(
-    x: Tensor,
+    x: GraphTensor,
     dft_length: int | None = None,
     axis: int | None = None,
     *,
     inverse: int = 0,
     onesided: int = 0,
     call: Call,
-) -> Tensor:
+) -> GraphTensor:
     if axis is None:
         axis = 1 if call.opset < 20 else -2
     axis = range(x.ndim)[axis]
@@ -35,13 +35,13 @@ def dft(
 
 @operator("STFT")
 def stft(
-    signal: Tensor,
+    signal: GraphTensor,
     frame_step: int,
-    window: Tensor | None = None,
+    window: GraphTensor | None = None,
     frame_length: int | None = None,
     *,
     onesided: int = 1,
-) -> Tensor:
+) -> GraphTensor:
     if signal.ndim == 2:  # as PyTorch exports a real signal
         signal = signal[..., None]
     if frame_length is None:
@@ -56,25 +56,26 @@ def stft(
     return _transform(frames, inverse=False, onesided=bool(onesided))
 
 
-def _resized(x: Tensor, length: int) -> Tensor:
+def _resized(x: GraphTensor, length: int) -> GraphTensor:
     if length < 1:
         raise NotTraceable(f"its length is {length}")
     return pad(x[..., :length, :], -2, 0, max(length - x.shape[-2], 0))
 
 
-def _transform(x: Tensor, inverse: bool, onesided: bool) -> Tensor:
+def _transform(x: GraphTensor, inverse: bool, onesided: bool) -> GraphTensor:
     length, parts = x.shape[-2:]
     if parts not in (1, 2):
         raise NotTraceable(f"its last axis has size {parts}, where 1 is real and 2 is complex")
     if onesided and parts == 2:
         raise NotTraceable("a one-sided transform needs a real signal")
-    spectrum = Tensor(fourier.dft(current().builder.tensor(x.data), inverse), x.dtype)
+    spectrum = GraphTensor(fourier.dft(current().builder.tensor(x.data), inverse), x.dtype)
     return spectrum[..., : length // 2 + 1, :] if onesided else spectrum
 
 
-def _real_inverse(half: Tensor, length: int) -> Tensor:
+def _real_inverse(half: GraphTensor, length: int) -> GraphTensor:
     """The bins that are left out mirror the others, so those count twice in the real part."""
-    half = _resized(half, length // 2 + 1)
+    if half.shape[-2:] != (length // 2 + 1, 2):
+        raise NotTraceable(f"a real signal of {length} samples has {length // 2 + 1} complex bins")
     has_mirror = np.arange(half.shape[-2]) * 2 % length != 0
     doubled = half * constant(1 + has_mirror[:, None], half.dtype)
     return _transform(_resized(doubled, length), inverse=True, onesided=False)[..., :1]

@@ -10,7 +10,7 @@ import numpy as np
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import operator
 from rnncell.graphs.tracing.values.algebra import matmul, reduce
-from rnncell.graphs.tracing.values.tensors import Tensor
+from rnncell.graphs.tracing.values.tensors import GraphTensor
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*+)(?:->({_TERM}))?")
@@ -18,7 +18,7 @@ _LONGEST_EQUATION = 200
 
 
 @operator("MatMul")
-def mat_mul(a: Tensor, b: Tensor) -> Tensor:
+def mat_mul(a: GraphTensor, b: GraphTensor) -> GraphTensor:
     if b.ndim == 1:
         return mat_mul(a, b[:, None])[..., 0]
     if a.ndim == 1:
@@ -28,15 +28,15 @@ def mat_mul(a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Gemm")
 def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
+    a: GraphTensor,
+    b: GraphTensor,
+    c: GraphTensor | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Tensor:
+) -> GraphTensor:
     if (a.ndim, b.ndim) != (2, 2):
         raise NotTraceable("it is compiled only for two matrices")
     product = matmul(a.mT if transA else a, b.mT if transB else b)
@@ -50,10 +50,10 @@ def gemm(
 class _Factor(NamedTuple):
     """An operand of Einsum, with a label for each axis."""
 
-    tensor: Tensor
+    tensor: GraphTensor
     labels: list[str]
 
-    def arranged(self, labels: list[str]) -> Tensor:
+    def arranged(self, labels: list[str]) -> GraphTensor:
         return self.tensor.transpose(*map(self.labels.index, labels))
 
     def size_of(self, label: str) -> int:
@@ -66,7 +66,7 @@ class _Factor(NamedTuple):
 
 
 @operator("Einsum")
-def einsum(*tensors: Tensor, equation: str) -> Tensor:
+def einsum(*tensors: GraphTensor, equation: str) -> GraphTensor:
     """Contracts the operands from left to right, each pair as one product."""
     terms, output = _parse(equation, tensors)
     factors = [_diagonal(tensor, term) for tensor, term in zip(tensors, terms, strict=True)]
@@ -77,7 +77,7 @@ def einsum(*tensors: Tensor, equation: str) -> Tensor:
     return result.summed_but_for(set(output)).arranged(output)
 
 
-def _parse(equation: str, tensors: tuple[Tensor, ...]) -> tuple[list[list[str]], list[str]]:
+def _parse(equation: str, tensors: tuple[GraphTensor, ...]) -> tuple[list[list[str]], list[str]]:
     """Each operand's labels, and the result's. An ellipsis gets numbers, counted from its end."""
     text = equation.replace(" ", "")
     match = _EQUATION.fullmatch(text) if len(text) <= _LONGEST_EQUATION else None
@@ -102,7 +102,7 @@ def _parse(equation: str, tensors: tuple[Tensor, ...]) -> tuple[list[list[str]],
     return terms, labels(output, max(covered))
 
 
-def _diagonal(tensor: Tensor, labels: list[str]) -> _Factor:
+def _diagonal(tensor: GraphTensor, labels: list[str]) -> _Factor:
     """Axes with the same label become one."""
     distinct = list(dict.fromkeys(labels))
     numbers = [distinct.index(label) for label in labels]
@@ -121,7 +121,7 @@ def _contract(left: _Factor, right: _Factor, kept: set[str]) -> _Factor:
     sizes = [(left.size_of(label), right.size_of(label)) for label in depth]
     depth_shape = [np.broadcast_shapes(*pair)[0] for pair in sizes]
 
-    def as_matrices(factor: _Factor, own: list[str]) -> Tensor:
+    def as_matrices(factor: _Factor, own: list[str]) -> GraphTensor:
         leading = [factor.size_of(label) for label in batch]
         own_shape = [factor.size_of(label) for label in own]
         whole = factor.arranged(batch + own + depth).broadcast_to(leading + own_shape + depth_shape)

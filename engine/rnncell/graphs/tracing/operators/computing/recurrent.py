@@ -22,7 +22,7 @@ from rnncell.graphs.tracing.values.algebra import choose, matmul
 from rnncell.graphs.tracing.values.arithmetic import maximum, minimum, require_lengths, where
 from rnncell.graphs.tracing.values.context import current
 from rnncell.graphs.tracing.values.tensors import (
-    Tensor,
+    GraphTensor,
     concatenate,
     constant,
     pad,
@@ -30,7 +30,7 @@ from rnncell.graphs.tracing.values.tensors import (
     stack,
 )
 
-Activation = Callable[[Tensor], Tensor]
+Activation = Callable[[GraphTensor], GraphTensor]
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # ONNX Runtime takes these for 0 when they are left out, which ONNX does not say.
 _WITHOUT_DEFAULTS = ("affine", "scaledtanh", "thresholdedrelu")
@@ -41,9 +41,9 @@ class _Sequences:
 
     def __init__(
         self,
-        x: Tensor,
-        r: Tensor,
-        lengths: Tensor | None,
+        x: GraphTensor,
+        r: GraphTensor,
+        lengths: GraphTensor | None,
         direction: str,
         hidden_size: int | None,
         layout: int,
@@ -63,17 +63,17 @@ class _Sequences:
         if lengths is not None:
             require_lengths(lengths, self.steps)
 
-    def biases(self, b: Tensor | None, gates: int) -> tuple[Tensor, Tensor]:
+    def biases(self, b: GraphTensor | None, gates: int) -> tuple[GraphTensor, GraphTensor]:
         """Those of the input's product and of the state's, each (directions, 1, gates * units)."""
         shape = (self.directions, 2, 1, gates * self.units)
         both = constant(0, np.float32).broadcast_to(shape) if b is None else b.reshape(*shape)
         return both[:, 0], both[:, 1]
 
-    def input_sums(self, weights: Tensor, bias: Tensor) -> SlotTensor:
+    def input_sums(self, weights: GraphTensor, bias: GraphTensor) -> SlotTensor:
         ordered = [self._reversed(self.x) if is_back else self.x for is_back in self.is_reversed]
         return current().builder.tensor(matmul(stack(ordered, 1), weights, bias).data)
 
-    def initial(self, state: Tensor | None) -> SlotTensor:
+    def initial(self, state: GraphTensor | None) -> SlotTensor:
         shape = (self.directions, self.batch, self.units)
         if state is None:
             state = constant(0, np.float32).broadcast_to(shape)
@@ -83,8 +83,8 @@ class _Sequences:
             raise NotTraceable(f"its initial state has the shape {state.shape}, not {shape}")
         return current().builder.tensor(state.data)
 
-    def output(self, states: SlotTensor) -> Tensor:
-        y = Tensor(states, self.x.dtype)
+    def output(self, states: SlotTensor) -> GraphTensor:
+        y = GraphTensor(states, self.x.dtype)
         if self.lengths is not None:
             is_real = positions(self.steps)[:, None] < self.lengths
             y = where(is_real[:, None, :, None], y, 0)
@@ -93,16 +93,16 @@ class _Sequences:
         y = stack([self._reversed(side) if is_back else side for side, is_back in pairs], 1)
         return y.transpose(2, 0, 1, 3) if self.is_batch_first else y
 
-    def final(self, states: SlotTensor) -> Tensor:
+    def final(self, states: SlotTensor) -> GraphTensor:
         """The state after the last real step. ONNX Runtime gives zeros for a length of 0."""
-        steps = Tensor(states, self.x.dtype)
+        steps = GraphTensor(states, self.x.dtype)
         if self.lengths is None:
             state = steps[-1]
         else:
             state = choose(pad(steps, 0, 1, 0).moveaxis(0, -1), self.lengths[:, None])
         return state.transpose(1, 0, 2) if self.is_batch_first else state
 
-    def _reversed(self, x: Tensor) -> Tensor:
+    def _reversed(self, x: GraphTensor) -> GraphTensor:
         return x[::-1] if self.lengths is None else reverse_sequence(x, self.lengths)
 
 
@@ -148,7 +148,7 @@ def _activation(name: str, supplies: dict[str, list[float]]) -> Activation:
 
 def _by_direction(functions: list[Activation], clip: float | None) -> recurrence.TensorFunction:
     def activate(slots: SlotTensor) -> SlotTensor:
-        x = Tensor(slots, np.float32)
+        x = GraphTensor(slots, np.float32)
         if clip is not None:
             x = minimum(maximum(x, -clip), clip)
         sides = [function(x[side]) for side, function in enumerate(functions)]
@@ -159,12 +159,12 @@ def _by_direction(functions: list[Activation], clip: float | None) -> recurrence
 
 @operator("RNN")
 def rnn(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    sequence_lens: Tensor | None = None,
-    initial_h: Tensor | None = None,
+    x: GraphTensor,
+    w: GraphTensor,
+    r: GraphTensor,
+    b: GraphTensor | None = None,
+    sequence_lens: GraphTensor | None = None,
+    initial_h: GraphTensor | None = None,
     *,
     activations: Sequence[str] | None = None,
     activation_alpha: Sequence[float] = (),
@@ -173,7 +173,7 @@ def rnn(
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[GraphTensor, GraphTensor]:
     node = _Sequences(x, r, sequence_lens, direction, hidden_size, layout)
     if activations and len(activations) == 2:  # the default has two, whatever the direction
         activations = activations[: node.directions]
@@ -191,12 +191,12 @@ def rnn(
 
 @operator("GRU")
 def gru(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    sequence_lens: Tensor | None = None,
-    initial_h: Tensor | None = None,
+    x: GraphTensor,
+    w: GraphTensor,
+    r: GraphTensor,
+    b: GraphTensor | None = None,
+    sequence_lens: GraphTensor | None = None,
+    initial_h: GraphTensor | None = None,
     *,
     activations: Sequence[str] | None = None,
     activation_alpha: Sequence[float] = (),
@@ -206,14 +206,14 @@ def gru(
     hidden_size: int | None = None,
     layout: int = 0,
     linear_before_reset: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[GraphTensor, GraphTensor]:
     node = _Sequences(x, r, sequence_lens, direction, hidden_size, layout)
     roles = {"gate": "sigmoid", "candidate": "tanh"}
     functions = _cell_functions(
         roles, node.directions, activations, activation_alpha, activation_beta, clip
     )
 
-    def ordered(weights: Tensor) -> Tensor:
+    def ordered(weights: GraphTensor) -> GraphTensor:
         update, reset, candidate = cut(weights, [node.units] * 3, -1)
         return concatenate([reset, update, candidate], -1)
 
@@ -233,14 +233,14 @@ def gru(
 
 @operator("LSTM")
 def lstm(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor | None = None,
-    sequence_lens: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    initial_c: Tensor | None = None,
-    p: Tensor | None = None,
+    x: GraphTensor,
+    w: GraphTensor,
+    r: GraphTensor,
+    b: GraphTensor | None = None,
+    sequence_lens: GraphTensor | None = None,
+    initial_h: GraphTensor | None = None,
+    initial_c: GraphTensor | None = None,
+    p: GraphTensor | None = None,
     *,
     activations: Sequence[str] | None = None,
     activation_alpha: Sequence[float] = (),
@@ -250,7 +250,7 @@ def lstm(
     hidden_size: int | None = None,
     layout: int = 0,
     input_forget: int = 0,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[GraphTensor, GraphTensor, GraphTensor]:
     node = _Sequences(x, r, sequence_lens, direction, hidden_size, layout)
     roles = {"gate": "sigmoid", "candidate": "tanh", "squash": "tanh"}
     functions = _cell_functions(
@@ -260,7 +260,7 @@ def lstm(
         for name in (activations or [])[::3]:
             one_of("with input_forget, the gates' activation", name.lower(), "sigmoid")
 
-    def ordered(weights: Tensor) -> Tensor:
+    def ordered(weights: GraphTensor) -> GraphTensor:
         i, o, f, *g = cut(weights, [node.units] * (weights.shape[-1] // node.units), -1)
         # With input_forget, f = 1 - sigmoid(i's sum) = sigmoid(-i's sum).
         return concatenate([i, *g, -i if input_forget else f, o], -1)

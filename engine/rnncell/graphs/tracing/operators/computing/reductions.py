@@ -8,21 +8,21 @@ from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import Call, Ints, operator
 from rnncell.graphs.tracing.values.algebra import mean, reduce
 from rnncell.graphs.tracing.values.arithmetic import exp, log, require_no_nan, sqrt, where
-from rnncell.graphs.tracing.values.tensors import Tensor, concatenate, pad, positions
+from rnncell.graphs.tracing.values.tensors import GraphTensor, concatenate, pad, positions
 
 
-def _sum(x: Tensor, axes: Ints) -> Tensor:
+def _sum(x: GraphTensor, axes: Ints) -> GraphTensor:
     return reduce("add", x, axes, keepdims=True)
 
 
-def _log_sum_exp(x: Tensor, axes: Ints) -> Tensor:
+def _log_sum_exp(x: GraphTensor, axes: Ints) -> GraphTensor:
     largest = reduce("maximum", x, axes, keepdims=True)
     shift = where(abs(largest) < np.inf, largest, 0)  # infinity less itself would be NaN
     return log(_sum(exp(x - shift), axes)) + shift
 
 
 # Each keeps the axes, with size 1.
-_REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
+_REDUCTIONS: dict[str, Callable[[GraphTensor, Ints], GraphTensor]] = {
     "ReduceSum": _sum,
     "ReduceMean": mean,
     "ReduceProd": lambda x, axes: reduce("multiply", x, axes, keepdims=True),
@@ -38,13 +38,13 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Ints], Tensor]] = {
 
 @operator(*_REDUCTIONS)
 def reduction(
-    x: Tensor,
+    x: GraphTensor,
     axes: Ints | None = None,
     *,
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
     call: Call,
-) -> Tensor:
+) -> GraphTensor:
     if not axes:
         axes = [] if noop_with_empty_axes else range(x.ndim)
     axes = sorted({range(x.ndim)[axis] for axis in axes})
@@ -53,7 +53,9 @@ def reduction(
 
 
 @operator("ArgMax")
-def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+def arg_max(
+    x: GraphTensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> GraphTensor:
     x = x.moveaxis(axis, -1)
     size = x.shape[-1]
     if not size:
@@ -68,12 +70,16 @@ def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
 
 
 @operator("ArgMin")
-def arg_min(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+def arg_min(
+    x: GraphTensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> GraphTensor:
     return arg_max(-x, axis=axis, keepdims=keepdims, select_last_index=select_last_index)
 
 
 @operator("CumSum", "CumProd")
-def cumulative(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0, call: Call) -> Tensor:
+def cumulative(
+    x: GraphTensor, axis: int, *, exclusive: int = 0, reverse: int = 0, call: Call
+) -> GraphTensor:
     is_sum = call.node.op == "CumSum"
     order = -1 if reverse else 1
     x = x.moveaxis(axis, 0)[::order]

@@ -9,7 +9,7 @@ import onnx
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import Call, Ints, operator
 from rnncell.graphs.tracing.values.context import current
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, constant, dtype_of, stored
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor, constant, dtype_of, stored
 
 
 @operator("Constant")
@@ -20,7 +20,7 @@ def given(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
-) -> Tensor:
+) -> GraphTensor:
     if value is not None:
         return stored(value)
     for floats in (value_float, value_floats):
@@ -30,37 +30,37 @@ def given(
 
 
 @operator("ConstantOfShape")
-def filled(shape: Ints, *, value: onnx.TensorProto | None = None) -> Tensor:
+def filled(shape: Ints, *, value: onnx.TensorProto | None = None) -> GraphTensor:
     fill = constant(0, np.float32) if value is None else stored(value)
     return fill.reshape().broadcast_to(shape)
 
 
 @operator("Shape")
-def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape_of(x: GraphTensor, *, start: int = 0, end: int | None = None) -> GraphTensor:
     return constant(x.shape[start:end], np.int64)
 
 
 @operator("Size")
-def size_of(x: Tensor) -> Tensor:
+def size_of(x: GraphTensor) -> GraphTensor:
     return constant(x.size, np.int64)
 
 
 @operator("Range")
-def range_(start: Array, limit: Array, delta: Array) -> Tensor:
+def range_(start: Array, limit: Array, delta: Array) -> GraphTensor:
     count = max(math.ceil((limit.item() - start.item()) / delta.item()), 0)
     current().allowance.allocate([count], is_constant=True)
     return constant(start.item() + delta.item() * np.arange(count), start.dtype)
 
 
 @operator("EyeLike")
-def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+def eye_like(x: GraphTensor, *, dtype: int | None = None, k: int = 0) -> GraphTensor:
     rows, columns = x.shape
     current().allowance.allocate(x.shape, is_constant=True)
     return constant(np.eye(rows, columns, k, bool), x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("NonZero")
-def non_zero(x: Array) -> Tensor:
+def non_zero(x: Array) -> GraphTensor:
     if x.ndim == 0:
         raise NotTraceable("runtimes disagree on its result for a scalar")
     current().allowance.allocate([x.ndim, x.size], is_constant=True)
@@ -68,7 +68,7 @@ def non_zero(x: Array) -> Tensor:
 
 
 @operator("HannWindow")
-def hann_window(size: int, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+def hann_window(size: int, *, periodic: int = 1, output_datatype: int = 1) -> GraphTensor:
     return _cosine_window([0.5, -0.5], size, periodic, output_datatype)
 
 
@@ -81,7 +81,7 @@ def hamming_window(
     alpha: float | None = None,
     beta: float | None = None,
     call: Call,
-) -> Tensor:
+) -> GraphTensor:
     usual = 25 / 46 if call.opset < 29 else 0.54
     first = usual if alpha is None else alpha
     second = 1 - usual if beta is None else beta
@@ -89,11 +89,11 @@ def hamming_window(
 
 
 @operator("BlackmanWindow")
-def blackman_window(size: int, *, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+def blackman_window(size: int, *, periodic: int = 1, output_datatype: int = 1) -> GraphTensor:
     return _cosine_window([0.42, -0.5, 0.08], size, periodic, output_datatype)
 
 
-def _cosine_window(terms: list[float], size: int, periodic: int, element_type: int) -> Tensor:
+def _cosine_window(terms: list[float], size: int, periodic: int, element_type: int) -> GraphTensor:
     current().allowance.allocate([len(terms), size], is_constant=True)
     angles = np.arange(size) * (2 * np.pi / (size if periodic else size - 1))
     window = sum(term * np.cos(order * angles) for order, term in enumerate(terms))

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from rnncell.graphs.tracing.limits import NotTraceable
-from rnncell.graphs.tracing.nodes import Body
+from rnncell.graphs.tracing.nodes import GraphBody
 from rnncell.graphs.tracing.operators.registry import Call, Ints, Value, operator
-from rnncell.graphs.tracing.values.tensors import Tensor, constant, stack
+from rnncell.graphs.tracing.values.tensors import GraphTensor, constant, stack
 
 
 @operator("If")
-def if_(condition: int, *, then_branch: Body, else_branch: Body, call: Call) -> tuple[Value, ...]:
+def if_(
+    condition: int, *, then_branch: GraphBody, else_branch: GraphBody, call: Call
+) -> tuple[Value, ...]:
     return tuple(call.run(then_branch if condition else else_branch, []))
 
 
 @operator("Loop")
 def loop(
-    trip_count: int | None, condition: int | None, *initial: Value, body: Body, call: Call
+    trip_count: int | None, condition: int | None, *initial: Value, body: GraphBody, call: Call
 ) -> tuple[Value, ...]:
     carried = list(initial)
     emitted: list[list[Value]] = []
@@ -35,8 +37,8 @@ def loop(
 
 @operator("Scan")
 def scan(
-    *values: Tensor,
-    body: Body,
+    *values: GraphTensor,
+    body: GraphBody,
     num_scan_inputs: int,
     scan_input_axes: Ints | None = None,
     scan_input_directions: Ints | None = None,
@@ -75,13 +77,13 @@ def scan(
     return (*carried, *outputs)
 
 
-def _stacked(emitted: Sequence[Sequence[Value]], index: int, axis: int) -> Tensor:
+def _stacked(emitted: Sequence[Sequence[Value]], index: int, axis: int) -> GraphTensor:
     if not emitted:
         raise NotTraceable("it never runs, so the shapes of its outputs are unknown")
     return stack([_tensor(results[index]) for results in emitted], axis)
 
 
-def _tensor(value: Value) -> Tensor:
-    if not isinstance(value, Tensor):
+def _tensor(value: Value) -> GraphTensor:
+    if not isinstance(value, GraphTensor):
         raise NotTraceable("its body gives a sequence in place of a tensor")
     return value

@@ -21,9 +21,15 @@ from rnncell.graphs.tracing.values.arithmetic import (
     require_no_nan,
     where,
 )
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, concatenate, constant, positions
+from rnncell.graphs.tracing.values.tensors import (
+    Array,
+    GraphTensor,
+    concatenate,
+    constant,
+    positions,
+)
 
-_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_REDUCTIONS: dict[str, Callable[[GraphTensor, GraphTensor], GraphTensor]] = {
     "none": lambda _, update: update,
     "add": lambda old, update: old + update,
     "mul": lambda old, update: old * update,
@@ -33,7 +39,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 @operator("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather(x: GraphTensor, indices: GraphTensor, *, axis: int = 0) -> GraphTensor:
     axis = normalize_axis_index(axis, x.ndim)
     if indices.is_constant:
         return x.take(indices.known(), axis)
@@ -42,7 +48,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 @operator("GatherElements")
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather_elements(x: GraphTensor, indices: GraphTensor, *, axis: int = 0) -> GraphTensor:
     axis = normalize_axis_index(axis, x.ndim)
     covered = [slice(size) for size in indices.shape]
     covered[axis] = slice(None)
@@ -52,7 +58,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 @operator("GatherND")
-def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(x: GraphTensor, indices: GraphTensor, *, batch_dims: int = 0) -> GraphTensor:
     end = batch_dims + indices.shape[-1]
     rows = _row_numbers(indices, x.shape[batch_dims:end])
     batch = x.shape[:batch_dims]
@@ -65,7 +71,9 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 @operator("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+def scatter_nd(
+    x: GraphTensor, indices: GraphTensor, updates: GraphTensor, *, reduction: str = "none"
+) -> GraphTensor:
     depth = indices.shape[-1]
     if updates.shape != indices.shape[:-1] + x.shape[depth:]:
         raise NotTraceable(f"its updates have the shape {updates.shape}, which does not fit")
@@ -77,8 +85,13 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 @operator("ScatterElements", "Scatter")
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
-) -> Tensor:
+    x: GraphTensor,
+    indices: GraphTensor,
+    updates: GraphTensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> GraphTensor:
     axis = normalize_axis_index(axis, x.ndim)
     covered = [slice(size) for size in indices.shape]
     covered[axis] = slice(1)
@@ -90,7 +103,9 @@ def scatter_elements(
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(
+    indices: GraphTensor, depth: int, values: GraphTensor, *, axis: int = -1
+) -> GraphTensor:
     """An index outside the depth is no error here: it gives a row with nothing on."""
     ids = cast(indices, np.int64)
     ids = where(ids < 0, ids + depth, ids)
@@ -99,8 +114,8 @@ def one_hot(indices: Tensor, depth: int, values: Tensor, *, axis: int = -1) -> T
 
 @operator("ReverseSequence")
 def reverse_sequence(
-    x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0
-) -> Tensor:
+    x: GraphTensor, sequence_lens: GraphTensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> GraphTensor:
     steps = x.shape[time_axis]
     require_lengths(sequence_lens, steps)
     lengths = sequence_lens[:, None]
@@ -112,8 +127,8 @@ def reverse_sequence(
 
 @operator("TopK")
 def top_k(
-    x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> tuple[Tensor, Tensor]:
+    x: GraphTensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[GraphTensor, GraphTensor]:
     """Of equal values, the one with the lower index comes first."""
     one_of("sorted", sorted, 1)  # otherwise the order is the runtime's own
     x = x.moveaxis(axis, -1)
@@ -132,7 +147,7 @@ def top_k(
     return values.moveaxis(-1, axis), indices.moveaxis(-1, axis)
 
 
-def _row_numbers(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
+def _row_numbers(indices: GraphTensor, sizes: tuple[int, ...]) -> GraphTensor:
     """Each tuple of indices along the last axis, as one index into those axes flattened."""
     if len(sizes) != indices.shape[-1]:
         raise NotTraceable("it has more indices than its data has axes")
@@ -147,7 +162,9 @@ def _row_numbers(indices: Tensor, sizes: tuple[int, ...]) -> Tensor:
     return rows
 
 
-def _scatter(table: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
+def _scatter(
+    table: GraphTensor, rows: GraphTensor, updates: GraphTensor, reduction: str
+) -> GraphTensor:
     """table[rows[i]] takes in updates[i], for each i in order."""
     one_of("reduction", reduction, *_REDUCTIONS)
     combine = _REDUCTIONS[reduction]
@@ -166,7 +183,7 @@ def _scatter(table: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Te
     return table
 
 
-def _with_rows(table: Tensor, targets: Array, new: Tensor) -> Tensor:
+def _with_rows(table: GraphTensor, targets: Array, new: GraphTensor) -> GraphTensor:
     count = table.shape[0]
     sources = np.arange(count)
     sources[targets] = count + np.arange(targets.size)

@@ -6,7 +6,7 @@ from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.data.shapes import cut
 from rnncell.graphs.tracing.operators.registry import Tensors, operator
 from rnncell.graphs.tracing.values.context import current
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, concatenate, constant, stack
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor, concatenate, constant, stack
 
 
 @operator("SequenceEmpty")
@@ -16,22 +16,22 @@ def empty(*, dtype: int = 1) -> Tensors:
 
 
 @operator("SequenceConstruct")
-def construct(*tensors: Tensor) -> Tensors:
+def construct(*tensors: GraphTensor) -> Tensors:
     return list(tensors)
 
 
 @operator("SequenceLength")
-def length(sequence: Tensors) -> Tensor:
+def length(sequence: Tensors) -> GraphTensor:
     return constant(len(sequence), np.int64)
 
 
 @operator("SequenceAt")
-def at(sequence: Tensors, position: int) -> Tensor:
+def at(sequence: Tensors, position: int) -> GraphTensor:
     return sequence[position]
 
 
 @operator("SequenceInsert")
-def insert(sequence: Tensors, tensor: Tensor, position: int | None = None) -> Tensors:
+def insert(sequence: Tensors, tensor: GraphTensor, position: int | None = None) -> Tensors:
     position = len(sequence) if position is None else position
     if abs(position) > len(sequence):
         raise NotTraceable(f"position {position} is outside a sequence of {len(sequence)}")
@@ -49,7 +49,7 @@ def erase(sequence: Tensors, position: int = -1) -> Tensors:
 
 @operator("SplitToSequence")
 def split_to_sequence(
-    x: Tensor, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
+    x: GraphTensor, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Tensors:
     if split is not None and split.ndim:
         current().allowance.step(split.size)
@@ -63,5 +63,5 @@ def split_to_sequence(
 
 
 @operator("ConcatFromSequence")
-def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
+def concat_from_sequence(sequence: Tensors, *, axis: int, new_axis: int = 0) -> GraphTensor:
     return stack(sequence, axis) if new_axis else concatenate(sequence, axis)

@@ -8,7 +8,7 @@ import numpy as np
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import Call, Ints, Value, one_of, operator
 from rnncell.graphs.tracing.values.arithmetic import where
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, concatenate, constant, pad
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor, concatenate, constant, pad
 
 
 @operator("Identity")
@@ -18,8 +18,8 @@ def identity(x: Value) -> Value:
 
 @operator("Dropout")
 def dropout(
-    x: Tensor, ratio: float = 0.5, training_mode: int = 0, *, seed: int | None = None
-) -> Tensor:
+    x: GraphTensor, ratio: float = 0.5, training_mode: int = 0, *, seed: int | None = None
+) -> GraphTensor:
     del seed  # nothing is drawn
     if training_mode and ratio:
         raise NotTraceable("in training mode it is random")
@@ -27,34 +27,34 @@ def dropout(
 
 
 @operator("Reshape")
-def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
+def reshape(x: GraphTensor, shape: Ints, *, allowzero: int = 0) -> GraphTensor:
     if not allowzero:
         shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
     return x.reshape(*shape)
 
 
 @operator("Flatten")
-def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(x: GraphTensor, *, axis: int = 1) -> GraphTensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @operator("Squeeze")
-def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+def squeeze(x: GraphTensor, axes: Ints | None = None) -> GraphTensor:
     return x.moved(lambda elements: elements.squeeze(tuple(axes) if axes else None))
 
 
 @operator("Unsqueeze")
-def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+def unsqueeze(x: GraphTensor, axes: Ints) -> GraphTensor:
     return x.moved(lambda elements: np.expand_dims(elements, tuple(axes)))
 
 
 @operator("Transpose")
-def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
+def transpose(x: GraphTensor, *, perm: Ints | None = None) -> GraphTensor:
     return x.moved(lambda elements: elements.transpose(perm))
 
 
 @operator("Expand")
-def expand(x: Tensor, shape: Ints) -> Tensor:
+def expand(x: GraphTensor, shape: Ints) -> GraphTensor:
     own = (1,) * (len(shape) - x.ndim) + x.shape
     wanted = (1,) * (x.ndim - len(shape)) + tuple(shape)
     return x.broadcast_to(
@@ -63,7 +63,7 @@ def expand(x: Tensor, shape: Ints) -> Tensor:
 
 
 @operator("Tile")
-def tile(x: Tensor, repeats: Ints) -> Tensor:
+def tile(x: GraphTensor, repeats: Ints) -> GraphTensor:
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = x.reshape(*(each for size in x.shape for each in (1, size)))
     repeated = spaced.broadcast_to([each for pair in pairs for each in pair])
@@ -71,19 +71,19 @@ def tile(x: Tensor, repeats: Ints) -> Tensor:
 
 
 @operator("Concat")
-def concat(*parts: Tensor, axis: int) -> Tensor:
+def concat(*parts: GraphTensor, axis: int) -> GraphTensor:
     return concatenate(parts, axis)
 
 
 @operator("Split")
 def split_up(
-    x: Tensor,
+    x: GraphTensor,
     split: Ints | None = None,
     *,
     axis: int = 0,
     num_outputs: int | None = None,
     call: Call,
-) -> tuple[Tensor, ...]:
+) -> tuple[GraphTensor, ...]:
     count = len(call.node.outputs)
     one_of("num_outputs", num_outputs, None, count)
     if not split:
@@ -92,7 +92,7 @@ def split_up(
     return tuple(cut(x, split, axis))
 
 
-def cut(x: Tensor, sizes: Ints, axis: int) -> list[Tensor]:
+def cut(x: GraphTensor, sizes: Ints, axis: int) -> list[GraphTensor]:
     if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
         raise NotTraceable(f"its parts do not add up to the axis, which has {x.shape[axis]}")
     bounds = pairwise(accumulate(sizes, initial=0))
@@ -101,8 +101,8 @@ def cut(x: Tensor, sizes: Ints, axis: int) -> list[Tensor]:
 
 @operator("Slice")
 def slice_(
-    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
-) -> Tensor:
+    x: GraphTensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> GraphTensor:
     axes = axes or range(len(starts))
     steps = steps or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
@@ -119,14 +119,14 @@ def slice_(
 
 @operator("Pad")
 def pad_axes(
-    x: Tensor,
+    x: GraphTensor,
     pads: Ints,
-    constant_value: Tensor | None = None,
+    constant_value: GraphTensor | None = None,
     axes: Ints | None = None,
     *,
     mode: str = "constant",
     value: float = 0,
-) -> Tensor:
+) -> GraphTensor:
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
     fill = constant(value, x.dtype) if constant_value is None else constant_value.reshape()
     axes = range(x.ndim) if axes is None else axes
@@ -144,7 +144,7 @@ def pad_axes(
     return x
 
 
-def _pad_from_within(x: Tensor, axis: int, widths: tuple[int, int], mode: str) -> Tensor:
+def _pad_from_within(x: GraphTensor, axis: int, widths: tuple[int, int], mode: str) -> GraphTensor:
     size = x.shape[axis]
     if mode == "reflect" and max(widths) >= size:
         raise NotTraceable("it reflects more than the axis holds")
@@ -154,14 +154,14 @@ def _pad_from_within(x: Tensor, axis: int, widths: tuple[int, int], mode: str) -
 
 
 @operator("Trilu")
-def trilu(x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
+def trilu(x: GraphTensor, k: int = 0, *, upper: int = 1) -> GraphTensor:
     rows, columns = (constant(np.arange(size), np.int64) for size in x.shape[-2:])
     diagonals = columns - rows[:, None]
     return where(diagonals >= k if upper else diagonals <= k, x, 0)
 
 
 @operator("DepthToSpace")
-def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(x: GraphTensor, *, blocksize: int, mode: str = "DCR") -> GraphTensor:
     one_of("mode", mode, "DCR", "CRD")
     batch, _, height, width = x.shape
     if mode == "DCR":
@@ -173,7 +173,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @operator("SpaceToDepth")
-def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(x: GraphTensor, *, blocksize: int, mode: str = "DCR") -> GraphTensor:
     one_of("mode", mode, "DCR", "CRD")
     batch, channels = x.shape[:2]
     height, width = (size // blocksize for size in x.shape[2:])
@@ -185,6 +185,6 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
 
 
 @operator("Compress")
-def compress(x: Tensor, condition: Array, *, axis: int | None = None) -> Tensor:
+def compress(x: GraphTensor, condition: Array, *, axis: int | None = None) -> GraphTensor:
     kept = np.flatnonzero(condition)
     return x.reshape(-1).take(kept, 0) if axis is None else x.take(kept, axis)

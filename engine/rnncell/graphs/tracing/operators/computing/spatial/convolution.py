@@ -14,14 +14,14 @@ from rnncell.graphs.tracing.operators.computing.spatial.windows import (
 from rnncell.graphs.tracing.operators.registry import Ints, one_of, operator
 from rnncell.graphs.tracing.values.algebra import matmul
 from rnncell.graphs.tracing.values.context import current
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, pad, positions
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor, pad, positions
 
 
 @operator("Conv")
 def conv(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
+    x: GraphTensor,
+    w: GraphTensor,
+    bias: GraphTensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints | None = None,
@@ -29,7 +29,7 @@ def conv(
     kernel_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Tensor:
+) -> GraphTensor:
     one_of("kernel_shape", kernel_shape, None, list(w.shape[2:]))
     axes = slidings(x, w.shape[2:], strides, dilations, pads, auto_pad)
     return _with_bias(_convolve(x, w, [axis.sources() for axis in axes], group), bias)
@@ -37,9 +37,9 @@ def conv(
 
 @operator("ConvTranspose")
 def conv_transpose(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
+    x: GraphTensor,
+    w: GraphTensor,
+    bias: GraphTensor | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints | None = None,
@@ -49,7 +49,7 @@ def conv_transpose(
     output_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Tensor:
+) -> GraphTensor:
     """A convolution that gives a block of `stride` outputs at each position, as more channels.
 
     Input i reaches output i * stride + tap * dilation. So the output at place `phase` of a block
@@ -117,7 +117,7 @@ def _taps_by_phase(axis: Sliding) -> tuple[Array, Array]:
     return shifts, table
 
 
-def _convolve(x: Tensor, w: Tensor, sources: list[Array], groups: int) -> Tensor:
+def _convolve(x: GraphTensor, w: GraphTensor, sources: list[Array], groups: int) -> GraphTensor:
     """w is (outputs, inputs of a group, *taps), and `sources` has a table for each spatial axis."""
     if x.shape[1] != groups * w.shape[1]:
         raise NotTraceable(f"its weights are for {groups * w.shape[1]} channels, not {x.shape[1]}")
@@ -140,5 +140,5 @@ def _convolve(x: Tensor, w: Tensor, sources: list[Array], groups: int) -> Tensor
     return by_channel.reshape(batch, w.shape[0], *counts)
 
 
-def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+def _with_bias(y: GraphTensor, bias: GraphTensor | None) -> GraphTensor:
     return y if bias is None else y + bias.reshape(y.shape[1], *[1] * (y.ndim - 2))

@@ -10,7 +10,7 @@ from rnncell.graphs.tracing.operators.computing.spatial.windows import slidings,
 from rnncell.graphs.tracing.operators.registry import Ints, operator
 from rnncell.graphs.tracing.values.algebra import mean, reduce
 from rnncell.graphs.tracing.values.arithmetic import power
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, constant
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor, constant
 
 
 class _Pool:
@@ -18,7 +18,7 @@ class _Pool:
 
     def __init__(
         self,
-        x: Tensor,
+        x: GraphTensor,
         kernel_shape: Ints,
         strides: Ints | None,
         dilations: Ints | None,
@@ -46,7 +46,7 @@ class _Pool:
 
 @operator("MaxPool")
 def max_pool(
-    x: Tensor,
+    x: GraphTensor,
     *,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
@@ -55,7 +55,7 @@ def max_pool(
     pads: Ints | None = None,
     storage_order: int = 0,
     strides: Ints | None = None,
-) -> Tensor:
+) -> GraphTensor:
     del storage_order  # it is for the output of indices, which is refused if anything reads it
     pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     lowest = int(np.iinfo(x.dtype.name).min) if x.is_integer else -math.inf
@@ -64,7 +64,7 @@ def max_pool(
 
 @operator("AveragePool")
 def average_pool(
-    x: Tensor,
+    x: GraphTensor,
     *,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
@@ -73,7 +73,7 @@ def average_pool(
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Tensor:
+) -> GraphTensor:
     pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     sums = reduce("add", windows(x, pool.sources, 0), pool.tap_axes)
     return sums * constant(1 / pool.counts(bool(count_include_pad)), x.dtype)
@@ -81,7 +81,7 @@ def average_pool(
 
 @operator("LpPool")
 def lp_pool(
-    x: Tensor,
+    x: GraphTensor,
     *,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
@@ -90,21 +90,21 @@ def lp_pool(
     p: int = 2,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Tensor:
+) -> GraphTensor:
     pool = _Pool(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return power(reduce("add", windows(power(abs(x), p), pool.sources, 0), pool.tap_axes), 1 / p)
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
+def global_average_pool(x: GraphTensor) -> GraphTensor:
     return mean(x, range(2, x.ndim))
 
 
 @operator("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
+def global_max_pool(x: GraphTensor) -> GraphTensor:
     return reduce("maximum", x, range(2, x.ndim), keepdims=True)
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+def global_lp_pool(x: GraphTensor, *, p: int = 2) -> GraphTensor:
     return power(reduce("add", power(abs(x), p), range(2, x.ndim), keepdims=True), 1 / p)

@@ -6,7 +6,7 @@ import numpy as np
 
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import Call, Ints, one_of, operator
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, constant, positions
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor, constant, positions
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
@@ -19,7 +19,7 @@ _COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric
 
 @operator("Resize")
 def resize(
-    x: Tensor,
+    x: GraphTensor,
     roi: Array | None = None,
     scales: Array | None = None,
     sizes: Ints | None = None,
@@ -34,7 +34,7 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
     call: Call,
-) -> Tensor:
+) -> GraphTensor:
     if call.opset < 11:  # its inputs were x and scales
         return upsample(x, roi, mode=mode)
     del cubic_coeff_a, extrapolation_value  # they and `roi` are for modes that are refused
@@ -69,7 +69,7 @@ def resize(
 
 
 @operator("Upsample")
-def upsample(x: Tensor, scales: Array | None, *, mode: str = "nearest") -> Tensor:
+def upsample(x: GraphTensor, scales: Array | None, *, mode: str = "nearest") -> GraphTensor:
     one_of("mode", mode, "nearest", "linear")
     for axis, scale in zip(range(x.ndim), np.asarray(scales, np.float32), strict=True):
         if not scale >= 1:
@@ -92,7 +92,7 @@ def _places(mode: str, old_size: int, new_size: int, scale: np.float32) -> Array
     return (new + 0.5) / scale - 0.5
 
 
-def _interpolated(x: Tensor, axis: int, places: Array) -> Tensor:
+def _interpolated(x: GraphTensor, axis: int, places: Array) -> GraphTensor:
     last = x.shape[axis] - 1
     places = places.clip(0, last)
     left = places.astype(int)

@@ -6,7 +6,7 @@ import numpy as np
 
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.operators.registry import Ints, one_of
-from rnncell.graphs.tracing.values.tensors import Array, Tensor, pad, positions
+from rnncell.graphs.tracing.values.tensors import Array, GraphTensor, pad, positions
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Sliding:
 
 
 def slidings(
-    x: Tensor,
+    x: GraphTensor,
     kernel_shape: Ints,
     strides: Ints | None,
     dilations: Ints | None,
@@ -84,7 +84,7 @@ def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     return (smaller, total - smaller) if auto_pad == "SAME_UPPER" else (total - smaller, smaller)
 
 
-def windows(x: Tensor, sources: list[Array], fill: float) -> Tensor:
+def windows(x: GraphTensor, sources: list[Array], fill: float) -> GraphTensor:
     """(batch, channels, *positions) as (batch, channels, *windows, *taps)."""
     x.allocate([*x.shape[:2], *(each.size for each in sources)])  # before any part of it is made
     for index, table in enumerate(sources):
