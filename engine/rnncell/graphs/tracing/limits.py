@@ -13,6 +13,7 @@ MOST_COMPUTED = 2**24  # elements of the tensors that are computed at run time, 
 MOST_CONSTANT = 2**25  # elements of the constants that are worked out, all told
 _COPIES_OF_WEIGHTS = 8  # allowed beyond that: weights are cut, transposed and scaled
 MOST_NESTING = 32  # of functions, branches and loops
+OLDEST_OPSET = 7  # before it, broadcasting had other rules
 NEWEST_OPSET = 29  # an operator that changes after this may mean something else
 
 

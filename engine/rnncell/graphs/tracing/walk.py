@@ -20,7 +20,6 @@ from rnncell.graphs.tracing.values.tensors import GraphTensor, stored
 
 # These are traced through the definitions that ONNX gives of them, in simpler operators.
 EXPANDED = frozenset({"Attention", "CenterCropPad", "MeanVarianceNormalization", "RotaryEmbedding"})
-_OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 Scope = Mapping[str, Value | None]  # None for an input that a function was called without
 
@@ -134,9 +133,9 @@ def _check_against_schema(node: Node, opset: int) -> None:
 
 @cache
 def _allowed(op: str, opset: int) -> tuple[frozenset[str], int]:
-    if not _OLDEST_OPSET <= opset <= limits.NEWEST_OPSET:
+    if not limits.OLDEST_OPSET <= opset <= limits.NEWEST_OPSET:
         raise NotTraceable(
-            f"it is of opset {opset}; {_OLDEST_OPSET} to {limits.NEWEST_OPSET} are compiled"
+            f"it is of opset {opset}; {limits.OLDEST_OPSET} to {limits.NEWEST_OPSET} are compiled"
         )
     if not defs.has(op, opset):
         raise NotTraceable(f"opset {opset} has no such operator")
