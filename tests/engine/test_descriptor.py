@@ -74,3 +74,10 @@ def test_layers_may_share_a_tensor_of_one_shape():
     assert list(weight_shapes(tied)) == ["w", "r", "b", "fc.weight", "fc.bias"]
     with pytest.raises(DescriptorError, match=r"'fc.weight', as \(7, 7\) and as \(2, 7\)"):
         weight_shapes(tied.replace(output_layers=[dense(7, 7), dense(7, 2)]))
+
+
+def test_a_field_that_the_first_release_lacks_is_written_only_where_it_is_set():
+    plain = Descriptor(kind="rnn", input_size=1, hidden_size=1)
+    assert "needs_lengths" not in plain.model_dump_json()
+    masked = plain.replace(needs_lengths=True)
+    assert Descriptor.model_validate_json(masked.model_dump_json()) == masked

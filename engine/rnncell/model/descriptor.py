@@ -1,5 +1,6 @@
 """What a cell computes, apart from its weights and from where it runs."""
 
+import operator
 from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -93,7 +94,9 @@ class Descriptor(Frozen):
     linear_before_reset: bool = True
     attention: bool = False
     needs_lengths: bool = Field(
-        False, description="The model masks its padding, so whole sequences must come with lengths."
+        False,
+        description="The model masks its padding, so whole sequences must come with lengths.",
+        exclude_if=operator.not_,  # so that older servers on the same store can read other cells
     )
 
     dtype: DType = Field("float32", description="Of weights and products; sums stay float32.")
