@@ -35,6 +35,7 @@ def refusal(nodes, opset=20):
         ("y = com.microsoft.Gelu(x)", "(com.microsoft.Gelu): this operator is not compiled"),
         ("y = Relu<alpha = 1.0>(x)", "opset 20 has no attribute 'alpha' for it"),
         ("y = Squeeze<axes = [0]>(x)", "opset 20 has no attribute 'axes' for it"),
+        ("y = Elu<alpha = [1]>(x)", "its attribute 'alpha' is of the wrong type"),
         ("y = Relu(x, x)", "it has 2 inputs; opset 20 allows 1"),
         ("y = Swish(x)", "opset 20 has no such operator"),
         ('y = Gelu<approximate = "erf">(x)', "approximate='erf' is not supported"),
@@ -121,6 +122,19 @@ def test_an_endless_loop():
     loop = """y = Loop("", yes, x) <
         body = b (int64 i, bool go, float[] h) => (bool go, float[] h) {}>"""
     assert "operations" in refusal(loop)
+
+
+def test_a_shape_with_millions_of_axes():
+    nodes = "n = Constant<value_ints = [9000000]>()  s = Expand(one, n)  y = Reshape(x, s)"
+    assert "over 50,000 operations" in refusal(nodes)
+
+
+def test_a_loop_pays_for_each_reading_of_a_constant():
+    ones = ", ".join(["1"] * 100_000)
+    loop = f"""y = Loop("", yes, x) <
+        body = b (int64 i, bool go, float[] h) => (bool go, float[] k) {{
+        k = Constant<value = float[100000] {{{ones}}}>() }}>"""
+    assert "constants are too large" in refusal(loop)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from rnncell.errors import Error
 
 MOST_STEPS = 50_000  # nodes run and operations made; each takes some tens of microseconds
+ITEMS_PER_STEP = 16  # of a node's inputs, outputs, axes and the like, which Python loops over
 MOST_COMPUTED = 2**24  # elements of the tensors that are computed at run time, all told
 MOST_CONSTANT = 2**25  # elements of the constants that are worked out, all told
-_COPIES_OF_WEIGHTS = 8  # allowed beyond that: weights are cut, transposed and scaled
+_PER_STORED_BYTE = 3  # elements allowed beyond that, since weights are cut, reordered and scaled
 MOST_NESTING = 32  # of functions, branches and loops
 OLDEST_OPSET = 7  # before it, broadcasting had other rules
 NEWEST_OPSET = 29  # an operator that changes after this may mean something else
@@ -24,13 +25,10 @@ class NotTraceable(Error):
 class Allowance:
     """Each method is called before the work that it pays for."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored_bytes: int = 0) -> None:
         self._steps = MOST_STEPS
         self._computed = MOST_COMPUTED
-        self._constant = MOST_CONSTANT
-
-    def add_weights(self, count: int) -> None:
-        self._constant += _COPIES_OF_WEIGHTS * count
+        self._constant = MOST_CONSTANT + _PER_STORED_BYTE * stored_bytes
 
     def step(self, count: int = 1) -> None:
         self._steps -= count

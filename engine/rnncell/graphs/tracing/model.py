@@ -12,6 +12,7 @@ from rnncell.cpu.slots.building.builder import ProgramTooLargeError
 from rnncell.cpu.slots.building.nodes import Computation
 from rnncell.cpu.slots.building.tensor import SlotTensor
 from rnncell.errors import ModelFileError
+from rnncell.graphs.analysis.structure import all_tensors
 from rnncell.graphs.tracing.limits import Allowance, NotTraceable
 from rnncell.graphs.tracing.nodes import read_graph, standard_opset
 from rnncell.graphs.tracing.operators import OPERATORS
@@ -52,8 +53,9 @@ def trace(
 
     Raises `NotTraceable` if the graph cannot be a slot program.
     """
+    stored_bytes = sum(tensor.ByteSize() for tensor in all_tensors(model.graph))
     try:
-        with new_tracing(Allowance()):
+        with new_tracing(Allowance(stored_bytes)):
             return _trace(model, shapes, constants)
     except ProgramTooLargeError as error:
         raise NotTraceable(f"it is too large for a slot program: {error}") from None
@@ -74,7 +76,6 @@ def _trace(
         values[name] = _input(declared[name], shape)
         inputs[name] = TracedTensor(tuple(shape), _declared_type(declared[name]))
     for name, array in constants.items():
-        tracing.allowance.add_weights(np.size(array))
         values[name] = constant(array, dtype_of(declared[name].type.tensor_type.elem_type))
 
     results = Walk(model).run(read_graph(graph), values, {}, standard_opset(model.opset_import))

@@ -40,8 +40,8 @@ class Walk:
         self._depth += 1
         if self._depth > limits.MOST_NESTING:
             raise NotTraceable(f"graphs are nested over {limits.MOST_NESTING} deep")
-        own: dict[str, Value | None] = {**self._initializers(body), **inputs}
-        scope = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
+        own: dict[str, Value | None] = dict(inputs)
+        scope = ChainMap(own, self._initializers(body), outer)  # type: ignore[arg-type]
         for node in body.nodes:
             results = self.run_node(node, scope, opset)
             for name in node.outputs[len(results) :]:
@@ -82,7 +82,7 @@ class Walk:
             return self._call(_definition(node, inputs, opset), node, inputs, opset)
 
         def run(body: GraphBody, values: Sequence[Value]) -> list[Value]:
-            current().allowance.step()
+            current().allowance.step(1 + (len(values) + len(body.outputs)) // limits.ITEMS_PER_STEP)
             return self.run(body, dict(zip(body.inputs, values, strict=True)), scope, opset)
 
         return OPERATORS[node.op](Call(node, opset, run), inputs)
@@ -97,6 +97,7 @@ class Walk:
         arguments: dict[str, Value | None] = dict.fromkeys(body.inputs)
         arguments.update(zip(body.inputs, inputs, strict=False))
         results = self.run(body, arguments, {}, standard_opset(function.opset_import) or opset)
+        # An output that has no name is never read, so an empty sequence keeps its place.
         return [results.pop(0) if name else [] for name in node.outputs[: len(function.output)]]
 
     def _initializers(self, body: GraphBody) -> dict[str, GraphTensor]:
@@ -124,15 +125,18 @@ def _made(scope: Scope, name: str) -> Value:
 
 def _check_against_schema(node: Node, opset: int) -> None:
     """An operator's function serves every opset, so it takes more than any one of them has."""
-    attributes, most_inputs = _allowed(node.op, opset)
-    for name in node.attributes.keys() - attributes:
-        raise NotTraceable(f"opset {opset} has no attribute {name!r:.200} for it")
+    attribute_types, most_inputs = _allowed(node.op, opset)
+    for attribute in node.proto.attribute:
+        if attribute.name not in attribute_types:
+            raise NotTraceable(f"opset {opset} has no attribute {attribute.name!r:.200} for it")
+        if attribute.type != attribute_types[attribute.name]:
+            raise NotTraceable(f"its attribute {attribute.name!r} is of the wrong type")
     if len(node.inputs) > most_inputs:
         raise NotTraceable(f"it has {len(node.inputs)} inputs; opset {opset} allows {most_inputs}")
 
 
 @cache
-def _allowed(op: str, opset: int) -> tuple[frozenset[str], int]:
+def _allowed(op: str, opset: int) -> tuple[dict[str, int], int]:
     if not limits.OLDEST_OPSET <= opset <= limits.NEWEST_OPSET:
         raise NotTraceable(
             f"it is of opset {opset}; {limits.OLDEST_OPSET} to {limits.NEWEST_OPSET} are compiled"
@@ -140,7 +144,7 @@ def _allowed(op: str, opset: int) -> tuple[frozenset[str], int]:
     if not defs.has(op, opset):
         raise NotTraceable(f"opset {opset} has no such operator")
     schema = defs.get_schema(op, opset)
-    return frozenset(schema.attributes), schema.max_input
+    return {name: each.type.value for name, each in schema.attributes.items()}, schema.max_input
 
 
 def _definition(node: Node, inputs: Sequence[Value | None], opset: int) -> onnx.FunctionProto:

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from types import UnionType
 from typing import Any, TypeVar, get_args
 
-from rnncell.graphs.tracing.limits import NotTraceable
+from rnncell.graphs.tracing.limits import ITEMS_PER_STEP, NotTraceable
 from rnncell.graphs.tracing.nodes import GraphBody, Node
+from rnncell.graphs.tracing.values.context import current
 from rnncell.graphs.tracing.values.tensors import Array, GraphTensor
 
 Ints = Sequence[int]
@@ -24,10 +25,16 @@ Tensors = list[GraphTensor]  # ONNX's sequence
 Value = GraphTensor | Tensors
 Function = TypeVar("Function", bound=Callable[..., Value | tuple[Value, ...]])
 
+
+def _integers(array: Array) -> list[int]:
+    current().allowance.step(array.size // ITEMS_PER_STEP)
+    return [int(each) for each in array.ravel().tolist()]
+
+
 _FROM_ARRAY: dict[object, Callable[[Array], object]] = {
     int: lambda array: int(array.item()),
     float: lambda array: float(array.item()),
-    Ints: lambda array: [int(each) for each in array.ravel().tolist()],
+    Ints: _integers,
     Array: lambda array: array,
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rnncell.cpu.slots.building.builder import ProgramBuilder
 from rnncell.cpu.slots.building.tensor import SlotTensor
-from rnncell.graphs.tracing.limits import Allowance
+from rnncell.graphs.tracing.limits import ITEMS_PER_STEP, Allowance
 from rnncell.graphs.tracing.nodes import Node
 
 
@@ -28,7 +28,7 @@ class Tracing:
         self.conditions: dict[Check, list[SlotTensor]] = {}  # each must be true everywhere
 
     def begin(self, node: Node) -> None:
-        self.allowance.step()
+        self.allowance.step(1 + (len(node.inputs) + len(node.outputs)) // ITEMS_PER_STEP)
         self.place = str(node)
 
 

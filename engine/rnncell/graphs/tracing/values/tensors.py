@@ -183,11 +183,11 @@ def stored(tensor: onnx.TensorProto) -> GraphTensor:
     if external_data_helper.uses_external_data(tensor):
         raise NotTraceable(f"the data of {tensor.name!r:.200} is in another file")
     dtype = dtype_of(tensor.data_type)
+    current().allowance.allocate(tensor.dims, is_constant=True)
     try:
         values = numpy_helper.to_array(tensor)
     except ValueError:
         raise NotTraceable(f"the data of {tensor.name!r:.200} does not fit its shape") from None
-    current().allowance.add_weights(values.size)
     return constant(values, dtype)
 
 

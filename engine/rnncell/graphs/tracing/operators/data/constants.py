@@ -23,6 +23,7 @@ def given(
 ) -> GraphTensor:
     if value is not None:
         return stored(value)
+    current().allowance.allocate([len(value_floats or value_ints or ())], is_constant=True)
     for floats in (value_float, value_floats):
         if floats is not None:
             return constant(floats, np.float32)

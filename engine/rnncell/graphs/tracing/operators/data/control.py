@@ -48,6 +48,8 @@ def scan(
 ) -> tuple[Value, ...]:
     if call.opset < 9:
         raise NotTraceable("the batched form of opset 8 is not supported")
+    if not 0 < num_scan_inputs <= len(values):
+        raise NotTraceable(f"it cannot scan {num_scan_inputs} of {len(values)} inputs")
     states = len(values) - num_scan_inputs
     sequences = [
         x.moveaxis(axis, 0)[:: -1 if is_backward else 1]
