@@ -41,7 +41,7 @@ class Walk:
         if self._depth > limits.MOST_NESTING:
             raise NotTraceable(f"graphs are nested over {limits.MOST_NESTING} deep")
         own: dict[str, Value | None] = dict(inputs)
-        scope = ChainMap(own, self._initializers(body), outer)  # type: ignore[arg-type]
+        scope = ChainMap[str, Any](own, self._initializers(body), outer)  # type: ignore[arg-type]
         for node in body.nodes:
             results = self.run_node(node, scope, opset)
             for name in node.outputs[len(results) :]:
@@ -143,7 +143,7 @@ def _allowed(op: str, opset: int) -> tuple[dict[str, int], int]:
         )
     if not defs.has(op, opset):
         raise NotTraceable(f"opset {opset} has no such operator")
-    schema = defs.get_schema(op, opset)
+    schema: Any = defs.get_schema(op, opset)  # onnx's stubs lack the types' numbers
     return {name: each.type.value for name, each in schema.attributes.items()}, schema.max_input
 
 
