@@ -4,7 +4,13 @@ import math
 
 import numpy as np
 
-from rnncell.cpu.slots.building.nodes import FoldNode, LookupNode, MapNode, ProductNode
+from rnncell.cpu.slots.building.nodes import (
+    SlotFold,
+    SlotLookup,
+    SlotMap,
+    SlotPairProduct,
+    SlotProduct,
+)
 
 
 def sigmoid(x):
@@ -26,6 +32,7 @@ NOT_IN_NUMPY = {
     "sigmoid": sigmoid,
     "softplus": lambda x: np.logaddexp(x, 0),
     "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     "multiply_add": lambda a, b, c: a * b + c,
     "gru": gru,
     "lstm_c": lstm_c,
@@ -46,14 +53,16 @@ def evaluate(computation, inputs):
     for node in computation.nodes:
         read = values[node.reads]
         match node:
-            case MapNode():
+            case SlotMap():
                 values[node.out] = function_named(node.function)(*read)
-            case FoldNode(function="dot"):
+            case SlotFold(function="dot"):
                 values[node.out] = (read[0] * read[1]).sum(0)
-            case FoldNode():
+            case SlotFold():
                 values[node.out] = function_named(node.function).reduce(read[0])
-            case ProductNode():
+            case SlotProduct():
                 values[node.out] = read @ node.weights + node.bias
-            case LookupNode():
+            case SlotPairProduct():
+                values[node.out] = values[node.a] @ values[node.b]
+            case SlotLookup():
                 values[node.out] = node.table[read.astype(int)]
     return {name: values[slots].astype(np.float32) for name, slots in computation.outputs.items()}

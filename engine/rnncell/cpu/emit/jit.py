@@ -52,19 +52,19 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
-def _cache(function: Callable[..., Any], name: str) -> Any:
+def _cache(function: Callable[..., Any], name: str, sources: str) -> Any:
     # numba watches only the file that defines a function, and closures share a symbol. A name
     # that covers the variant, every kernel source and the CPU sets both right.
-    function.__qualname__ = f"{name}{_MARK}{_SOURCES}_{digest(repr(TARGET).encode())}"
+    function.__qualname__ = f"{name}{_MARK}{sources}_{digest(repr(TARGET).encode())}"
     return FunctionCache(function)
 
 
 def _compile(
-    function: Callable[..., Any], name: str, build: Callable[[bool], Compiled]
+    function: Callable[..., Any], name: str, sources: str, build: Callable[[bool], Compiled]
 ) -> Compiled:
     """Run `build(cache)`, through the disk cache if that works."""
     try:
-        _prune(Path(_cache(function, name).cache_path))
+        _prune(Path(_cache(function, name, sources).cache_path), sources)
         return build(True)
     except Exception as error:  # unwritable, full or damaged; a fault of ours is raised below
         _log.info("compiling %s without the disk cache: %r", name, error)
@@ -72,8 +72,8 @@ def _compile(
 
 
 @functools.cache
-def _prune(folder: Path) -> None:
-    remove_stale(folder, f"*{_MARK}*", _SOURCES)
+def _prune(folder: Path, sources: str) -> None:
+    remove_stale(folder, f"*{_MARK}*", sources)
 
 
 class Kernel:
@@ -87,9 +87,13 @@ class Kernel:
 
     options: ClassVar = _OPTIONS
 
-    def __init__(self, function: Callable[..., int | None], name: str | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., int | None], name: str | None = None, own_sources: str = ""
+    ) -> None:
+        """`own_sources` is a digest of further files, which all kernels in its folder share."""
         self.function = function
         self.name = name or function.__name__
+        self._sources = _SOURCES + own_sources
         self._compiled: Any = None
 
     @property
@@ -101,7 +105,7 @@ class Kernel:
         if self._compiled is None:
             with _compiling:
                 if self._compiled is None:  # another thread may have come first
-                    self._compiled = _compile(self.function, self.name, self._build)
+                    self._compiled = _compile(self.function, self.name, self._sources, self._build)
         return self._compiled
 
     def load_cached(self) -> bool:
@@ -109,7 +113,7 @@ class Kernel:
         # `compile` deals with a cache that is unusable.
         with _compiling, global_compiler_lock, contextlib.suppress(Exception):
             if self._compiled is None:
-                cache = _cache(self.function, self.name)
+                cache = _cache(self.function, self.name, self._sources)
                 self._compiled = cache.load_overload(self._arguments, cpu_target.target_context)
         return self.is_compiled
 

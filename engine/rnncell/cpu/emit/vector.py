@@ -17,6 +17,7 @@ from rnncell.cpu.targets import Target
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16 = ir.HalfType()
 F32 = ir.FloatType()
+F64 = ir.DoubleType()
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -218,6 +219,12 @@ class Mask:
 
     def __or__(self, other: "Mask") -> "Mask":
         return Mask(self.emit, self.emit.builder.or_(self.value, other.value))
+
+    def any(self) -> Word:
+        """Not zero if it holds in some lane."""
+        builder = self.emit.builder
+        lanes = builder.bitcast(self.value, ir.IntType(self.emit.cpu.lanes))
+        return Word(self.emit, builder.zext(lanes, I64))
 
     def select(self, chosen: "Vec | float", otherwise: "Vec | float") -> "Vec":
         values = (self.emit.vec(chosen).value, self.emit.vec(otherwise).value)

@@ -4,19 +4,22 @@ Each node reads slots and fills new ones, its `out`. No slot is filled twice.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from rnncell.cpu.slots.building.tensor import Slots
 
 Float32s = NDArray[np.float32]
 
-ZERO = -1  # the slot of the constant 0
+# The slots of the constants that every computation has.
+ZERO = -1
+ONE = -2
 
 
 @dataclass(eq=False)
-class MapNode:
+class SlotMap:
     """out[i] = function(*operands[:, i])"""
 
     function: str
@@ -29,7 +32,7 @@ class MapNode:
 
 
 @dataclass(eq=False)
-class FoldNode:
+class SlotFold:
     """out[i] = operands[0, 0, i] combined with each later term of `operands[:, :, i]`, in order.
 
     The function is "add", "multiply", "maximum" or "minimum", and terms have one operand. Or it is
@@ -46,7 +49,7 @@ class FoldNode:
 
 
 @dataclass(eq=False)
-class ProductNode:
+class SlotProduct:
     """out = bias + a @ weights, summed in the order of the depth."""
 
     a: Slots  # (rows, depth)
@@ -60,20 +63,32 @@ class ProductNode:
 
 
 @dataclass(eq=False)
-class LookupNode:
-    """out[i] = table[ids[i]]. An id outside the table is a fault of that run."""
+class SlotPairProduct:
+    """out = a @ b, for two run-time matrices."""
+
+    a: Slots  # (rows, depth)
+    b: Slots  # (depth, columns)
+    out: Slots  # (rows, columns)
+
+    @property
+    def reads(self) -> Slots:
+        return np.concatenate([self.a.ravel(), self.b.ravel()])
+
+
+@dataclass(eq=False)
+class SlotLookup:
+    """out[i] = table[ids[i]]. An id outside the table gives NaN."""
 
     ids: Slots  # (count,)
     table: Float32s  # (entries, columns)
     out: Slots  # (count, columns)
-    label: str
 
     @property
     def reads(self) -> Slots:
         return self.ids
 
 
-SlotNode = MapNode | FoldNode | ProductNode | LookupNode
+SlotNode = SlotMap | SlotFold | SlotProduct | SlotPairProduct | SlotLookup
 
 
 @dataclass
@@ -85,3 +100,7 @@ class Computation:
     nodes: list[SlotNode]
     constants: Float32s
     slot_count: int
+
+    def for_each_slot(self, fill: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """An array that any slot can index. Those of constants count from its end."""
+        return np.full(self.slot_count + len(self.constants), fill, dtype)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnncell.cpu.slots.building.tensor import SlotTensor, Value
+from rnncell.cpu.slots.building.tensor import Slots, SlotTensor, Value
 from rnncell.model import equations
 
 TensorFunction = Callable[[SlotTensor], SlotTensor]
@@ -51,6 +51,16 @@ def _stacked(steps: list[SlotTensor]) -> SlotTensor:
 
 def _columns(weights: Value, columns: slice) -> Value:
     return (weights if isinstance(weights, SlotTensor) else np.asarray(weights))[..., columns]
+
+
+def _after_two_zero_gates(bias: SlotTensor, units: int) -> Value:
+    def widen(slots: Slots, zero: Slots) -> Slots:
+        last = np.broadcast_to(slots, (*slots.shape[:-1], units))
+        return np.concatenate([np.broadcast_to(zero, last.shape)] * 2 + [last], -1)
+
+    widened = bias.builder.move(widen, bias, 0.0)
+    known = bias.builder.known(widened)
+    return widened if known is None else known
 
 
 def rnn(
@@ -112,12 +122,12 @@ def gru(
     units = x_sums.shape[-1] // 3
     gate_weights = _columns(weights, slice(2 * units))
     n_weights = _columns(weights, slice(2 * units, None))
+    bias = _after_two_zero_gates(builder.tensor(reset_bias), units)
     steps = []
     for step in range(x_sums.shape[0]):
         xr, xu, xn = _gates(x_sums[step], 3)
         if linear_before_reset:
-            hr, hu, hn = _gates(builder.matmul(h, weights), 3)
-            hn = hn + reset_bias
+            hr, hu, hn = _gates(builder.matmul(h, weights, bias), 3)
             if functions == USUAL:
                 h = builder.apply_fused("gru", xr, hr, xu, hu, xn, hn, h)
                 steps.append(h)

@@ -74,7 +74,7 @@ def look_up(table: GraphTensor, ids: GraphTensor) -> GraphTensor:
     if table.is_constant:
         _require_ids(ids, entries)
         known = GraphTensor(table.exact(), table.dtype).known()
-        return GraphTensor(current().builder.lookup(known, ids.data, ""), table.dtype)
+        return GraphTensor(current().builder.lookup(known, ids.data), table.dtype)
     candidates = table.reshape(entries, math.prod(table.shape[1:])).mT
     rows = choose(candidates, from_zero(ids, entries)[..., None])
     return rows.reshape(*ids.shape, *table.shape[1:])

@@ -11,6 +11,7 @@ _NOT_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "softplus": lambda x: np.logaddexp(x, 0),
     "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
     "multiply_add": lambda a, b, c: a * b + c,
 }
 

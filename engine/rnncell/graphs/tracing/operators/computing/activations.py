@@ -53,8 +53,7 @@ def thresholded_relu(x: GraphTensor, *, alpha: float = 1.0) -> GraphTensor:
 
 @operator("Elu")
 def elu(x: GraphTensor, *, alpha: float = 1.0) -> GraphTensor:
-    below = apply("expm1", x)
-    return where(x > 0, x, below if alpha == 1 else below * alpha)
+    return apply("elu", x, alpha)
 
 
 @operator("Selu")

@@ -1,0 +1,1 @@
+"""Laying a computation out as instructions, once for each form."""
