@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import rnncell
 from rnnserve.models.capacity import check_room, check_servable
+from rnnserve.models.kinds import outline_of
+from rnnserve.models.kinds.files import check_intact
 from rnnserve.stores import embedded, open_store
 from rnnserve.stores.base import CellRecord, Store
 from rnnserve.support.settings import Settings
@@ -15,12 +17,12 @@ from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_FILES = 100  # of one cell
+_REMEMBERED_FILES = 100  # of one model
 
 
 @contextmanager
 def prepared(
-    settings: Settings, cells: dict[str, rnncell.Cell], *, replace: bool = False
+    settings: Settings, models: Mapping[str, rnncell.Model], *, replace: bool = False
 ) -> Iterator[None]:
     """Serve inside this, so that a server that starts later knows of this one."""
     # Fail here, in one line, on what every worker would fail on.
@@ -31,8 +33,8 @@ def prepared(
         is_embedded = settings.store == "embedded"
         start = embedded.starting_server(settings, lifetime) if is_embedded else nullcontext(True)
         with start as is_shared:
-            asyncio.run(_install_all(settings, cells, replace, is_shared))
-        del cells  # the workers load their own
+            asyncio.run(_install_all(settings, models, replace, is_shared))
+        del models  # the workers load their own
         yield
 
 
@@ -47,16 +49,16 @@ def _check_certificate(settings: Settings) -> None:
 
 
 async def _install_all(
-    settings: Settings, cells: dict[str, rnncell.Cell], replace: bool, is_shared: bool
+    settings: Settings, models: Mapping[str, rnncell.Model], replace: bool, is_shared: bool
 ) -> None:
     async with open_store(settings) as store:
         # Every file is judged before any is stored, so that a refused start changes nothing.
         chosen = []
-        for name, cell in cells.items():
-            check_servable(cell.descriptor, settings)
+        for name, model in models.items():
+            check_servable(outline_of(model), settings)
             stored = await _stored_cell(store, name, replace)
-            if stored is None or replace or _may_become_current(cell, stored, is_shared):
-                chosen.append((name, cell, stored))
+            if stored is None or replace or _may_become_current(model, stored, is_shared):
+                chosen.append((name, model, stored))
             else:
                 log.warning(
                     "serving %r as it is stored, at version %s: its file was served before, and "
@@ -64,9 +66,10 @@ async def _install_all(
                     name,
                     stored.version,
                 )
-        for name, cell, stored in chosen:
-            await _install(store, settings, name, cell, stored)
-            axes = ", ".join(cell.layout("x", 0, 0).axes)
+        for name, model, stored in chosen:
+            await _install(store, settings, name, model, stored)
+            x = model.signature.inputs[model.signature.main_input]
+            axes = ", ".join(map(str, x.shape))
             log.info("serving %r at /v1/cells/%s; its x is (%s)", name, name, axes)
 
 
@@ -81,14 +84,14 @@ async def _stored_cell(store: Store, name: str, replace: bool) -> CellRecord | N
         return None
 
 
-def _may_become_current(cell: rnncell.Cell, stored: CellRecord, is_shared: bool) -> bool:
+def _may_become_current(model: rnncell.Model, stored: CellRecord, is_shared: bool) -> bool:
     """Without --replace. False leaves the current version in place; a new file raises instead."""
-    if stored.version in (None, cell.version):
+    if stored.version in (None, model.version):
         return True
     is_uploaded = stored.file_versions[-1:] != (stored.version,)
     if not is_shared and not is_uploaded:  # nobody else is affected, and nothing is lost
         return True
-    if cell.version in stored.file_versions:
+    if model.version in stored.file_versions:
         return False
     if is_uploaded:
         cause = f"{stored.name!r} has uploaded weights that differ from the file's"
@@ -101,20 +104,19 @@ def _may_become_current(cell: rnncell.Cell, stored: CellRecord, is_shared: bool)
 
 
 async def _install(
-    store: Store, settings: Settings, name: str, cell: rnncell.Cell, stored: CellRecord | None
+    store: Store, settings: Settings, name: str, model: rnncell.Model, stored: CellRecord | None
 ) -> None:
     """Writes only what is missing, since a server must restart on a full disk too."""
-    version = cell.version
+    version = model.version
     files = [each for each in stored.file_versions if each != version] if stored else []
     if version is not None:
         files.append(version)
-    descriptor = cell.descriptor.model_dump_json()
-    record = CellRecord(name, descriptor, version, tuple(files[-_REMEMBERED_FILES:]))
+    record = CellRecord(name, outline_of(model).stored, version, tuple(files[-_REMEMBERED_FILES:]))
 
     if stored is None or not await _is_stored(store, record, stored):
         check_room(record, await store.list_cells(), [], settings)
-        await store.replace_cell(record, cell.to_bytes())
-    elif stored.file_versions != record.file_versions:
+        await store.replace_cell(record, model.to_bytes())
+    elif stored != record:
         try:
             await store.replace_cell(record, None)
         except Problem as problem:
@@ -133,7 +135,7 @@ async def _is_stored(store: Store, record: CellRecord, stored: CellRecord) -> bo
         data = await store.read_version(record.name, record.version)
         if data is None:
             return False
-        rnncell.parse_saved(data)
+        check_intact(data)
     except (Problem, rnncell.Error) as error:
         log.warning("storing %r again, since its weights cannot be read: %s", record.name, error)
         return False

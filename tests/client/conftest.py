@@ -12,7 +12,7 @@ from tests.service.servers import Server
 
 @pytest.fixture(autouse=True)
 def _own_settings(monkeypatch):
-    for name in "URL", "KEY", "PREFIX", "DESCRIPTOR", "DTYPE":
+    for name in "URL", "KEY", "PREFIX", "DESCRIPTOR", "DTYPE", "GRAPH":
         monkeypatch.delenv(f"RNNSERVE_{name}", raising=False)
 
 

@@ -118,7 +118,7 @@ def test_a_failed_upload_leaves_the_old_weights_serving(api):
         (api.put_file("a/weights", npz(WEIGHTS)[:-30]), "invalid_file", "npz"),
         (api.put_file("a/weights", pickled), "invalid_file", "pickle"),
         (api.put_file("a", file), "invalid_file", "not a saved cell"),
-        (api.put_file("a", b"\x08\x07\x12\x07pytorch"), "invalid_file", "rnnserve push"),
+        (api.put_file("a", b"\x89HDF\r\n\x1a\n"), "invalid_file", "rnnserve push"),
         (api.put_file("a", other.to_bytes()[:-1] + b"\1"), "invalid_file", "checksum"),
     ]:
         refused(response, 422, code, cause)

@@ -9,10 +9,11 @@ PREPARE = """
 import asyncio, sys
 import anyio, rnncell
 from rnnserve.models.compiler import Compiler
+from rnnserve.models.kinds import outline_of
 
 anyio.run_process = None
 descriptor = rnncell.Descriptor.model_validate_json(sys.argv[1])
-asyncio.run(Compiler("cpu").prepare(descriptor))
+asyncio.run(Compiler("cpu").prepare(outline_of(descriptor)))
 print(rnncell.is_compiled(descriptor))
 """
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from rnnserve.models import capacity, catalogue
+from rnnserve.models.kinds import Outline
 from rnnserve.service import Service
 from rnnserve.stores import open_store
 from rnnserve.stores.embedded.cell_files import CellFiles
@@ -50,7 +50,7 @@ async def test_a_change_lists_once_and_cleans_only_its_cell(worker, data_dir, mo
     await worker.catalogue.put("b", NEW.to_bytes())
     listings, cleaned = (spy(monkeypatch, CellFiles, name) for name in ("names", "clean"))
     await worker.catalogue.put("c", NEW.to_bytes())
-    monkeypatch.setattr(capacity, "weight_bytes", weighed := Mock())
+    monkeypatch.setattr("rnncell.weight_shapes", weighed := Mock())
     await worker.catalogue.set_weights("a", NEW.weights())
     assert leftovers(data_dir) == []
     await worker.catalogue.delete("c")
@@ -87,7 +87,7 @@ async def test_the_sweep_removes_what_crashes_left_and_strays_are_no_cells(worke
 
 async def test_the_list_is_made_off_the_loop(worker, monkeypatch):
     shown = [await worker.catalogue.show(name) for name in "abc"]
-    steps = (CellFiles, "read"), (CellFiles, "versions"), (catalogue, "_described")
+    steps = (CellFiles, "read"), (CellFiles, "versions"), (Outline, "described")
     calls = [spy(monkeypatch, *step) for step in steps]
     assert await worker.catalogue.show_all() == shown
     assert [[on_loop for _, on_loop in each] for each in calls] == [[False] * 3] * 3

@@ -6,14 +6,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, fail, failing_on
+from rnnserve.cli.common import (
+    DescriptorFile,
+    DType,
+    GraphFlag,
+    ModelFile,
+    Prefix,
+    fail,
+    failing_on,
+)
 from rnnserve.cli.measuring.timing import median_seconds
 from rnnserve.cli.text import duration, print_table, summary
 
 if TYPE_CHECKING:
     import rnncell
 
-MAX_BYTES = 2**32  # of a call's x and y
+MAX_BYTES = 2**32  # of a call's inputs and outputs
 
 Sizes = list[int] | None
 
@@ -23,21 +31,35 @@ def bench(
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
+    graph: GraphFlag = False,
     steps: Annotated[Sizes, typer.Option(min=1, help="Repeatable; 1 and 100 by default.")] = None,
     batch: Annotated[Sizes, typer.Option(min=1, help="Repeatable; 1 and 64 by default.")] = None,
     threads: Annotated[int | None, typer.Option(help="All available CPUs by default.")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="For each shape.")] = 0.5,
 ) -> None:
-    """Time a model's forward on this machine, on random input."""
+    """Time a model's forward on this machine, on random input.
+
+    For a graph, --batch counts independent runs, and the descriptor gives the open sizes.
+    """
     import rnncell
+    from rnnserve.cli.measuring import graphs
 
     with failing_on(rnncell.Error):
-        cell = rnncell.load(file, prefix, descriptor, dtype, threads=threads)
-        chosen = cell.descriptor
-        steps = steps or sorted({1, min(100, chosen.max_steps or 100)})
-        batch = batch or sorted({1, min(64, chosen.max_batch or 64)})
-        rows = [["steps", "batch", "per call", "per frame", "frames/s", "GFLOP/s"]]
-        rows += [_timed_row(cell, *shape, seconds) for shape in product(steps, batch)]
+        model = rnncell.load(file, prefix, descriptor, dtype, graph=graph, threads=threads)
+        if isinstance(model, rnncell.Cell):
+            _bench_cell(model, steps, batch, seconds)
+        elif steps:
+            fail("--steps is for cells: give a graph's sizes as `shapes` in its --descriptor")
+        else:
+            graphs.bench(model, batch or [1, 64], seconds, MAX_BYTES)
+
+
+def _bench_cell(cell: "rnncell.Cell", steps: Sizes, batch: Sizes, seconds: float) -> None:
+    chosen = cell.descriptor
+    steps = steps or sorted({1, min(100, chosen.max_steps or 100)})
+    batch = batch or sorted({1, min(64, chosen.max_batch or 64)})
+    rows = [["steps", "batch", "per call", "per frame", "frames/s", "GFLOP/s"]]
+    rows += [_timed_row(cell, *shape, seconds) for shape in product(steps, batch)]
     typer.echo(f"{summary(dict(chosen))}; {chosen.dtype}; threads: {cell.threads}\n")
     print_table(rows)
 

@@ -27,6 +27,12 @@ DType = Annotated[
     str | None,
     typer.Option(envvar="RNNSERVE_DTYPE", help="float32, bfloat16, float16 or int8."),
 ]
+GraphFlag = Annotated[
+    bool,
+    typer.Option(
+        "--graph", envvar="RNNSERVE_GRAPH", help="Take it as a graph, even a cell's file."
+    ),
+]
 
 
 def fail(message: str) -> NoReturn:

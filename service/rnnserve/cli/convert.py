@@ -2,25 +2,36 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, fail, failing_on
+from rnnserve.cli.common import (
+    DescriptorFile,
+    DType,
+    GraphFlag,
+    ModelFile,
+    Prefix,
+    fail,
+    failing_on,
+)
 from rnnserve.cli.text import printable
 
 if TYPE_CHECKING:
     import rnncell
 
+Arrays = Mapping[str, Any]
+
 
 def convert(
     file: ModelFile,
     output: Annotated[
-        Path | None, typer.Argument(help="The saved cell to write; none to only --check.")
+        Path | None, typer.Argument(help="The saved model to write; none to only --check.")
     ] = None,
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
+    graph: GraphFlag = False,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="PRODUCT", help="Keep a product in float32; --check lists them."),
@@ -34,22 +45,23 @@ def convert(
         ),
     ] = None,
 ) -> None:
-    """Write a model as a saved cell, in any number type."""
+    """Write a model as one file: a saved graph, or a saved cell in any number type."""
     if output is None and check is None:
         fail("name the file to write, or pass --check SAMPLE")
 
     import rnncell
-    from rnnserve.cli.measuring import accuracy, products, samples
 
     with failing_on(rnncell.Error):
-        if output and output.exists() and not rnncell.is_saved_cell(output):
-            fail(f"{output} exists and is not a saved cell, so it is not replaced")
-        chosen, arrays = rnncell.read(file, prefix, descriptor, dtype)
-        chosen = products.in_float32(chosen, keep or [])
-        data = saved_bytes(chosen, arrays)
-        if check:
-            sample = samples.read(check, rnncell.Cell(chosen).signature.inputs)
-            accuracy.report(chosen, arrays, sample)
+        if output and output.exists() and not _is_saved_model(output):
+            fail(f"{output} exists and is not a saved cell or graph, so it is not replaced")
+        chosen, contents = rnncell.read(file, prefix, descriptor, dtype, graph=graph)
+        if isinstance(chosen, rnncell.Descriptor):
+            data = _cell_bytes(chosen, cast(Arrays, contents), keep or [], check)
+        elif keep or check:
+            fail("--keep and --check compare a cell's number types, and this is a graph")
+        else:
+            data = saved_bytes(chosen, contents)
+            rnncell.Graph.from_bytes(data, threads=1)  # refuses what could not be served
     if output:
         try:
             rnncell.write_atomically(output, data)
@@ -58,8 +70,34 @@ def convert(
         typer.echo(printable(f"wrote {output}: {len(data):,} bytes"))
 
 
-def saved_bytes(descriptor: "rnncell.Descriptor", arrays: Mapping[str, object]) -> bytes:
-    """What `Cell.to_bytes` would give, without the wait for a cell's kernels."""
-    from rnncell import Weights, dump_saved
+def _is_saved_model(path: Path) -> bool:
+    import rnncell
 
-    return dump_saved(descriptor, Weights(descriptor, arrays) if arrays else None)
+    return rnncell.is_saved_cell(path) or rnncell.is_saved_graph(path)
+
+
+def _cell_bytes(
+    descriptor: "rnncell.Descriptor", arrays: Arrays, keep: list[str], check: Path | None
+) -> bytes:
+    import rnncell
+    from rnnserve.cli.measuring import accuracy, products, samples
+
+    descriptor = products.in_float32(descriptor, keep)
+    data = saved_bytes(descriptor, arrays)
+    if check:
+        sample = samples.read(check, rnncell.Cell(descriptor).signature.inputs)
+        accuracy.report(descriptor, arrays, sample)
+    return data
+
+
+def saved_bytes(
+    descriptor: "rnncell.Descriptor | rnncell.GraphDescriptor", contents: Arrays | bytes
+) -> bytes:
+    """What `to_bytes` would give for the results of `rnncell.read`, without any compiling."""
+    import rnncell
+    from rnncell.graphs import saved as saved_graphs
+
+    if isinstance(descriptor, rnncell.GraphDescriptor):
+        return saved_graphs.dump(descriptor, cast(bytes, contents))
+    weights = rnncell.Weights(descriptor, cast(Arrays, contents)) if contents else None
+    return rnncell.dump_saved(descriptor, weights)

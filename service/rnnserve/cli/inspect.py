@@ -5,49 +5,83 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, ModelFile, Prefix, failing_on
-from rnnserve.cli.text import axes_note, print_table, printable, summary
+from rnnserve.cli.common import DescriptorFile, GraphFlag, ModelFile, Prefix, failing_on
+from rnnserve.cli.text import axes_note, print_table, printable, shape_text, summary
 
 if TYPE_CHECKING:
     import rnncell
 
 
-def inspect(file: ModelFile, prefix: Prefix = None, descriptor: DescriptorFile = None) -> None:
+def inspect(
+    file: ModelFile,
+    prefix: Prefix = None,
+    descriptor: DescriptorFile = None,
+    graph: GraphFlag = False,
+) -> None:
     """Show what a model file holds, and what would be served. Exits with 1 if nothing would."""
     import rnncell
 
     with failing_on(rnncell.Error):
-        report = rnncell.inspect(file, prefix, descriptor)
-    typer.echo(f"Format: {report.format}\n\nTensors:")
-    print_table(
-        [
-            (name, tensor.dtype, tensor.shape, "not served" if name in report.unused else "")
-            for name, tensor in report.tensors.items()
-        ],
-        indent="  ",
-    )
+        report = rnncell.inspect(file, prefix, descriptor, graph=graph)
+    typer.echo(f"Format: {report.format}")
+    if report.tensors and not report.graph:  # a graph serves them all, and may have hundreds
+        _print_tensors(report)
     if report.parts:
         typer.echo("\nRecurrent parts, by their --prefix:")
         print_table([(repr(name), part) for name, part in report.parts.items()], indent="  ")
     if report.descriptor:
-        _print_served(report.descriptor)
+        _print_cell(report.descriptor)
+    elif report.graph:
+        _print_graph(report.graph, report.why_no_cell)
     else:
         typer.echo(f"\nWould be refused: {printable(str(report.refusal))}")
         raise typer.Exit(1)
 
 
-def _print_served(descriptor: "rnncell.Descriptor") -> None:
+def _print_tensors(report: "rnncell.Report") -> None:
+    typer.echo("\nTensors:")
+    rows = [
+        (name, tensor.dtype, tensor.shape, "not served" if name in report.unused else "")
+        for name, tensor in report.tensors.items()
+    ]
+    print_table(rows, indent="  ")
+
+
+def _print_signature(signature: "rnncell.Signature") -> None:
+    rows = []
+    for verb, specs in ("takes", signature.inputs), ("gives", signature.outputs):
+        for name, spec in specs.items():
+            note = "optional" if spec.is_optional else ""
+            rows.append((verb, name, spec.dtype, shape_text(spec.shape), note))
+    print_table(rows, indent="  ")
+
+
+def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> None:
+    typer.echo(f"\nWould serve: a graph of {graph.nodes:,} nodes, {graph.parameters:,} parameters")
+    _print_signature(graph.signature)
+    states = ", ".join(f"{name} <- {output}" for name, output in graph.states.items())
+    if graph.why_no_states:
+        states = f"none, since {graph.why_no_states}"
+    facts = {
+        "states": states or "none",
+        "runs on": f"{graph.runs_on}, since {graph.why}",
+        "not a cell": why_no_cell,
+    }
+    for label, fact in facts.items():
+        typer.echo(printable(f"  {label}: {fact}"))
+    fields = graph.descriptor.stated_fields()
+    if fields:
+        typer.echo("\nDescriptor:")
+        print_table([(field, json.dumps(value)) for field, value in fields.items()], indent="  ")
+
+
+def _print_cell(descriptor: "rnncell.Descriptor") -> None:
     import rnncell
     from rnnserve.models.served import stream_refusal
 
     typer.echo(f"\nWould serve: {summary(dict(descriptor))}")
     cell = rnncell.Cell(descriptor)
-    rows = []
-    for verb, specs in ("takes", cell.signature.inputs), ("gives", cell.signature.outputs):
-        for name, spec in specs.items():
-            shape = f"({', '.join(map(str, spec.shape))})"
-            rows.append((verb, name, spec.dtype, shape, "optional" if spec.is_optional else ""))
-    print_table(rows, indent="  ")
+    _print_signature(cell.signature)
     causes = {"streams": stream_refusal(cell), "backward": descriptor.backward_refusal}
     for feature, cause in causes.items():
         typer.echo(f"  {feature}: {f'no, since {cause}' if cause else 'yes'}")

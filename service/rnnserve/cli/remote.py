@@ -6,13 +6,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, DType, ModelFile, Prefix, cell_name, failing_on
+from rnnserve.cli.common import (
+    DescriptorFile,
+    DType,
+    GraphFlag,
+    ModelFile,
+    Prefix,
+    cell_name,
+    failing_on,
+)
 from rnnserve.cli.convert import saved_bytes
-from rnnserve.cli.text import axes_note, print_table, printable, summary
+from rnnserve.cli.text import axes_note, print_table, printable, shape_text, summary
 
 if TYPE_CHECKING:
     from rnnserve.client import Client
     from rnnserve.client.transport import Progress
+    from rnnserve.wire.replies import CellInfo
 
 Url = Annotated[
     str | None, typer.Option(envvar="RNNSERVE_URL", help="http://127.0.0.1:8000 by default.")
@@ -26,36 +35,43 @@ def push(
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
+    graph: GraphFlag = False,
     url: Url = None,
     key: Key = None,
 ) -> None:
-    """Create or replace a cell on a running server. The file is read here."""
+    """Create or replace a model on a running server. The file is read here."""
     import rnncell
 
     name = cell_name(file, name)
     with failing_on(rnncell.Error):
-        chosen, arrays = rnncell.read(file, prefix, descriptor, dtype)
-        data = saved_bytes(chosen, arrays)
+        chosen, contents = rnncell.read(file, prefix, descriptor, dtype, graph=graph)
+        data = saved_bytes(chosen, contents)
     with _client(url, key) as client, _progress_bar(name) as progress:
         info = client.push(name, data, progress)
     for warning in info["warnings"]:
         typer.echo(f"warning: {printable(warning)}", err=True)
     typer.echo(f"pushed {name!r}: {len(data):,} bytes, version {info['version']}")
-    typer.echo(axes_note(chosen.activation_format))
+    if isinstance(chosen, rnncell.Descriptor):
+        typer.echo(axes_note(chosen.activation_format))
+    else:
+        typer.echo(printable(f"It is a graph. Runs on: {info['runs_on']}, since {info['why']}"))
 
 
 def list_cells(url: Url = None, key: Key = None) -> None:
-    """List the cells on a running server."""
+    """List the models on a running server."""
     with _client(url, key) as client:
         cells = client.cells()
-    rows = [("NAME", "CELL", "DTYPE", "FORMAT", "VERSION")]
-    for cell in cells:
-        fields = cell["descriptor"]
-        version = cell["version"] or "no weights"
-        rows.append(
-            (cell["name"], summary(fields), fields["dtype"], fields["activation_format"], version)
-        )
-    print_table(rows)
+    print_table([("NAME", "MODEL", "DTYPE", "FORMAT", "VERSION"), *map(_row, cells)])
+
+
+def _row(info: "CellInfo") -> tuple[str, ...]:
+    version = info["version"] or "no weights"
+    if "runs_on" in info:
+        name, main = next(iter(info["signature"]["inputs"].items()))
+        model = f"graph ({info['runs_on']})"
+        return info["name"], model, main["dtype"], f"{name} {shape_text(main['shape'])}", version
+    fields = info["descriptor"]
+    return info["name"], summary(fields), fields["dtype"], fields["activation_format"], version
 
 
 @contextmanager

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, DType, Prefix, cell_name, fail, failing_on
+from rnnserve.cli.common import (
+    DescriptorFile,
+    DType,
+    GraphFlag,
+    Prefix,
+    cell_name,
+    fail,
+    failing_on,
+)
 
 if TYPE_CHECKING:
     from rnnserve.support.settings import Settings
@@ -23,10 +31,11 @@ def serve(
         list[Path] | None,
         typer.Argument(help="Models to serve, named by their stems."),
     ] = None,
-    name: Annotated[str | None, _option("name", "The cell's name, for one file.")] = None,
+    name: Annotated[str | None, _option("name", "The model's name, for one file.")] = None,
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
+    graph: GraphFlag = False,
     replace: Annotated[bool, _option("replace", "Let files replace what is stored.")] = False,
     host: Annotated[str | None, _option("host", "127.0.0.1 by default.")] = None,
     port: Annotated[int | None, _option("port", "8000 by default.")] = None,
@@ -67,22 +76,27 @@ def serve(
     import rnncell
     from rnnserve import startup
     from rnnserve.http import server
+    from rnnserve.models.kinds.graphs import graph_limits
     from rnnserve.support import logs
     from rnnserve.wire.problems import Problem
 
     logging.config.dictConfig(logs.configuration(settings.log_level))
     with failing_on(rnncell.Error):
-        cells = {n: rnncell.load(file, prefix, descriptor, dtype) for n, file in named.items()}
+        limits = graph_limits(settings)
+        models = {
+            key: rnncell.load(file, prefix, descriptor, dtype, graph=graph, limits=limits)
+            for key, file in named.items()
+        }
     try:  # before the files are stored, since a server that has the port may share the store
         listener = server.listen(settings)
     except OSError as error:
         fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
     with ExitStack() as running:
         try:
-            running.enter_context(startup.prepared(settings, cells, replace=replace))
+            running.enter_context(startup.prepared(settings, models, replace=replace))
         except (Problem, rnncell.Error) as error:
             fail(str(error))
-        del cells  # the workers load their own
+        del models  # the workers load their own
         server.run(settings, listener)
 
 

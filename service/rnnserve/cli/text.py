@@ -31,6 +31,10 @@ def summary(descriptor: Mapping[str, Any]) -> str:
     return text
 
 
+def shape_text(shape: Sequence[object]) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
 def axes_note(activation_format: str) -> str:
     """Weights alone do not tell which way round a model takes its input, so the user is told."""
     if activation_format == "packed":

@@ -1,5 +1,6 @@
 """Every operation of the client, written once, as a coroutine."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,13 +17,15 @@ from rnnserve.client.messages import BackwardResult, ForwardResult, OutputDType,
 from rnnserve.client.streams import AsyncStream, Opener, close_after, open_stream, step_together
 from rnnserve.client.transport import Body, Progress, Transport
 from rnnserve.wire.requests import Naming
-from rnnserve.wire.tensors import Array
+from rnnserve.wire.tensors import Array, Quantized
 
 if TYPE_CHECKING:
     import rnncell
     from rnnserve.wire.replies import CellInfo, Layouts, StreamInfo
 
 Tensor = ArrayLike | None
+
+_LARGE_BYTES = 2**20  # which take longer to send than another request does
 
 
 class AsyncClient:
@@ -78,14 +81,23 @@ class AsyncClient:
     async def push(
         self,
         name: str,
-        cell: "rnncell.Cell | bytes | str | os.PathLike[str]",
+        cell: "rnncell.Model | bytes | str | os.PathLike[str]",
         progress: Progress | None = None,
+        *,
+        descriptor: Mapping[str, Any] | None = None,
+        graph: bool = False,
     ) -> "CellInfo":
-        """Create or replace a cell from a `Cell`, or from a saved one's bytes or path."""
+        """Create or replace a model from a `Cell` or `Graph`, or from a file's bytes or path.
+
+        The file is a saved model, or ONNX without external data. `descriptor` and `graph` say
+        how to read it, as in `rnncell.load`.
+        """
         if isinstance(cell, str | os.PathLike):
             cell = Path(cell).read_bytes()
         data = cell if isinstance(cell, bytes) else cell.to_bytes()
-        info: CellInfo = await self._call("PUT", path(name), Body(data, progress))
+        fields = None if descriptor is None else json.dumps(dict(descriptor))
+        query = _query(descriptor=fields, graph=graph or None)
+        info: CellInfo = await self._call("PUT", path(name) + query, Body(data, progress))
         return info
 
     async def delete(self, name: str) -> None:
@@ -116,20 +128,40 @@ class AsyncClient:
     async def forward(
         self,
         name: str,
-        x: ArrayLike,
+        x: Tensor = None,
         h0: Tensor = None,
         c0: Tensor = None,
         lengths: Tensor = None,
         *,
+        inputs: Mapping[str, ArrayLike] | None = None,
         attention: Tensor = None,
         outputs: Sequence[str] | None = None,
         output_dtype: OutputDType = None,
         version: str | None = None,
     ) -> ForwardResult:
-        """Run a batch of sequences. `outputs` picks among y, out, h_n, c_n and the gates."""
-        message = messages.arrays(x=x, h0=h0, c0=c0, lengths=lengths, attention=attention)
+        """Run a batch of sequences on a cell, or run a graph once.
+
+        `x` is the main input, and `inputs` holds any by the model's own names. `outputs` picks
+        among the model's outputs and a cell's gates.
+        """
+        message = messages.arrays(h0=h0, c0=c0, lengths=lengths, attention=attention)
+        if x is not None:
+            message["x"] = await self._main_input(name, x)
+        if inputs is not None:
+            message["inputs"] = {
+                key: messages.as_exact_tensor(key, value) for key, value in inputs.items()
+            }
         message |= messages.given(outputs=outputs, output_dtype=output_dtype, version=version)
         return messages.result(await self._call("POST", path(name, "forward"), message))
+
+    async def _main_input(self, name: str, x: ArrayLike) -> Array | Quantized:
+        """A graph may take float64. A cell does not, so a large x goes in half the bytes."""
+        tensor = messages.as_exact_tensor("x", x)
+        is_float64 = isinstance(tensor, np.ndarray) and tensor.dtype == np.float64
+        is_large = is_float64 and 8 * tensor.size > _LARGE_BYTES
+        if is_large and (await self.cell(name)).get("type") != "graph":
+            return messages.as_tensor("x", tensor)
+        return tensor
 
     async def backward(
         self,
@@ -223,4 +255,5 @@ class AsyncClient:
 
 
 def _query(**parameters: object) -> str:
-    return "?" + urlencode(messages.given(**parameters))
+    given = messages.given(**parameters)
+    return "?" + urlencode(given) if given else ""

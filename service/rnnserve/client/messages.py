@@ -16,12 +16,15 @@ Message = dict[str, Any]
 OutputDType = str | Mapping[str, Any] | None
 
 _NAME = re.compile(NAME_PATTERN)
-_SENT_AS_THEY_ARE = set(DTYPES.values()) - {DTYPES["float64"]}
+_SENT_AS_THEY_ARE = set(DTYPES.values()) - {DTYPES["float64"], DTYPES["bool"]}
 
 
 @dataclass(slots=True, eq=False)
 class ForwardResult:
-    """A tensor is None where the reply has none. `out` is `y` where there are no output layers."""
+    """A tensor is None where the reply has none. `out` is `y` where there are no output layers.
+
+    `outputs` has the tensors by the model's own names. A graph has only that and `out`.
+    """
 
     y: Any
     out: Any
@@ -29,6 +32,7 @@ class ForwardResult:
     c_n: Any
     gates: dict[str, Array]
     version: str
+    outputs: dict[str, Array]
 
 
 @dataclass(slots=True, eq=False)
@@ -75,16 +79,28 @@ def arrays(**values: object) -> Message:
 def as_tensor(name: str, value: object) -> Array | Quantized:
     if isinstance(value, Quantized):
         return Quantized(np.asarray(value.values), float(value.scale), float(value.shift))
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise Invalid(f"{name} is not an array of numbers: {error}") from None
+    array = _as_array(name, value)
     if array.dtype in _SENT_AS_THEY_ARE:
         return array
     if array.dtype.kind not in "fiu":
         raise Invalid(f"{name} must hold real numbers, got {array.dtype.name}")
     with np.errstate(over="ignore"):  # the server refuses what became infinite
         return array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
+
+
+def as_exact_tensor(name: str, value: object) -> Array | Quantized:
+    """For an input that may be of any type, so float64 and booleans stay as they are."""
+    array = value if isinstance(value, Quantized) else _as_array(name, value)
+    if isinstance(array, np.ndarray) and array.dtype.char in "d?":
+        return array.astype(array.dtype.char, copy=False)  # in this machine's byte order
+    return as_tensor(name, array)
+
+
+def _as_array(name: str, value: object) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise Invalid(f"{name} is not an array of numbers: {error}") from None
 
 
 def tensor(fields: Message | None) -> Any:
@@ -101,12 +117,16 @@ def named_tensors(fields: Message) -> dict[str, Array]:
 
 def result(reply: Message) -> ForwardResult:
     version = reply.pop("version")
-    found = named_tensors(reply)
-    y = found.pop("y", None)
-    out = found.pop("out", y)
-    h_n = found.pop("h_n", None)
-    c_n = found.pop("c_n", None)
-    return ForwardResult(y, out, h_n, c_n, gates=found, version=version)
+    if "outputs" in reply:
+        outputs = named_tensors(reply["outputs"])
+        return ForwardResult(None, tensor(reply.get("out")), None, None, {}, version, outputs)
+    outputs = named_tensors(reply)
+    gates = dict(outputs)
+    y = gates.pop("y", None)
+    out = gates.pop("out", y)
+    h_n = gates.pop("h_n", None)
+    c_n = gates.pop("c_n", None)
+    return ForwardResult(y, out, h_n, c_n, gates, version, outputs)
 
 
 def gradients(reply: Message) -> BackwardResult:

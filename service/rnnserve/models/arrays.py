@@ -39,8 +39,25 @@ def finite_floats(name: str, tensor: Array | Quantized) -> Array:
     return array
 
 
-def not_finite(name: str) -> Problem:
-    return Problem("invalid_tensor", f"{name} holds NaN, infinity or a value beyond float32")
+def as_input(name: str, tensor: Array | Quantized, dtype: str) -> Array | rnncell.Quantized:
+    """For an input of this type. The engine converts integers, and refuses what does not fit."""
+    if dtype == "float32":
+        return finite_floats(name, tensor)
+    if not dtype.startswith("float"):
+        is_aligned = isinstance(tensor, Quantized) or tensor.flags.aligned
+        return for_engine(tensor if is_aligned else np.array(tensor))
+    array = floats(name, tensor) if isinstance(tensor, Quantized) else tensor
+    if array.dtype.kind == "b":
+        raise Problem("invalid_tensor", f"{name} must hold real numbers, got bool")
+    with np.errstate(over="ignore"):
+        array = array.astype(dtype)
+    if not is_finite(array):
+        raise not_finite(name, dtype)
+    return array
+
+
+def not_finite(name: str, dtype: str = "float32") -> Problem:
+    return Problem("invalid_tensor", f"{name} holds NaN, infinity or a value beyond {dtype}")
 
 
 def finite_result(name: str, array: Array) -> Array:
@@ -60,10 +77,11 @@ def reply_bytes(values: int, encoding: Encoding, dtype: OutputDType = None) -> i
 
 
 def narrowed(array: Array, dtype: OutputDType) -> Any:
-    """A result in the type that the caller asked for. Ids stay as they are."""
-    if dtype is None or array.dtype.kind == "i":
+    """A result in the type that the caller asked for. Integers and booleans stay as they are."""
+    if dtype is None or array.dtype.kind != "f":
         return array
     if not isinstance(dtype, OutputCodes):
         return rnncell.narrow(array, dtype)
-    codes = rnncell.Quantization(dtype.dtype, dtype.scale, dtype.shift).encode(array)
+    quantization = rnncell.Quantization(dtype.dtype, dtype.scale, dtype.shift)
+    codes = quantization.encode(floats("the result", array).reshape(-1)).reshape(array.shape)
     return Quantized(codes, dtype.scale, dtype.shift)

@@ -1,14 +1,16 @@
-"""Cells by name. The store says which version is current; this process keeps them loaded."""
+"""Models by name. The store says which version is current; this process keeps them loaded."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import rnncell
-from rnnserve.models.capacity import check_room, check_servable, weight_bytes
+from rnnserve.models.capacity import check_room, check_servable
+from rnnserve.models.kinds import Outline, from_stored, outline_of
+from rnnserve.models.kinds.files import FileReader
 from rnnserve.models.loaded import LoadedModels, VersionKey
 from rnnserve.models.served import ServedModel, as_cell
 from rnnserve.stores.base import CellRecord, Store
@@ -22,22 +24,6 @@ Arguments = ParamSpec("Arguments")
 Outcome = TypeVar("Outcome")
 
 _UNBUILT = "?"  # in place of a version, to ask for room before the weights take any
-
-
-@lru_cache(maxsize=1024)
-def _outline(descriptor: str) -> rnncell.Cell:
-    return rnncell.Cell(rnncell.Descriptor.model_validate_json(descriptor))
-
-
-def _described(record: CellRecord, versions: list[str]) -> CellInfo:
-    cell = _outline(record.descriptor)
-    return {
-        "name": record.name,
-        "descriptor": cell.descriptor.model_dump(mode="json"),
-        "warnings": cell.warnings,
-        "version": record.version,
-        "versions": versions,
-    }
 
 
 class _Listing(NamedTuple):
@@ -80,6 +66,7 @@ class Catalogue:
         self._store = store
         self._loaded = loaded
         self._settings = settings
+        self._files = FileReader(settings)
         self._loading: dict[VersionKey, asyncio.Task[ServedModel]] = {}
         self._reported: set[VersionKey] = set()  # as unusable, in the log
         self._refreshed: int | None = None  # the store's revision that the models reflect
@@ -88,24 +75,32 @@ class Catalogue:
         self.names: set[str] = set()  # the cells that this worker has lately seen
 
     async def create(self, name: str, descriptor: rnncell.Descriptor) -> CellInfo:
-        check_servable(descriptor, self._settings)
-        record = CellRecord(name, descriptor.model_dump_json())
-        _outline(record.descriptor)  # refuses what only a cell can tell is wrong
+        outline = outline_of(descriptor)
+        check_servable(outline, self._settings)
+        record = CellRecord(name, outline.stored)
         async with self._storing:
             await self._check_room(record)
             if not await self._store.create_cell(record):
                 raise Problem("cell_exists", f"a cell named {name!r} exists already")
         return await self._installed(record, None)
 
-    async def put(self, name: str, data: bytes) -> tuple[CellInfo, bool]:
-        """Create or replace a cell from a saved one, and say whether it is new."""
-        async with self._loaded.room_to_build(len(data)):
-            descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
-            check_servable(descriptor, self._settings)
-            record = CellRecord(name, descriptor.model_dump_json(), _UNBUILT if arrays else None)
-            _outline(record.descriptor)  # refuses what only a cell can tell is wrong
+    async def put(
+        self,
+        name: str,
+        data: bytes,
+        descriptor: Mapping[str, Any] | None = None,
+        graph: bool = False,
+    ) -> tuple[CellInfo, bool]:
+        """Create or replace a model from a saved one or an ONNX file. Says whether it is new."""
+        async with self._loaded.room_to_build(len(data)) as memory:
+            outline, data, contents = await self._files.upload(data, descriptor, graph)
+            check_servable(outline, self._settings)
+            record = CellRecord(name, outline.stored, _UNBUILT if contents else None)
             listing = await self._check_room(record)
-            served = await self._loaded.build(name, descriptor, arrays) if arrays else None
+            served = None
+            if contents:
+                await memory.add(max(0, outline.held_bytes - memory.size))
+                served = await self._loaded.build(name, outline, contents)
             is_new, file_versions = await self._predecessor(name)
             version = served.version if served else None
             record = record._replace(version=version, file_versions=file_versions)
@@ -116,10 +111,10 @@ class Catalogue:
 
     async def set_weights(self, name: str, arrays: Mapping[str, object]) -> CellInfo:
         earlier = await self.record(name)
-        descriptor = as_cell(_outline(earlier.descriptor), "weights to set").descriptor
+        outline = outline_of(as_cell(await self._interface(earlier), "weights to set"))
         listing = await self._check_room(earlier._replace(version=_UNBUILT))
-        async with self._loaded.room_to_build(weight_bytes(descriptor)):
-            served = await self._loaded.build(name, descriptor, arrays)
+        async with self._loaded.room_to_build(outline.weight_bytes):
+            served = await self._loaded.build(name, outline, arrays)
             data = await asyncio.to_thread(served.model.to_bytes)
             record = earlier._replace(version=served.version)
             async with self._storing:
@@ -142,9 +137,12 @@ class Catalogue:
         self.names.add(name)
         return record
 
-    async def outline(self, name: str) -> rnncell.Cell:
-        """The cell without its weights, which answers every query."""
-        return _outline((await self.record(name)).descriptor)
+    async def outline(self, name: str) -> Outline:
+        return from_stored((await self.record(name)).descriptor)
+
+    async def interface(self, name: str) -> rnncell.Model:
+        """A model that answers every query. It may lack its weights."""
+        return await self._interface(await self.record(name))
 
     async def show(self, name: str) -> CellInfo:
         return await self._describe(await self.record(name))
@@ -153,7 +151,7 @@ class Catalogue:
         cells = await self._store.list_cells()
         versions = await self._store.list_all_versions()
         return await asyncio.to_thread(
-            lambda: [_described(cell, versions.get(cell.name, [])) for cell in cells]
+            lambda: [self._described(cell, versions.get(cell.name, [])) for cell in cells]
         )
 
     @again_if_removed
@@ -207,7 +205,7 @@ class Catalogue:
         while self._uncompiled:
             record = self._uncompiled.pop()
             with suppress(rnncell.Error):  # the upload of its weights will report it
-                await self._loaded.compile_for(_outline(record.descriptor).descriptor)
+                await self._loaded.compile_for(from_stored(record.descriptor))
             await asyncio.sleep(0)
 
     async def unload_unused(self, name: str) -> None:
@@ -220,6 +218,10 @@ class Catalogue:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _interface(self, record: CellRecord) -> rnncell.Model:
+        weightless = from_stored(record.descriptor).weightless
+        return weightless or (await self.current(record.name)).model
 
     async def _preload(self, record: CellRecord) -> None:
         if record.version is None:
@@ -251,7 +253,7 @@ class Catalogue:
         revision = await self._store.revision()
         if listing is None or listing.revision != revision:
             listing = _Listing(revision, await self._store.list_cells())
-        retired = [served.weight_bytes for served in self._retired(listing.cells).values()]
+        retired = [served.outline for served in self._retired(listing.cells).values()]
         check_room(record, listing.cells, retired, self._settings)
         return listing
 
@@ -264,10 +266,12 @@ class Catalogue:
         if data is None:
             detail = f"{name!r} cannot be loaded: its weights are missing"
             raise _VersionMissing("cell_damaged", detail, {"version": version})
+        record = await self._store.read_cell(name)
+        known = from_stored(record.descriptor) if record and record.version == version else None
         try:
             async with self._loaded.room_to_build(len(data), is_stored=True):
-                descriptor, arrays = await asyncio.to_thread(rnncell.parse_saved, data)
-                served = await self._loaded.build(name, descriptor, arrays or {})
+                outline, _, contents = await self._files.stored(data, known)
+                served = await self._loaded.build(name, outline, contents or {})
         except rnncell.Error as error:
             code = "unsupported" if isinstance(error, rnncell.UnsupportedError) else "cell_damaged"
             raise Problem(code, f"{name!r} cannot be loaded: {error}") from None
@@ -284,4 +288,10 @@ class Catalogue:
         return await self._describe(record)
 
     async def _describe(self, record: CellRecord) -> CellInfo:
-        return _described(record, await self._store.list_versions(record.name))
+        return self._described(record, await self._store.list_versions(record.name))
+
+    def _described(self, record: CellRecord, versions: list[str]) -> CellInfo:
+        # A loaded graph knows how it runs here. The record tells how it ran where it was stored.
+        served = self._loaded.get(record.name, record.version) if record.version else None
+        outline = served.outline if served else from_stored(record.descriptor)
+        return outline.described(record.name, record.version, versions)

@@ -1,7 +1,7 @@
 """Forward and backward over whole sequences."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,12 +10,14 @@ from rnnserve.models import arrays
 from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.loaded import LoadedModels
 from rnnserve.models.served import ServedModel, as_cell
-from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
+from rnnserve.support.resources.offload import COST_OF_VALUE, LOOP_COST, Offload
 from rnnserve.support.resources.requester import Requester
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Backward, Forward, OutputDType
 from rnnserve.wire.tensors import values_in
 
 Tensors = Mapping[str, Any]  # as messages hold them
+Outcome = TypeVar("Outcome")
 
 
 class Inference:
@@ -27,13 +29,26 @@ class Inference:
     async def forward(self, name: str, request: Forward, requester: Requester) -> dict[str, Any]:
         """The members of `replies.Outputs`."""
         served = await self._catalogue.current(name, request.version)
-        outputs = await self.run(
-            served, request.tensors(), request.outputs, request.output_dtype, requester
-        )
-        return outputs | {"version": served.version}
+        inputs = _inputs(request, served.model.signature)
+        wanted = request.outputs
+        has_map = request.inputs is not None
+        if served.outline.has_fixed_names and not has_map:
+            reply = await self.run(name, served, inputs, wanted, request.output_dtype, requester)
+            return reply | {"version": served.version}
+
+        main = served.model.signature.main_output
+        gives_out = request.x is not None and wanted is None
+        if gives_out and not has_map:
+            wanted = [main]
+        outputs = await self.run(name, served, inputs, wanted, request.output_dtype, requester)
+        reply = {"out": outputs.pop(main)} if gives_out else {}
+        if has_map or not gives_out:
+            reply["outputs"] = outputs
+        return reply | {"version": served.version}
 
     async def run(
         self,
+        name: str,
         served: ServedModel,
         inputs: Tensors,
         outputs: list[str] | None,
@@ -44,13 +59,22 @@ class Inference:
         model = served.model
         model.signature.check_inputs(inputs)
         model.signature.check_outputs(outputs or ())
-        cost = model.cost(_shapes(inputs), outputs)
+        shapes = _shapes(inputs)
+        cost = served.quick_cost(shapes, outputs)
+        if cost is None:
+            cost = await self._compute(requester, LOOP_COST + 1, 0, served.slow_cost, shapes)
+            served.check_limits(cost)
+            self._loaded.count_call(name, served, cost)
         served.check_limits(cost)
         work = max(cost.work + COST_OF_VALUE * values_in(inputs.values()), served.least_work)
         nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding, output_dtype)
-        return await self._compute(
+        results = await self._compute(
             requester, work, nbytes, _run, model, inputs, outputs, output_dtype
         )
+        if work > LOOP_COST:  # as is every call whose results' sizes depend on the inputs' values
+            unforeseen = max(0, values_in(results.values()) - cost.values)
+            await requester.memory.add(arrays.reply_bytes(unforeseen, requester.encoding))
+        return results
 
     async def backward(self, name: str, request: Backward, requester: Requester) -> dict[str, Any]:
         """The members of `replies.BackwardReply`."""
@@ -71,13 +95,24 @@ class Inference:
         requester: Requester,
         work: int,
         nbytes: int,
-        function: Callable[..., dict[str, Any]],
+        function: Callable[..., Outcome],
         *args: Any,
-    ) -> dict[str, Any]:
+    ) -> Outcome:
         owner = requester.caller.name
         self._offload.admit(owner, work)
         await requester.memory.add(nbytes)
         return await self._offload.run(owner, work, function, *args)
+
+
+def _inputs(request: Forward, signature: rnncell.Signature) -> dict[str, Any]:
+    """By the signature's names, wherever the message has them."""
+    inputs = {} if request.x is None else {signature.main_input: request.x}
+    for tensors in request.named_tensors(), request.inputs or {}:
+        for name, tensor in tensors.items():
+            if name in inputs:
+                raise Problem("invalid_request", f"the input {name!r:.260} is given twice")
+            inputs[name] = tensor
+    return inputs
 
 
 def _shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
@@ -88,10 +123,7 @@ def _for_engine(signature: rnncell.Signature, tensors: Tensors) -> dict[str, Any
     converted: dict[str, Any] = {}
     for name, tensor in tensors.items():
         spec = signature.inputs.get(name)  # None for a gradient
-        if spec is None or spec.dtype == "float32":
-            converted[name] = arrays.finite_floats(name, tensor)
-        else:
-            converted[name] = arrays.for_engine(tensor)
+        converted[name] = arrays.as_input(name, tensor, spec.dtype if spec else "float32")
     return converted
 
 

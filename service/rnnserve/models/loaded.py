@@ -1,12 +1,17 @@
 """The versions that this worker holds in memory, and the building of new ones."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
+from typing import Any
 
-import rnncell
-from rnnserve.models.capacity import weight_bytes
+# The engine would import these at the first upload. Loading numba, onnx and ONNX Runtime holds
+# the GIL, and so would stall the requests of a worker that is already serving.
+import rnncell.cpu.passes
+import rnncell.graphs.planning
+import rnncell.importers.onnx.whole
 from rnnserve.models.compiler import Compiler
+from rnnserve.models.kinds import Outline
 from rnnserve.models.served import ServedModel, as_cell
 from rnnserve.support.resources.budget import MemoryBudget, Reservation
 from rnnserve.support.settings import Settings
@@ -55,7 +60,9 @@ class LoadedModels:
                 self._latest[name] = self._models[name, kept[-1]]
 
     @asynccontextmanager
-    async def room_to_build(self, nbytes: int, *, is_stored: bool = False) -> AsyncIterator[None]:
+    async def room_to_build(
+        self, nbytes: int, *, is_stored: bool = False
+    ) -> AsyncIterator[Reservation]:
         """Reserve what building weights of this size takes. What is stored is never refused."""
         memory = Reservation(self._budget, _BUILDS)
         if is_stored:
@@ -64,38 +71,39 @@ class LoadedModels:
             memory.check((_COPIES_TO_BUILD + 1) * nbytes)  # its request holds the file
             await memory.add(_COPIES_TO_BUILD * nbytes)
         try:
-            yield
+            yield memory
         finally:
             memory.release()
 
-    async def build(
-        self, name: str, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]
-    ) -> ServedModel:
-        if not self._compiler.is_prepared(descriptor):
-            await asyncio.to_thread(rnncell.Weights, descriptor, arrays)  # refuse before the wait
-            await self._compiler.prepare(descriptor)
-        return await asyncio.to_thread(self._build, name, descriptor, arrays)
+    async def build(self, name: str, outline: Outline, contents: Any) -> ServedModel:
+        if not self._compiler.is_prepared(outline):
+            await asyncio.to_thread(outline.check_contents, contents)  # refuse before the wait
+            await self._compiler.prepare(outline)
+        return await asyncio.to_thread(self._build, name, outline, contents)
 
-    async def compile_for(self, descriptor: rnncell.Descriptor) -> None:
-        await self._compiler.prepare(descriptor)
+    async def compile_for(self, outline: Outline) -> None:
+        await self._compiler.prepare(outline)
 
     async def prepare_backward(self, name: str, served: ServedModel) -> None:
         cell = as_cell(served.model, "backward")
-        await self._compiler.prepare(cell.descriptor, backward=True)
-        if not served.has_run_backward and self.get(name, served.version) is served:
-            served.has_run_backward = True
-            served.nbytes += cell.packed_nbytes  # from now on it keeps them transposed too
-            self._count(cell.packed_nbytes)
+        await self._compiler.prepare(served.outline, backward=True)
+        self._count_kept(name, served, cell.packed_nbytes)  # its weights, transposed
 
-    def _build(
-        self, name: str, descriptor: rnncell.Descriptor, arrays: Mapping[str, object]
-    ) -> ServedModel:
+    def count_call(self, name: str, served: ServedModel, cost: rnncell.Cost) -> None:
+        """Count the working memory that the model keeps from such a call on."""
+        self._count_kept(name, served, served.outline.kept_after(cost))
+
+    def _count_kept(self, name: str, served: ServedModel, nbytes: int) -> None:
+        more = nbytes - served.kept_bytes
+        if more > 0 and self.get(name, served.version) is served:
+            served.kept_bytes = nbytes
+            served.nbytes += more
+            self._count(more)
+
+    def _build(self, name: str, outline: Outline, contents: Any) -> ServedModel:
         earlier = self._latest.get(name)
-        cell = earlier.model if earlier else None  # whose plans serve every version
-        if not isinstance(cell, rnncell.Cell) or cell.descriptor != descriptor:
-            cell = rnncell.Cell(descriptor, device=self._settings.device)
-        cell = cell.with_weights(arrays)
-        return ServedModel(cell, weight_bytes(descriptor), cell.packed_nbytes, self._settings)
+        model, nbytes = outline.build(contents, earlier.model if earlier else None, self._settings)
+        return ServedModel(model, nbytes, self._settings)
 
     def _count(self, more_bytes: int) -> None:
         self._nbytes += more_bytes

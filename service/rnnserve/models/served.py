@@ -1,6 +1,7 @@
 """One version of a model, loaded, with what the service must know before it runs a request."""
 
 import math
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,9 +9,14 @@ import numpy as np
 
 import rnncell
 from rnnserve.models.capacity import exceeded
+from rnnserve.models.kinds import outline_of
 from rnnserve.support.resources.offload import LOOP_COST
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_MOST_SHAPES = 128  # fewer than the engine remembers
 
 
 class FrameTypes(NamedTuple):
@@ -24,15 +30,14 @@ class FrameTypes(NamedTuple):
 
 
 class ServedModel:
-    def __init__(
-        self, model: rnncell.Model, weight_bytes: int, packed_bytes: int, settings: Settings
-    ) -> None:
+    def __init__(self, model: rnncell.Model, nbytes: int, settings: Settings) -> None:
         assert model.version is not None
         self.model = model
         self.version = model.version
-        self.weight_bytes = weight_bytes  # in float32
-        self.nbytes = weight_bytes + packed_bytes  # of every form in which it keeps them
-        self.has_run_backward = False
+        self.outline = outline_of(model)
+        self.nbytes = nbytes  # all that it holds between calls
+        self.kept_bytes = 0  # the part of that which its calls have added
+        self._slow_costs: dict[tuple[Any, ...], rnncell.Cost] = {}
         # However small, a call to a GPU may wait behind others, which the loop must not.
         self.least_work = 0 if settings.device == "cpu" else LOOP_COST + 1
         self._settings = settings
@@ -51,6 +56,20 @@ class ServedModel:
         output = _frame_type(signature.outputs[name])
         return FrameTypes(inputs, name, output, math.prod(output.shape), streams.cost(1, 1).work)
 
+    def quick_cost(self, shapes: Shapes, outputs: Collection[str] | None) -> rnncell.Cost | None:
+        """None where finding it takes too long for the event loop: then call `slow_cost`."""
+        if self.outline.has_slow_costs:
+            return self._slow_costs.get(tuple(shapes.items()))
+        return self.model.cost(shapes, outputs)
+
+    def slow_cost(self, shapes: Shapes) -> rnncell.Cost:
+        """With all outputs, so that it holds for any of them."""
+        cost = self.model.cost(shapes)
+        if len(self._slow_costs) >= _MOST_SHAPES:
+            self._slow_costs.clear()
+        self._slow_costs[tuple(shapes.items())] = cost
+        return cost
+
     def check_limits(self, cost: rnncell.Cost) -> None:
         settings = self._settings
         if cost.steps > settings.max_steps:
@@ -58,11 +77,11 @@ class ServedModel:
         if cost.batch > settings.max_batch:
             raise exceeded(f"x has {cost.batch} rows", "max_batch", settings)
         if cost.work > settings.max_work:
-            fact = f"{cost.steps} steps of {cost.batch} rows take {cost.work} multiply-adds"
+            fact = f"this request takes {cost.work} multiply-adds"
             raise exceeded(fact, "max_work", settings)
         max_bytes = settings.max_request_bytes
         if max_bytes is not None and cost.nbytes > max_bytes and cost.work > LOOP_COST:
-            fact = f"{cost.steps} steps of {cost.batch} rows may take {cost.nbytes} bytes of memory"
+            fact = f"this request may take {cost.nbytes} bytes of memory"
             raise exceeded(fact, "max_request_bytes", settings)
 
 

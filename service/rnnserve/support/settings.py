@@ -49,6 +49,7 @@ class Settings(BaseSettings):
     stream_ttl: Seconds = 86_400  # idle
     client_timeout: Seconds = 30  # for a caller to send or take some more
     shutdown_timeout: Seconds = 30  # for accepted work to end
+    graph_timeout: float = Field(30, ge=0.001, le=1e9)  # seconds, for one call of a graph
 
     max_memory_bytes: PositiveInt | None = None  # of one worker; see `memory_budget`
     max_head_bytes: PositiveInt = 64 * KIB  # of a request's target, headers and trailers
@@ -57,12 +58,13 @@ class Settings(BaseSettings):
     max_buffered_bytes: PositiveInt | None = None  # of all the large bodies in one worker
     max_connections: PositiveInt = 16_384  # of one worker
     max_cells: PositiveInt = 1024
-    max_weight_bytes: PositiveInt = 2 * GIB  # of one cell, in float32
+    max_weight_bytes: PositiveInt = 2 * GIB  # of one model, in float32
     max_total_weight_bytes: PositiveInt | None = None  # of all versions in use, in float32
     max_steps: PositiveInt = 2**24  # of one request
     max_batch: PositiveInt = 2**20  # rows or streams of one request
     max_work: PositiveInt = 10**12  # multiply-adds of one request
     max_request_bytes: PositiveInt | None = None  # of one request's results and scratch
+    max_graph_bytes: int | None = Field(None, ge=MIB, le=2**60)  # see `graph_memory`
     max_streams: PositiveInt = 1_000_000
     max_store_bytes: PositiveInt = 64 * GIB  # of the embedded store's streams
     max_queued_steps: PositiveInt = 65_536  # in one worker
@@ -77,6 +79,10 @@ class Settings(BaseSettings):
         # A quarter is left for the compiler, for sockets, and for what the allocator keeps.
         of_worker = machine.memory_bytes() * 3 // 4 // self.workers
         return max(of_worker - _OUTSIDE_BUDGET, _LEAST_BUDGET)
+
+    def graph_memory(self) -> int:
+        """The bytes that one graph's calls on ONNX Runtime may take at one time."""
+        return self.max_graph_bytes or max(self.memory_budget() // 4, MIB)
 
     def key_count(self) -> int:
         """How many keys share the server. The secrets of one name are one key."""

@@ -4,7 +4,7 @@ import codecs
 import gc
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 import orjson
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from rnnserve.wire import tensors
 from rnnserve.wire.problems import Problem
+from rnnserve.wire.requests import MAX_TENSORS
 
 Message = TypeVar("Message", bound=BaseModel)
 
@@ -112,7 +113,8 @@ def invalid(faults: Iterable[Mapping[str, Any]]) -> Problem:
 
 def _field(fault: Mapping[str, Any]) -> str:
     path = list(map(str, fault["loc"]))
-    given = {0, len(path) - 1} if fault["type"] == "extra_forbidden" else {0}  # the caller's names
+    ends_in_name = fault["type"] == "extra_forbidden" or path[:1] == ["inputs"]
+    given = {0, len(path) - 1} if ends_in_name else {0}  # the caller's names
     return ".".join(p for i, p in enumerate(path) if i in given or not _UNION_MEMBER.fullmatch(p))
 
 
@@ -125,13 +127,16 @@ class _Bulk(msgspec.Struct):
     data: memoryview
 
 
+_BULK_INPUTS = Annotated[dict[str, _Bulk | float | bool], msgspec.Meta(max_length=MAX_TENSORS)]
+
+
 def is_mostly_bytes(body: bytes) -> bool:
     """Whether MessagePack's large fields are all tensors in bytes, which decode at once."""
     try:
         fields = msgspec.msgpack.decode(body, type=dict[str, msgspec.Raw])
-        for field in fields.values():
+        for name, field in fields.items():
             if len(field) > 2**16:
-                msgspec.msgpack.decode(field, type=_Bulk)
+                msgspec.msgpack.decode(field, type=_BULK_INPUTS if name == "inputs" else _Bulk)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return False
     return True

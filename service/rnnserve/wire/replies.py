@@ -5,7 +5,7 @@ from typing import Any, NotRequired
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
-from rnnserve.wire.requests import Epoch, Tensor
+from rnnserve.wire.requests import Epoch, ExactTensor, Tensor
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -19,12 +19,35 @@ class ProblemDetails(TypedDict):
     detail: str
 
 
+class SpecInfo(TypedDict):
+    """A string in `shape` names a size that each call chooses."""
+
+    dtype: str
+    shape: list[int | str]
+    optional: NotRequired[bool]
+
+
+class SignatureInfo(TypedDict):
+    """The first input and output are the main ones. `states` maps inputs to their outputs."""
+
+    inputs: dict[str, SpecInfo]
+    outputs: dict[str, SpecInfo]
+    states: dict[str, str]
+
+
 class CellInfo(TypedDict):
-    """`versions` lists the current version and those that live streams still use."""
+    """`versions` lists the current version and those that live streams still use.
+
+    `type` is `cell` or `graph`. A graph says what it `runs_on`, and `why`.
+    """
 
     name: str
+    type: str
+    signature: SignatureInfo
     descriptor: dict[str, Any]
     warnings: list[str]
+    runs_on: NotRequired[str]
+    why: NotRequired[str]
     version: str | None
     versions: list[str]
 
@@ -56,10 +79,11 @@ class Layouts(TypedDict):
 
 @with_config(ConfigDict(extra="allow"))
 class Outputs(TypedDict):
-    """The final states, and any other outputs that were asked for, come under their names."""
+    """`outputs` answers `inputs`. Otherwise a cell's tensors come under their own names."""
 
     y: NotRequired[Tensor]
     out: NotRequired[Tensor]
+    outputs: NotRequired[dict[str, ExactTensor]]
     version: str
 
 

@@ -17,6 +17,7 @@ from rnnserve.wire import tensors
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 MAX_STREAMS_PER_STEP = 16_384
+MAX_TENSORS = 2048  # that one request names
 
 _TENSOR_SCHEMA = {
     "anyOf": [
@@ -37,6 +38,15 @@ _TENSOR_SCHEMA = {
 }
 
 Tensor = Annotated[Any, PlainValidator(tensors.decode), WithJsonSchema(_TENSOR_SCHEMA)]
+_EXACT_FORMS = [
+    {"type": "array", "items": {"type": ["array", "number", "boolean"]}},
+    {"type": ["number", "boolean"], "description": "A tensor of no axes."},
+    _TENSOR_SCHEMA["anyOf"][1],
+]
+# For an input of any type: it is rounded only once its model, and so its type, is known.
+ExactTensor = Annotated[
+    Any, PlainValidator(tensors.decode_exactly), WithJsonSchema({"anyOf": _EXACT_FORMS})
+]
 Name = Annotated[str, Field(strict=True, pattern=f"^{NAME_PATTERN}$")]
 Version = Annotated[str, Field(strict=True, max_length=64)]
 Naming = Literal["native", "torch"]
@@ -70,7 +80,10 @@ def _decode_named(value: Any) -> Any:
     if value is None:
         return None
     if type(value) in (bool, int, float, str, bytes):
-        raise ValueError("Extra inputs are not permitted, except for the model's tensors")
+        raise ValueError(
+            "Extra inputs are not permitted, except for the model's tensors. "
+            "Forward takes one of no axes in `inputs`"
+        )
     return tensors.decode(value)
 
 
@@ -99,15 +112,29 @@ class WithInput(WithTensors):
         return {"x": self.x, **self.named_tensors()}
 
 
-class Forward(WithInput):
-    """The model's other inputs, such as its first states and the rows' lengths, go by name."""
+class Forward(WithTensors):
+    """Give `x`, `inputs` or both. A cell's other inputs, such as `h0`, may also go by name."""
 
-    x: Tensor = Field(description="(T, N, C) in the cell's format; (T, N) ids with an embedding.")
+    x: ExactTensor = Field(
+        None,
+        description="The main input. A cell's is (T, N, C) in its format, or (T, N) ids.",
+    )
+    inputs: dict[str, ExactTensor] | None = Field(
+        None, max_length=MAX_TENSORS, description="Inputs by the names in the model's signature."
+    )
     outputs: list[str] | None = Field(
-        None, max_length=2048, description="The outputs to give, which may be gate activations."
+        None,
+        max_length=MAX_TENSORS,
+        description="The outputs to give, which may be a cell's gate activations.",
     )
     output_dtype: OutputDType = Field(None, description="Of the outputs that are no states.")
     version: Version | None = Field(None, description="Refuse unless this is the current version.")
+
+    @model_validator(mode="after")
+    def _has_input(self) -> Self:
+        if self.x is None and self.inputs is None:
+            raise ValueError("x: Field required, unless `inputs` is given")
+        return self
 
 
 class Backward(WithInput):

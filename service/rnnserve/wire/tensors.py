@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 MAX_AXES = 8
-_NUMPY_TYPES = "float32 float64 float16 int8 uint8 int16 uint16 int32 uint32 int64 uint64"
+_NUMPY_TYPES = "float32 float64 float16 int8 uint8 int16 uint16 int32 uint32 int64 uint64 bool"
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMPY_TYPES.split()}
 DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 _NAME_OF_DTYPE = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` is slow
 _FLOAT32, _INT64 = DTYPES["float32"], DTYPES["int64"]
+_FLOAT64, _UINT64, _BOOL = DTYPES["float64"], DTYPES["uint64"], DTYPES["bool"]
 _FEW = 1024  # numbers, which take less time to copy than to view as bytes
 _PLAIN_KEYS = {"shape", "dtype", "data"}
 
@@ -46,6 +47,21 @@ def decode(value: Any) -> Array | Quantized:
     )
 
 
+def decode_exactly(value: Any) -> Array | Quantized:
+    """Like `decode`, but lists are not rounded, and booleans and lone numbers are tensors too."""
+    if type(value) is list:
+        return _exactly(*_flattened(value))
+    if type(value) in (bool, int, float):
+        return _exactly([], [value])
+    return decode(value)
+
+
+def from_bytes(shape: Sequence[int], dtype: np.dtype[Any], data: bytes, offset: int = 0) -> Array:
+    if dtype is _BOOL:  # numpy and ONNX Runtime go wrong on a byte that is neither 0 nor 1
+        return np.ndarray(shape, np.uint8, data, offset).astype(_BOOL)
+    return np.ndarray(shape, dtype, data, offset)
+
+
 def to_map(tensor: Array | Quantized) -> dict[str, Any]:
     if isinstance(tensor, Quantized):
         return to_map(tensor.values) | {"scale": tensor.scale, "shift": tensor.shift}
@@ -53,10 +69,11 @@ def to_map(tensor: Array | Quantized) -> dict[str, Any]:
     return {"shape": tensor.shape, "dtype": _NAME_OF_DTYPE[tensor.dtype], "data": data}
 
 
-def to_listable(tensor: Array | Quantized) -> Array:
-    """The same numbers in an array that the JSON encoder can write as nested lists."""
+def to_listable(tensor: Array | Quantized) -> Any:
+    """The same numbers in a form that the JSON encoder can write: nested lists, or one number."""
     array = tensor.values if isinstance(tensor, Quantized) else tensor
-    return np.ascontiguousarray(array, _FLOAT32 if array.dtype == DTYPES["bfloat16"] else None)
+    listable = np.asarray(array, _FLOAT32 if array.dtype == DTYPES["bfloat16"] else None, "C")
+    return listable if listable.ndim else listable.item()
 
 
 def values_in(tensors: Iterable[Any]) -> int:
@@ -88,8 +105,8 @@ def _brief(value: object) -> str:
     return reprlib.repr(value)[:80]
 
 
-def _from_lists(items: list[Any]) -> Array:
-    """int64 if all are integers, else float32. numpy would also take text and null as numbers."""
+def _flattened(items: list[Any]) -> tuple[list[int], list[Any]]:
+    """The shape of nested lists, and their items in one list."""
     shape = [len(items)]
     while items and type(items[0]) is list:
         size = len(items[0])
@@ -102,18 +119,39 @@ def _from_lists(items: list[Any]) -> Array:
         shape.append(size)
         if len(shape) > MAX_AXES:
             raise ValueError(f"a tensor has at most {MAX_AXES} axes")
+    return shape, items
+
+
+def _from_lists(lists: list[Any]) -> Array:
+    """int64 if all are integers, else float32."""
+    shape, items = _flattened(lists)
+    return _numbers(shape, items, (_INT64,), _FLOAT32)
+
+
+def _exactly(shape: list[int], items: list[Any]) -> Array:
+    if items and type(items[0]) is bool and set(map(type, items)) == {bool}:
+        return np.ndarray(shape, _BOOL, bytes(items))
+    return _numbers(shape, items, (_INT64, _UINT64), _FLOAT64)
+
+
+def _numbers(
+    shape: list[int], items: list[Any], integers: Sequence[np.dtype[Any]], floats: np.dtype[Any]
+) -> Array:
+    """In the first of the types that holds them all. numpy would also take text and null."""
     if items and type(items[0]) is not float:
         _refuse_booleans(items)
-        with suppress(struct.error):
-            return np.ndarray(shape, _INT64, struct.pack(f"<{len(items)}q", *items))
+        for dtype in integers:
+            code = "q" if dtype.kind == "i" else "Q"
+            with suppress(struct.error):
+                return np.ndarray(shape, dtype, struct.pack(f"<{len(items)}{code}", *items))
     try:
-        data = struct.pack(f"<{len(items)}f", *items)
+        data = struct.pack(f"<{len(items)}{floats.char}", *items)
     except (struct.error, OverflowError):
         for item in items:
             if not isinstance(item, int | float):
                 raise ValueError(f"expected numbers, got {_brief(item)}") from None
-        raise ValueError("a value overflows float32") from None
-    array = np.ndarray(shape, _FLOAT32, data)
+        raise ValueError(f"a value overflows {floats.name}") from None
+    array = np.ndarray(shape, floats, data)
     # A boolean has become 0 or 1. Their two zero bytes are the quicker test of a small tensor.
     if b"\0\0" in data and (array == array.astype(bool)).any():
         _refuse_booleans(items)
@@ -148,7 +186,7 @@ def _from_map(fields: dict[str, Any]) -> Array | Quantized:
         raise ValueError(f"{name} of shape {shape} takes {needed} bytes, but data has {len(data)}")
     if not needed:
         check_empty(shape)
-    return np.ndarray(shape, dtype, data)
+    return from_bytes(shape, dtype, data)
 
 
 def _quantized(fields: dict[str, Any]) -> Quantized:

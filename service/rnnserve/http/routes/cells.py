@@ -1,4 +1,4 @@
-"""Cells, their weights and their layouts."""
+"""Models, and the weights and layouts of those that are cells."""
 
 import asyncio
 import secrets
@@ -8,20 +8,21 @@ from typing import Annotated, Any
 from fastapi import Path, Query, Response
 from pydantic import BaseModel, SkipValidation
 
-from rnncell import Descriptor, ModelFileError
+from rnncell import Descriptor
 from rnnserve.http.request import OCTET_STREAM, HttpRequest
 from rnnserve.http.routes import examples
 from rnnserve.http.routes.openapi import FILE, Admitted, CellName, described, takes
 from rnnserve.models import archives, arrays, layouts
-from rnnserve.models.capacity import weight_bytes
+from rnnserve.models.kinds import outline_of
 from rnnserve.models.served import as_cell
 from rnnserve.support.settings import MIB
 from rnnserve.wire import encodings, replies
-from rnnserve.wire.encodings import MSGPACK
+from rnnserve.wire.encodings import JSON, MSGPACK
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Name, NamedWeights, Naming
 
 Size = Annotated[int | None, Query(ge=0, le=2**24)]
+DescriptorText = Annotated[str | None, Query(description="For an ONNX file or a graph, in JSON.")]
 TensorName = Annotated[str, Path(openapi_examples={"w": {"value": "w"}})]
 
 
@@ -39,9 +40,19 @@ def _file_limit(request: HttpRequest) -> int:
     return 2 * request.service.settings.max_weight_bytes + MIB  # float64, and a header
 
 
-async def _read_weights(request: HttpRequest, descriptor: Descriptor) -> Mapping[str, Any]:
-    """From a body that is no longer than this cell's weights could make it."""
-    service, size = request.service, weight_bytes(descriptor)
+def _descriptor_fields(text: str) -> dict[str, Any]:
+    try:
+        fields = JSON.decode(text.encode())
+    except Problem as problem:
+        raise Problem("invalid_descriptor", f"descriptor: {problem}") from None
+    if not isinstance(fields, dict):
+        raise Problem("invalid_descriptor", f"descriptor must be a JSON object, got {text!r:.80}")
+    return fields
+
+
+async def _read_weights(request: HttpRequest, size: int) -> Mapping[str, Any]:
+    """From a body that is no longer than weights of `size` bytes could make it."""
+    service = request.service
     file_limit = min(3 * size + MIB, _file_limit(request))  # float64, with PyTorch's two biases
     message_limit = min(24 * size + MIB, service.settings.max_body_bytes)  # indented JSON
     if request.sent:
@@ -85,7 +96,8 @@ async def create_cell(request: Admitted) -> Response:
 async def upload_weights(request: Admitted, name: CellName) -> Response:
     """Replace all weights, from a message, safetensors or npz. Live streams keep theirs."""
     catalogue = request.service.catalogue
-    tensors = await _read_weights(request, (await catalogue.outline(name)).descriptor)
+    cell = as_cell(await catalogue.interface(name), "weights to set")
+    tensors = await _read_weights(request, outline_of(cell).weight_bytes)
     weights = {key: arrays.for_engine(tensor) for key, tensor in tensors.items()}
     return await request.reply(await catalogue.set_weights(name, weights))
 
@@ -102,8 +114,8 @@ async def download_weights(
     cell = as_cell(served.model, "weights to download")
     as_message = format is None and request.accepted
     encoding = request.requester.encoding if as_message else MSGPACK  # as large as a file
-    encoded_bytes = arrays.reply_bytes(served.weight_bytes // 4, encoding)
-    await request.memory.add(served.weight_bytes + encoded_bytes)
+    size = served.outline.weight_bytes
+    await request.memory.add(size + arrays.reply_bytes(size // 4, encoding))
     weights = await asyncio.to_thread(cell.weights, naming)
     if as_message:
         reply = await request.reply(weights)
@@ -119,14 +131,16 @@ async def download_weights(
     responses={201: {"model": replies.CellInfo}},
     openapi_extra=takes(None, file=True),
 )
-async def put_cell(request: Admitted, name: CellName) -> Response:
-    """Create or replace a cell from the file that `Cell.save` writes."""
+async def put_cell(
+    request: Admitted, name: CellName, descriptor: DescriptorText = None, graph: bool = False
+) -> Response:
+    """Create or replace a model from a saved one, or from an ONNX file without external data.
+
+    An ONNX file becomes a cell if it is one, unless `graph` or the descriptor asks for a graph.
+    """
+    fields = None if descriptor is None else _descriptor_fields(descriptor)
     data = await request.body(_file_limit(request))
-    try:
-        info, is_new = await request.service.catalogue.put(name, data)
-    except ModelFileError as error:
-        hint = "For an ONNX, Keras or PyTorch file, use `rnnserve push`"
-        raise Problem("invalid_file", f"{error}. {hint}") from None
+    info, is_new = await request.service.catalogue.put(name, data, fields, graph)
     return await request.reply(info, 201 if is_new else 200)
 
 
@@ -145,7 +159,7 @@ async def list_layouts(
     request: Admitted, name: CellName, steps: Size = None, batch: Size = None
 ) -> Response:
     """Every tensor's layout. Sequences, states and memory sizes need `steps` and `batch`."""
-    cell = await request.service.catalogue.outline(name)
+    cell = as_cell(await request.service.catalogue.interface(name), "layouts")
     return await request.reply(await asyncio.to_thread(layouts.describe_all, cell, steps, batch))
 
 
@@ -153,7 +167,7 @@ async def list_layouts(
 async def show_layout(
     request: Admitted, name: CellName, tensor: TensorName, steps: Size = None, batch: Size = None
 ) -> Response:
-    cell = await request.service.catalogue.outline(name)
+    cell = as_cell(await request.service.catalogue.interface(name), "layouts")
     return await request.reply(
         await asyncio.to_thread(layouts.describe, cell, tensor, steps, batch)
     )
@@ -161,5 +175,5 @@ async def show_layout(
 
 @described(status_code=204)
 async def delete_cell(request: Admitted, name: CellName) -> None:
-    """Destroy the cell and end its streams."""
+    """Destroy the model and end its streams."""
     await request.service.catalogue.delete(name)

@@ -13,7 +13,7 @@ from rnnserve.wire.requests import Backward, Forward
     openapi_extra=takes(Forward, examples.FORWARD),
 )
 async def forward(request: Admitted, name: CellName) -> Response:
-    """Run a batch of sequences."""
+    """Run a batch of sequences on a cell, or run a graph once."""
     message = await request.read(Forward)
     outputs = await request.service.inference.forward(name, message, request.requester)
     return await request.reply(outputs)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import rnncell
-from rnnserve.http.v2.messages import InferCall
+from rnnserve.http.v2.messages import InferCall, InferResult
 from rnnserve.service import Service
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.encodings import validate
@@ -20,11 +20,10 @@ _NAME = re.compile(NAME_PATTERN)
 _EPOCH_PREFIX = "v2-"  # marks the streams that a sequence began, which another may replace
 
 
-async def run(service: Service, name: str, call: InferCall, requester: Requester) -> dict[str, Any]:
-    """The outputs, with `version` or `seq`."""
+async def run(service: Service, name: str, call: InferCall, requester: Requester) -> InferResult:
     given = call.parameters
     if given.sequence_id:
-        model = await service.catalogue.outline(name)
+        model = await service.catalogue.interface(name)
         return await _SequenceStep(service, name, model, call, requester).run()
     if given.sequence_start or given.sequence_end or given.seq != "any":
         raise Problem("invalid_request", "a sequence needs a non-zero or non-empty sequence_id")
@@ -41,12 +40,12 @@ def stream_id(sequence_id: int | str) -> str:
 
 async def _forward(
     service: Service, name: str, call: InferCall, requester: Requester
-) -> dict[str, Any]:
+) -> InferResult:
     served = await service.catalogue.current(name)
     wanted = list(call.outputs) or None
     dtype = call.parameters.output_dtype
-    outputs = await service.inference.run(served, call.inputs, wanted, dtype, requester)
-    return outputs | {"version": served.version}
+    outputs = await service.inference.run(name, served, call.inputs, wanted, dtype, requester)
+    return InferResult(outputs, {"version": served.version})
 
 
 class _SequenceStep:
@@ -69,7 +68,7 @@ class _SequenceStep:
         self._caller = requester.caller
         self._id = stream_id(call.parameters.sequence_id)
 
-    async def run(self) -> dict[str, Any]:
+    async def run(self) -> InferResult:
         given = self._call.parameters
         self._check()
         request = self._as_step()
@@ -82,7 +81,7 @@ class _SequenceStep:
                 # Another start may take the id meanwhile.
                 streams = self._service.streams
                 request.epoch = await streams.epoch(self._name, self._id, self._caller)
-            reply = await self._step(request)
+            outputs, seq = await self._step(request)
         except Problem as problem:
             if is_new:
                 await self._close(request.epoch)
@@ -94,12 +93,12 @@ class _SequenceStep:
                 "its first request needs the START flag",
             ) from None
         if states:
-            reply |= await self._read_states(states, request.epoch, reply["seq"])
+            outputs |= await self._read_states(states, request.epoch, seq)
         if self._call.outputs:
-            reply = {key: reply[key] for key in (*self._call.outputs, "seq") if key in reply}
+            outputs = {name: outputs[name] for name in self._call.outputs if name in outputs}
         if given.sequence_end:
             await self._close(request.epoch)
-        return reply
+        return InferResult(outputs, {"seq": seq})
 
     def _check(self) -> None:
         """Refuses all that it can before the stream moves."""
@@ -137,7 +136,8 @@ class _SequenceStep:
         fields["output_dtype"] = given.output_dtype
         return validate(Step, fields)
 
-    async def _step(self, request: Step) -> dict[str, Any]:
+    async def _step(self, request: Step) -> tuple[dict[str, Array], int]:
+        """The outputs, and the `seq` that the stream has reached."""
         steps = self._service.steps
         reply = await steps.reply(
             await steps.submit(self._name, self._id, request, self._requester)
@@ -146,7 +146,7 @@ class _SequenceStep:
         main = self._signature.main_output
         # The stream's version may be older than the model's current one, and name it otherwise.
         outputs = {name: self._streams.to_batch_of_one(main, out) for name, out in reply.items()}
-        return outputs | {"seq": seq}
+        return outputs, seq
 
     async def _start(self) -> tuple[str, bool]:
         """The stream's epoch, and whether it is new: this request may repeat its opening one.

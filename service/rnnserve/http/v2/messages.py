@@ -2,7 +2,7 @@
 
 import codecs
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import orjson
@@ -14,6 +14,7 @@ from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import tensors
 from rnnserve.wire.encodings import JSON, Encoding
 from rnnserve.wire.problems import Problem
+from rnnserve.wire.requests import MAX_TENSORS
 from rnnserve.wire.tensors import Array
 
 VERSION = "1"  # the protocol's are numbers, and ours are hashes: this one is always the current
@@ -65,8 +66,8 @@ class Parameters(Struct, frozen=True):
 class InferRequest(Struct):
     """Clients add members of their own, which are ignored."""
 
-    inputs: Annotated[list[Input], Meta(max_length=2048)]
-    outputs: Annotated[list[Output], Meta(max_length=2048)] | None = None
+    inputs: Annotated[list[Input], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[list[Output], Meta(max_length=MAX_TENSORS)] | None = None
     id: str | None = None
     parameters: Parameters | None = None
 
@@ -82,6 +83,11 @@ class InferCall(Struct):
     @property
     def wants_only_bytes(self) -> bool:
         return all(self.outputs.values()) if self.outputs else self.parameters.binary_data_output
+
+
+class InferResult(NamedTuple):
+    outputs: dict[str, Array]
+    parameters: dict[str, Any]  # `version`, or a sequence's `seq`
 
 
 _DECODER = json.Decoder(InferRequest)
@@ -112,31 +118,28 @@ async def decode(
 
 
 async def encode(
-    messages: Messages, requester: Requester, name: str, call: InferCall, results: dict[str, Any]
+    messages: Messages, requester: Requester, name: str, call: InferCall, result: InferResult
 ) -> tuple[Body, int | None]:
-    """The body and, if bytes follow its JSON, that JSON's length.
-
-    Of `results`, the arrays become outputs and the rest parameters.
-    """
+    """The body and, if bytes follow its JSON, that JSON's length."""
     outputs: list[Any] = []
-    parameters = {}
     binary: list[bytes | memoryview] = []
-    for key, result in results.items():
-        if type(result) is not np.ndarray:
-            parameters[key] = result
-            continue
-        output = {"name": key, "datatype": DATATYPE_OF[result.dtype], "shape": result.shape}
+    for key, array in result.outputs.items():
+        output: dict[str, Any] = {
+            "name": key,
+            "datatype": DATATYPE_OF[array.dtype],
+            "shape": array.shape,
+        }
         if call.outputs.get(key, call.parameters.binary_data_output):
-            output["parameters"] = {"binary_data_size": result.nbytes}
+            output["parameters"] = {"binary_data_size": array.nbytes}
             outputs.append(output)
-            binary.append(result.ravel().view(np.uint8).data)
+            binary.append(array.ravel().view(np.uint8).data)
         else:
-            output["data"] = result.ravel()
+            output["data"] = array.ravel()
             outputs.append(orjson.Fragment(await messages.encode(requester, JSON, output)))
     reply = {
         "model_name": name,
         "model_version": VERSION,
-        "parameters": parameters,
+        "parameters": result.parameters,
         "outputs": outputs,
     }
     text = JSON.encode(reply if call.id is None else {"id": call.id, **reply})
@@ -185,18 +188,25 @@ def _parse(_: Encoding, text: bytes) -> InferRequest:
 
 
 def _from_lists(input: Input) -> Array:
-    """In float32 or int64 whatever the datatype's width, since the engine would widen them."""
+    """In a type that holds the datatype's values. The engine converts them to the input's own."""
     try:
         if type(input.data) is not list:
             raise ValueError("data must be a list")
-        array = tensors.decode(input.data)
+        is_narrow_float = input.datatype in ("FP32", "FP16", "BF16")
+        array = (tensors.decode if is_narrow_float else tensors.decode_exactly)(input.data)
         assert isinstance(array, np.ndarray)
         if array.size != (count := math.prod(input.shape)):
             raise ValueError(f"its shape takes {count} values, but data has {array.size}")
-        holds_integers = "INT" in input.datatype
-        if holds_integers and count and array.dtype.kind != "i":
+        kind = _DTYPE_OF[input.datatype].kind
+        if count and (kind == "b") != (array.dtype.kind == "b"):
+            wanted = "true and false" if kind == "b" else "numbers"
+            raise ValueError(f"data must hold {wanted}, since it is {input.datatype}")
+        if kind not in "biu":
+            array = array.astype(np.float32 if is_narrow_float else np.float64, copy=False)
+        elif not count:
+            array = array.astype(_DTYPE_OF[input.datatype])
+        elif array.dtype.kind == "f":
             raise ValueError(f"data must hold integers, since it is {input.datatype}")
-        array = array.astype(np.int64 if holds_integers else np.float32, copy=False)
         return array.reshape(input.shape)
     except ValueError as error:
         raise _invalid(input, str(error)) from None
@@ -204,12 +214,12 @@ def _from_lists(input: Input) -> Array:
 
 def _from_bytes(input: Input, body: bytes, offset: int) -> Array:
     try:
-        array = np.ndarray(input.shape, _DTYPE_OF[input.datatype], body, offset)
+        array = tensors.from_bytes(input.shape, _DTYPE_OF[input.datatype], body, offset)
     except (TypeError, ValueError):
         detail = f"the {len(body) - offset} bytes left in the body do not fill shape {input.shape}"
         raise _invalid(input, detail) from None
     # It may be unaligned, which the engine takes longer to mend than a small copy takes.
-    return array.copy() if array.nbytes <= 2**16 else array
+    return array.copy() if array.nbytes <= _FEW_BYTES else array
 
 
 def _invalid(input: Input, cause: str) -> Problem:

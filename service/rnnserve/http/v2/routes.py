@@ -95,7 +95,7 @@ async def model_metadata(request: Admitted, name: CellName) -> Response:
 
 async def model_config(request: Admitted, name: CellName) -> Response:
     """Triton's ModelConfig. With a `max_batch_size` of 0, `dims` is the whole shape."""
-    model = await request.service.catalogue.outline(name)
+    model = await request.service.catalogue.interface(name)
     config = {
         "name": name,
         "platform": _PLATFORM,
@@ -119,8 +119,8 @@ async def infer(request: Admitted, name: CellName) -> Response:
         service.messages, requester, data, request.headers.get(JSON_LENGTH)
     )
     requester.encoding = MSGPACK if call.wants_only_bytes else JSON  # by the memory that it takes
-    results = await calls.run(service, name, call, requester)
-    body, json_length = await messages.encode(service.messages, requester, name, call, results)
+    result = await calls.run(service, name, call, requester)
+    body, json_length = await messages.encode(service.messages, requester, name, call, result)
     body, coding = await compression.compressed(request, body)
     reply = request.reply_with(body, JSON.media_type if json_length is None else OCTET_STREAM)
     if json_length is not None:

@@ -1,0 +1,108 @@
+"""Graphs through the Python client, tritonclient and the command line."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import rnncell
+from rnnserve.client import Invalid
+from tests import optional
+from tests.service import graphs
+from tests.service.graphs import FEEDS, FRAME, SMOOTHER, assert_identical, assert_outputs_close
+
+triton = optional.module("tritonclient.http")
+utils = optional.module("tritonclient.utils")
+
+
+@pytest.fixture
+def smoother(tmp_path):
+    (path := tmp_path / "smoother.onnx").write_bytes(SMOOTHER)
+    return path
+
+
+@pytest.fixture
+def chain(tmp_path):
+    (path := tmp_path / "chain.onnx").write_bytes(graphs.gru_chain())
+    return path
+
+
+def infer(server, name, feeds, binary):
+    inputs = [
+        triton.InferInput(key, list(array.shape), utils.np_to_triton_dtype(array.dtype))
+        for key, array in feeds.items()
+    ]
+    for each, array in zip(inputs, feeds.values(), strict=True):
+        each.set_data_from_numpy(array, binary)
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client:
+        names = [output["name"] for output in client.get_model_metadata(name)["outputs"]]
+        outputs = [triton.InferRequestedOutput(key, binary) for key in names]
+        result = client.infer(name, inputs, outputs=outputs)
+    return {key: result.as_numpy(key) for key in names}
+
+
+def test_the_client_pushes_a_file_and_runs_it(client, name, smoother):
+    info = client.push(name, smoother, descriptor={"shapes": {"frame": [1, 4]}})
+    assert info["descriptor"] == {"shapes": {"frame": [1, 4]}}
+    assert_outputs_close(
+        client.forward(name, inputs=FEEDS).outputs, graphs.on_runtime(SMOOTHER, FEEDS)
+    )
+    assert client.forward(name, FRAME.tolist()).out.tolist() == FRAME.tolist()
+    with pytest.raises(Invalid, match="a graph has no layouts"):
+        client.layouts(name)
+
+
+def test_every_type_passes_through_both_clients(server, client, name):
+    tensors, expected = graphs.ODD_TENSORS, graphs.ODD_RESULTS
+    client.push(name, rnncell.Graph.from_bytes(graphs.echo(tensors, expected), {"states": {}}))
+    assert_identical(client.forward(name, inputs=tensors | {"x": 16000}).outputs, expected)
+    for binary in True, False:
+        assert_identical(infer(server, name, tensors, binary), expected)
+    with triton.InferenceServerClient(f"127.0.0.1:{server.port}") as theirs:
+        config = {each["name"]: each for each in theirs.get_model_config(name)["input"]}
+    assert config["seq"] == {"name": "seq", "data_type": "TYPE_BOOL", "dims": []}
+
+
+def test_a_large_float64_is_not_rounded_and_an_output_may_be_named_version(server, client, name):
+    x = np.random.default_rng(0).random(2**18)
+    client.push(name, graphs.echo({"a": x}, ["version"]))
+    assert np.array_equal(client.forward(name, x).out, x)
+    assert_identical(client.forward(name, inputs={"a": x}).outputs, {"version": x})
+    assert_identical(infer(server, name, {"a": x}, binary=True), {"version": x})
+
+
+def test_inspect_says_how_a_graph_runs(run, smoother, chain):
+    text = run("inspect", smoother)
+    description = rnncell.Graph(smoother).description
+    assert re.search(r"Would serve: a graph.*\n +takes +frame +float32 +\(batch, 4\)", text)
+    assert "states: level <- next_level" in text
+    assert f"runs on: {description.runs_on}, since {description.why}" in text
+    assert "Would serve: 1 x forward gru" in run("inspect", chain)
+    assert "Would serve: a graph" in run("inspect", chain, "--graph")
+
+
+def test_convert_writes_a_saved_graph(run, smoother, chain, tmp_path):
+    output = tmp_path / "saved"
+    for file, flags in (smoother, []), (chain, ["--graph"]):
+        run("convert", file, output, *flags)
+        assert rnncell.load(output).version == rnncell.Graph(file).version
+    assert "is not replaced" in run("convert", smoother, chain, fails=True)
+    assert "is for cells" in run("convert", chain, output, "--graph", "--dtype=int8", fails=True)
+    assert "this is a graph" in run("convert", smoother, "--check", output, fails=True)
+    (wrong := tmp_path / "wrong.json").write_text(json.dumps({"constants": {"sr": 1}}))
+    assert "no input 'sr'" in run("convert", smoother, output, "--descriptor", wrong, fails=True)
+
+
+def test_bench_times_runs(run, smoother):
+    text = run("bench", smoother, "--seconds=0")
+    assert re.search(r"frame \(1, 4\).*\n\nruns +per call.*\n1 .*\n64 ", text)
+    assert "`shapes`" in run("bench", smoother, "--steps=2", fails=True)
+    assert "GiB" in run("bench", smoother, "--batch=1000000000", fails=True)
+
+
+def test_push_and_list(run, server, name, chain):
+    text = run("push", chain, "--graph", "--name", name, "--url", server.url)
+    assert rnncell.Graph(chain).version in text
+    listing = run("list", "--url", server.url)
+    assert re.search(rf"{name} +graph .* float32 +frames \(T, N, 2\)", listing)
