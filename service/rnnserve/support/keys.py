@@ -13,8 +13,12 @@ _ROLES = "admin", "inference"
 
 
 class Caller(NamedTuple):
-    name: str
+    """The holder of a key, or of a token that the key has made."""
+
+    name: str  # the key's, against whose shares the caller counts
     is_admin: bool
+    space: str = ""  # of a token's stream ids: 32 hex digits. A key's own ids are in ""
+    model: str | None = None  # the only one that a token may use
 
     def oversees(self, owner: str) -> bool:
         """Whether it may list, read, fork and close a stream. Only the owner steps one."""
