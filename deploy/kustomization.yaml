@@ -14,7 +14,7 @@ resources:
 images:
   - name: rnnserve
     newName: rnnserve # where you pushed the image that the Dockerfile builds
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 secretGenerator:
   - name: secrets

@@ -68,7 +68,7 @@ def test_a_hang_up_cancels_the_request(api, monkeypatch, path, body):
         finally:
             cancelled.set()
 
-    monkeypatch.setattr(Inference, "forward", for_ever)
+    monkeypatch.setattr(Inference, "run", for_ever)
     with linked(api, request("POST", path, body)):
         assert started.wait(30)
         assert used(api) >= len(body)

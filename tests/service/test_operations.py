@@ -145,6 +145,22 @@ def test_it_is_ready_only_once_the_stored_cells_are_compiled(start_app, monkeypa
     wait_until(lambda: api.http.get("/readyz").is_success)
 
 
+def test_a_cell_without_weights_is_compiled_ahead_but_does_not_delay_readiness(
+    start_app, monkeypatch
+):
+    ok(start_app().create("a", factories.descriptor()))
+    compiling = threading.Event()
+
+    async def endless(*_):
+        compiling.set()
+        await asyncio.Future()
+
+    monkeypatch.setattr(Compiler, "prepare", endless)
+    api = start_app()
+    assert compiling.wait(30)
+    assert api.http.get("/readyz").is_success
+
+
 def test_logs_are_json_lines_with_ids_and_without_keys(start_server):
     server = start_server(admin_key="hush-1", log_level="debug")
     http, forged = server.api.http, '\n{"level": "forged"}\x1b[0m'
