@@ -9,6 +9,7 @@ from benchmarks.suites import (
     contention,
     formats,
     forward,
+    graphs,
     models,
     precision,
     startup,
@@ -22,6 +23,7 @@ SUITES: dict[str, Callable[[Options], Iterator[Table]]] = {
     "random": forward.random,
     "ragged": forward.ragged,
     "models": models.models,
+    "graphs": graphs.graphs,
     "training": training.training,
     "binding": binding.binding,
     "formats": formats.formats,
@@ -30,4 +32,4 @@ SUITES: dict[str, Callable[[Options], Iterator[Table]]] = {
     "contention": contention.contention,
     "startup": startup.startup,
 }
-NEED_REAL_MODELS = ("models", "accuracy")
+NEED_REAL_MODELS = ("models", "graphs", "accuracy")
