@@ -4,9 +4,9 @@ import numpy as np
 import onnx.parser
 from onnx import helper, numpy_helper
 
+from rnncell.cpu.slots.runner import SlotRunner
 from rnncell.graphs.tracing import trace
 from tests import optional
-from tests.slots.reference import evaluate
 
 onnxruntime = optional.module("onnxruntime")
 _errors = onnxruntime.capi.onnxruntime_pybind11_state
@@ -20,19 +20,38 @@ ONNX_RUNTIME_ERRORS = (
 
 TOLERANCE = 2e-5  # of max(1, the largest output)
 FLOAT16_TOLERANCE = 2e-3
+CROWD = 17  # runs: whole vectors of them, and one more
+PLACES = [3, 16]
 
 
 class Program:
-    """A traced model, run by what its nodes mean in numpy."""
+    """A traced model on its kernels. Each run is made alone and among others, with equal bits."""
 
     def __init__(self, model, feed, constants=None):
         shapes = {name: np.shape(array) for name, array in feed.items()}
         self.traced = trace(model, shapes, constants or {})
+        self._runner = SlotRunner(self.traced.program)
+
+    def _run(self, inputs, runs):
+        outputs = [
+            np.full((runs, *shape), 77, "f4") for shape in self._runner.output_shapes.values()
+        ]
+        self._runner.run((*inputs, *outputs), runs)
+        return outputs
+
+    def _run_both_ways(self, feed):
+        alone = [np.array(feed[name], np.float32, order="C")[None] for name in self.traced.inputs]
+        crowd = [np.ones((CROWD, *each.shape[1:]), np.float32) for each in alone]
+        for many, one in zip(crowd, alone, strict=True):
+            many[PLACES] = one
+        results = self._run(alone, 1)
+        for many, one in zip(self._run(crowd, CROWD), results, strict=True):
+            np.testing.assert_array_equal(many[PLACES], np.concatenate([one] * len(PLACES)))
+        return [each[0, ...] for each in results]
 
     def run_with_checks(self, feed):
         """The outputs, and the checks that failed."""
-        floats = {name: np.asarray(array).astype(np.float32) for name, array in feed.items()}
-        results = list(evaluate(self.traced.program, floats).values())
+        results = self._run_both_ways(feed)
         flags = results.pop() if self.traced.checks else []
         failed = [check for check, flag in zip(self.traced.checks, flags, strict=True) if flag]
         if failed:

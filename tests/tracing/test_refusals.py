@@ -9,7 +9,6 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from rnncell.cpu.slots.building.nodes import SlotLookup
 from rnncell.graphs.tracing import NotTraceable, trace
 from rnncell.graphs.tracing.operators import OPERATORS
 from tests.tracing.checks import Program, model_of, node, normal, parsed
@@ -151,10 +150,7 @@ def test_functions_that_double_or_recur(callee, message):
 
 
 def first_failure(model, feed):
-    program = Program(model, feed)
-    nodes = program.traced.program.nodes
-    nodes[:] = [each for each in nodes if not isinstance(each, SlotLookup)]  # numpy would raise
-    _, failed = program.run_with_checks(feed)
+    _, failed = Program(model, feed).run_with_checks(feed)
     return failed[0] if failed else None
 
 
