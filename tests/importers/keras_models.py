@@ -177,6 +177,7 @@ def models(keras):
             join([ops.tanh(x), clip(y, -0.1, 0.2)], axis=-1),
             ops.squeeze(ops.expand_dims(ops.stack([x, y], axis=1), 2), 2),
             ops.reshape(ops.matmul(y, ops.transpose(x, (0, 2, 1))), (-1, STEPS)),
+            ops.split(y, 2, axis=2)[1],
             ops.maximum(ops.exp(y), ops.cast(x > 0, "float32")),
         ]
 

@@ -35,7 +35,7 @@ def case(name):
         return arrays["in_x"], arrays["out_out"]
 
 
-CELLS_ONLY = ("in_stream", "in_lengths")
+NO_INPUTS_OF_THE_MODEL = ("in_stream", "in_lengths")
 NOT_SERVED_WHOLE = ("custom-class", "weights-only", "tflite", "text-vectorization")
 SERVED_WHOLE = [
     folder.name
@@ -47,7 +47,11 @@ SERVED_WHOLE = [
 @pytest.mark.parametrize("name", [*SERVED_WHOLE, "onnx-if-same-initializer-name"])
 def test_served_as_the_framework_computed(name):
     with np.load(FILES / name / "case.npz") as arrays:
-        inputs = [arrays[key] for key in arrays if key.startswith("in_") and key not in CELLS_ONLY]
+        inputs = [
+            arrays[key]
+            for key in arrays
+            if key.startswith("in_") and key not in NO_INPUTS_OF_THE_MODEL
+        ]
         expected = arrays["out_out"]
     model = rnncell.load(model_file(name))
     if len(inputs) == 1:

@@ -164,10 +164,16 @@ def _only_output(
     """A cell gives final states besides its `out`, so those do not count."""
     results = wiring.run(conversion, inputs, [port.reference for port in wiring.outputs])
     outputs = [tensor for result in results for tensor in tensors_in(result)]
+    if len(outputs) == 1:
+        return outputs[0]
     others = [tensor for tensor in outputs if not tensor.is_state]
     if len(others) > 1:
         raise ModelFileError("it has a second output besides states, and a cell has one")
-    return (others or outputs)[0]
+    if others:
+        return others[0]
+    assert conversion.chain
+    assert conversion.chain.top_output
+    return conversion.chain.top_output
 
 
 def _mask_questions(notes: ChainNotes) -> dict[str, str]:
@@ -187,10 +193,9 @@ def _mask_questions(notes: ChainNotes) -> dict[str, str]:
 def _recognized(conversion: ModelConversion, inputs: list[KerasTensor], out: KerasTensor) -> Draft:
     """The cell that computes `out`, and that takes and gives tensors of the model's shapes."""
     builder = conversion.builder
-    for node in builder.nodes:
-        if node.op_type == "Scan":
-            layer = node.name.rpartition("/")[0]
-            raise ModelFileError(f"layer {layer!r:.200} has an activation that a cell lacks")
+    loops = [node.name.rpartition("/")[0] for node in builder.nodes if node.op_type == "Scan"]
+    if loops:
+        raise ModelFileError(f"layer {listed(loops)} has an activation that a cell lacks")
     graph = FoldedGraph(finished(builder, inputs, [out]), SizeBudget(conversion.file.file_bytes))
     # A descriptor holds Keras's own numbers, so that its hash does not depend on ONNX's rounding.
     graph.constants |= builder.stated_constants
@@ -203,8 +208,9 @@ def _recognized(conversion: ModelConversion, inputs: list[KerasTensor], out: Ker
     if sum(node.op_type in OPERATORS for node in builder.nodes) != draft.fields["num_layers"]:
         raise ModelFileError("its recurrent layers are on several branches, and a cell is a chain")
     used = {name for node in graph.nodes for name in node.inputs}
-    for unused in (each for each in inputs if each.name not in used):
-        raise ModelFileError(f"a cell has no use for its input {unused.name!r}")
+    unused = [each.name for each in inputs if each.name not in used]
+    if unused:
+        raise ModelFileError(f"a cell has no use for its input {listed(unused)}")
     _check_shapes(draft, next(each for each in inputs if "steps" in each.shape), out)
     return draft
 

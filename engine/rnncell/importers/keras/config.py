@@ -1,5 +1,6 @@
 """Reads a model's JSON configuration, which Keras 2 and 3 spell differently."""
 
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,17 +20,25 @@ class Reference(NamedTuple):
     output: int | None = None
 
 
+def parse(text: str | bytes) -> Fields | None:
+    def in_later_form(entry: Fields) -> Fields:
+        """Early Keras 2 writes a Sequential's layers in place of its settings."""
+        if entry.get("class_name") == "Sequential" and isinstance(entry.get("config"), list):
+            return entry | {"config": {"layers": entry["config"]}}
+        return entry
+
+    model: Fields | None = json.loads(text, object_hook=in_later_form)
+    return model
+
+
 def name_of(layer: Fields) -> str:
-    """An operation has its name beside its settings. Early Keras 2 gives a Sequential none."""
-    config = layer["config"]
-    own_name = config.get("name") if isinstance(config, dict) else None
-    return str(layer.get("name") or own_name or layer["class_name"].lower())
+    """An operation has its name beside its settings, and a cell may have none."""
+    return str(layer.get("name") or layer["config"].get("name") or layer["class_name"].lower())
 
 
 def layers_of(model: Fields) -> list[Fields]:
     """Empty for a plain layer, and for a subclass of Model, whose architecture is code."""
-    body = model["config"]
-    layers: list[Fields] = body if isinstance(body, list) else body.get("layers", [])
+    layers: list[Fields] = model["config"].get("layers", [])
     return layers
 
 

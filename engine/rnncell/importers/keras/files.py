@@ -14,7 +14,7 @@ import h5py
 import ml_dtypes
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.keras.config import MODEL_CLASSES, layers_of, name_of
+from rnncell.importers.keras.config import MODEL_CLASSES, layers_of, name_of, parse
 from rnncell.importers.keras.weights import LayerWeights, WeightNames
 from rnncell.importers.limits import SizeBudget, tensor_bytes
 from rnncell.importers.source import Array, Arrays, Fields
@@ -58,7 +58,7 @@ def open_file(path: Path) -> KerasFile:
 
 def _open_archive(path: Path) -> KerasFile:
     with zipfile.ZipFile(path) as archive:
-        model = json.loads(_member(archive, "config.json"))
+        model = parse(_member(archive, "config.json"))
         version = json.loads(_member(archive, "metadata.json"))["keras_version"]
         weights_file = io.BytesIO(_member(archive, "model.weights.h5"))
     file_bytes = path.stat().st_size
@@ -74,7 +74,7 @@ def _open_hdf5(path: Path) -> KerasFile:
         root = _groups(file).get("model_weights", file)
         tensors = _tensors(root, file_bytes)
         listing = _listing(root)
-        model = json.loads(file.attrs.get("model_config", "null"))
+        model = parse(file.attrs.get("model_config", "null"))
         version = _numbers(_text(root.attrs.get("keras_version", "")))
     if not listing:
         return KerasFile(None, version, tensors, LayerWeights.numbered(tensors, ()), file_bytes)

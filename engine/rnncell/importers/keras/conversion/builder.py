@@ -178,6 +178,9 @@ class OnnxBuilder:
                 self.stated_constants[name] = stated
         return self._constants[key]
 
+    def spend_a_node(self) -> None:
+        self.budget.spend(_NODE_BYTES, "its layers written out")
+
     def node(self, op: str, *operands: Operand, **attributes: Any) -> KerasTensor:
         (result,) = self.node_with_outputs(1, op, *operands, **attributes)
         return result
@@ -186,7 +189,8 @@ class OnnxBuilder:
         self, count: int, op: str, *operands: Operand, **attributes: Any
     ) -> list[KerasTensor]:
         """An operand or an attribute that is None is left out."""
-        self.budget.spend(_NODE_BYTES, "its layers written out")
+        for _ in range(count):
+            self.spend_a_node()
         inputs = [None if each is None else self.constant(each) for each in operands]
         while inputs[-1] is None:
             inputs.pop()

@@ -15,6 +15,7 @@ import numpy as np
 from rnncell.errors import ModelFileError, listed
 from rnncell.importers.drafts.recurrent import tensor
 from rnncell.importers.keras.config import check_built_in, decoded, name_of
+from rnncell.importers.keras.conversion import versions
 from rnncell.importers.keras.conversion.builder import BOOL, KerasTensor, OnnxBuilder
 from rnncell.importers.keras.files import KerasFile
 from rnncell.importers.keras.weights import LayerWeights
@@ -40,6 +41,7 @@ class ChainNotes:
     masked: list[str] = field(default_factory=list)  # the layers across time that get a mask
     unmasked: list[str] = field(default_factory=list)  # and those that get none
     input_weights: set[str] | None = None  # the tensors before the first recurrent layer
+    top_output: KerasTensor | None = None  # of the last recurrent layer so far
 
 
 @dataclass
@@ -65,6 +67,7 @@ class ModelConversion:
         outer_scope = self.builder.scope
         self.builder.scope = name_of(layer)
         try:
+            self.builder.spend_a_node()  # a layer may write none, and yet be called without end
             check_built_in(layer)
             call = LayerCall(self, layer, self.file.own_or_shared(layer, weights))
             yield call
@@ -153,6 +156,9 @@ class LayerCall:
         """The mask that the layer was called with, or else the one that came with `x`."""
         return given.cast(BOOL) if given else x.mask
 
+    def passes_on_masks_of_lists(self) -> bool:
+        return self.is_since(versions.MERGED_MASKS_UNITE) or not self.is_since(versions.KERAS_3)
+
     def made_mask(self) -> None:
         chain = self.conversion.chain
         if chain and not chain.mask_source:
@@ -183,7 +189,7 @@ class LayerCall:
 
 def tensors_in(inputs: object, counts: Sequence[int] = ()) -> list[KerasTensor]:
     """The inputs of a layer that takes a list. `counts` are the lengths that it may have."""
-    tensors = inputs if isinstance(inputs, list) else [inputs]
+    tensors: list[Any] = inputs if isinstance(inputs, list) else [inputs]
     if not all(isinstance(each, KerasTensor) for each in tensors):
         raise ModelFileError("it is given a constant, where it takes a layer's output")
     if counts and len(tensors) not in counts:

@@ -1,13 +1,18 @@
 """A whole model: the converter for each class of layer, the inputs, and the outputs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import onnx
 from onnx import helper
 
 from rnncell.errors import ModelFileError
-from rnncell.importers.keras.config import MODEL_CLASSES, check_built_in, layers_of, name_of
+from rnncell.importers.keras.config import (
+    MODEL_CLASSES,
+    check_built_in,
+    decoded,
+    layers_of,
+    name_of,
+)
 from rnncell.importers.keras.conversion.builder import FLOAT, OPSETS, KerasTensor, OnnxBuilder, Size
 from rnncell.importers.keras.conversion.call import (
     ChainNotes,
@@ -26,9 +31,8 @@ from rnncell.importers.keras.conversion.layers import (
     reshaping,
 )
 from rnncell.importers.keras.conversion.recurrence import layers as recurrent
-from rnncell.importers.keras.conversion.wiring import Wiring, is_model, nested_model
+from rnncell.importers.keras.conversion.wiring import Wiring, declared_input, is_model, nested_model
 from rnncell.importers.keras.files import KerasFile
-from rnncell.importers.keras.weights import LayerWeights
 from rnncell.importers.limits import SizeBudget
 from rnncell.importers.source import Fields
 
@@ -105,13 +109,10 @@ def input_specs(conversion: ModelConversion, wiring: Wiring) -> list[InputSpec]:
     for port in wiring.inputs:
         layer = wiring.layers.get(port.reference.layer)
         if layer is None:
-            specs.append(InputSpec(port.name, *_implied_input(conversion.file.model)))
-            continue
-        with conversion.opened(layer, LayerWeights([])) as call:
-            for unsupported in ("sparse", "ragged", "optional"):
-                call.choice(unsupported, False, None)
-            shape = call.setting("batch_shape", None) or call.setting("batch_input_shape")
-            specs.append(InputSpec(port.name, shape, _element_type(call.setting("dtype"))))
+            shape, type = _implied_input(conversion.file.model)
+        else:
+            shape, type = declared_input(conversion, layer)
+        specs.append(InputSpec(port.name, shape, type))
     return specs
 
 
@@ -123,8 +124,7 @@ def _implied_input(model: Fields) -> tuple[list[int | None], int]:
         return _implied_input(first)
     shape = config.get("batch_shape") or config.get("batch_input_shape")
     shape = shape or first.get("build_config", {}).get("input_shape")
-    if not shape and isinstance(model["config"], dict):
-        shape = model["config"].get("build_input_shape")
+    shape = shape or model["config"].get("build_input_shape")
     if not shape and first["class_name"] == "Embedding":
         shape = [None, None]
     if not shape:
@@ -132,17 +132,7 @@ def _implied_input(model: Fields) -> tuple[list[int | None], int]:
             f"it does not record the shape of the input of {name_of(first)!r:.200}: begin the "
             "model with keras.Input"
         )
-    shape = shape["items"] if isinstance(shape, dict) else shape  # a tuple, in an `.h5` file
-    return shape, FLOAT
-
-
-def _element_type(name: Any) -> int:
-    """Floating-point inputs are all float32, in which the model is computed."""
-    if "float" in name:
-        return FLOAT
-    if name != "bool" and not name.startswith(("int", "uint")):
-        raise ModelFileError(f"it takes {name!r:.100}, and a model takes numbers")
-    return helper.np_dtype_to_tensor_dtype(np.dtype(name))
+    return decoded(shape), FLOAT
 
 
 def _sizes(spec: InputSpec, inputs: int) -> list[Size]:

@@ -6,7 +6,8 @@ A model is converted as the release that wrote its file runs it, since it was tr
 KERAS_3 = (3, 0)
 
 # A merged step is real if it is in any input, where it had to be in all. Multiply, Maximum and
-# Minimum leave out the inputs that are masked there.
+# Minimum leave out the inputs that are masked there. Before this, Keras 3 passed on no mask from
+# a layer that takes a list.
 MERGED_MASKS_UNITE = (3, 4)
 
 # MultiHeadAttention heeds only the mask that comes with its query, and takes the masks off its

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from rnncell.errors import ModelFileError
+import numpy as np
+from onnx import helper
+
+from rnncell.errors import ModelFileError, listed
 from rnncell.importers.keras.config import (
     MODEL_CLASSES,
     Reference,
@@ -14,7 +17,7 @@ from rnncell.importers.keras.config import (
     layers_of,
     name_of,
 )
-from rnncell.importers.keras.conversion.builder import BOOL, KerasTensor
+from rnncell.importers.keras.conversion.builder import FLOAT, KerasTensor
 from rnncell.importers.keras.conversion.call import LayerCall, ModelConversion, Result, tensors_in
 from rnncell.importers.keras.weights import LayerWeights
 from rnncell.importers.source import Fields
@@ -121,9 +124,10 @@ class Wiring:
 
         self._calls = _replaced(self._calls, renumbered)
         outputs = _replaced(outputs, lambda each: renumbered(each, is_output=True))
-        taken = map(_call_of, _references([self._calls, outputs]))
-        for call in self._calls.keys() - set(taken):
-            raise ModelFileError(f"a call of {call.layer!r:.200} leads to none of its outputs")
+        taken = set(map(_call_of, _references([self._calls, outputs])))
+        idle = [call.layer for call in self._calls if call not in taken]
+        if idle:  # Keras saves no such call, so the numbers were misread
+            raise ModelFileError(f"a call of {listed(idle)} leads to none of its outputs")
         return _ports(decoded(config["input_layers"])), _ports(outputs)
 
 
@@ -131,12 +135,34 @@ def nested_model(call: LayerCall, inputs: Any, mask: Any = None) -> Result:
     wiring = Wiring(call.layer, call.weights)
     call.ignore(*_SEQUENTIAL_SETTINGS, *_FUNCTIONAL_SETTINGS)  # Wiring has checked them
     tensors = tensors_in(list(_leaves(inputs)), [len(wiring.inputs)])
-    for index, given in enumerate(_leaves(mask)):
-        if given:
-            tensors[index] = tensors[index].masked(given.cast(BOOL))
+    masks = dict(enumerate(_leaves(mask)))
+    for index, (port, x) in enumerate(zip(wiring.inputs, tensors, strict=True)):
+        layer = wiring.layers.get(port.reference.layer)
+        shape, type = declared_input(call.conversion, layer) if layer else (x.shape, x.type)
+        if len(shape) != x.rank:
+            raise ModelFileError(f"it takes {tuple(shape)}, and is given {x.shape}")
+        tensors[index] = x.cast(type).masked(call.mask_of(x, masks.get(index)))
     wanted = [port.reference for port in wiring.outputs]
     outputs = list(_leaves(wiring.run(call.conversion, tensors, wanted)))
     return outputs if len(outputs) > 1 else outputs[0]
+
+
+def declared_input(conversion: ModelConversion, layer: Fields) -> tuple[list[int | None], int]:
+    """An InputLayer's shape and element type."""
+    with conversion.opened(layer, LayerWeights([])) as call:
+        for unsupported in ("sparse", "ragged", "optional"):
+            call.choice(unsupported, False, None)
+        shape = call.setting("batch_shape", None) or call.setting("batch_input_shape")
+        return shape, _element_type(call.setting("dtype"))
+
+
+def _element_type(name: Any) -> int:
+    """Floating-point inputs are all float32, in which the model is computed."""
+    if "float" in name:
+        return FLOAT
+    if name != "bool" and not name.startswith(("int", "uint")):
+        raise ModelFileError(f"it takes {name!r:.100}, and a model takes numbers")
+    return helper.np_dtype_to_tensor_dtype(np.dtype(name))
 
 
 def is_model(layer: Fields) -> bool:
@@ -144,9 +170,9 @@ def is_model(layer: Fields) -> bool:
 
 
 def _check_settings(model: Fields, known: set[str]) -> None:
-    if isinstance(model["config"], dict):
-        for name in sorted(model["config"].keys() - known):
-            raise ModelFileError(f"the model's setting {name!r:.100} is not understood")
+    unknown = model["config"].keys() - known
+    if unknown:
+        raise ModelFileError(f"the model's setting {listed(sorted(unknown))} is not understood")
 
 
 def _ports(references: Any) -> list[Port]:

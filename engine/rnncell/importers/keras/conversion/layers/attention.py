@@ -69,7 +69,8 @@ def _attention(
     weights = masked_softmax(_scores(call, query, key), _all_of(masks), zeroed)
     y = weights @ value
     if query_mask:
-        y = query_mask.unsqueeze(-1).where(y, 0.0).masked(query_mask)
+        y = query_mask.unsqueeze(-1).where(y, 0.0)
+        y = y.masked(query_mask if call.passes_on_masks_of_lists() else None)
     return [y, weights] if return_attention_scores else y
 
 
@@ -148,7 +149,7 @@ def _heads(call: LayerCall, role: str, x: KerasTensor, size: int) -> KerasTensor
 
 
 def _merged_heads(call: LayerCall, heads: KerasTensor, query: KerasTensor) -> KerasTensor:
-    shape = np.ravel(call.setting("output_shape") or query.size(-1)).tolist()
+    shape = np.array(call.setting("output_shape") or query.size(-1), ndmin=1).tolist()
     folders = ["attention_output", "output_dense"]
     weights = _projection(call, folders, [heads.size(1), heads.size(3)], shape)
     y = _projected(heads.transpose(0, 2, 1, 3).reshape(0, 0, len(weights[0])), *weights)

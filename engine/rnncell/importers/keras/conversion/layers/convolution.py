@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rnncell.errors import ModelFileError
 from rnncell.importers.keras.conversion.builder import FLOAT, KerasTensor
 from rnncell.importers.keras.conversion.call import Converter, LayerCall
 from rnncell.importers.keras.conversion.layers.activations import activated
@@ -47,7 +48,11 @@ def _padded_window(call: LayerCall, x: KerasTensor, size_setting: str) -> Fields
     for axis, (span, stride) in enumerate(zip(spans, window["strides"], strict=True), 2):
         size = x.size(axis)
         if size is None and stride > 1 and span > 1:  # then it depends on the size
-            call.choice("padding", "same" if span >= stride else "valid")
+            if span < stride:
+                raise ModelFileError(
+                    "with padding 'same' and strides longer than its window, it needs an input "
+                    "of a fixed size"
+                )
             return window | {"auto_pad": "SAME_UPPER"}
         totals.append(max(span - ((size or 0) % stride or stride), 0))
     before = [total // 2 for total in totals]

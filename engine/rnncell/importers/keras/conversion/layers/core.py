@@ -31,6 +31,8 @@ def _dense(call: LayerCall, x: KerasTensor) -> KerasTensor:
 def _embedding(call: LayerCall, ids: KerasTensor) -> KerasTensor:
     _check_plain_weights(call)
     call.ignore("input_length")
+    if call.layer["config"].get("dtype") == "int32":  # of the ids, in Keras 2.0
+        call.ignore("dtype")
     table = call.weight(call.setting("input_dim"), call.setting("output_dim"))
     indices = ids if ids.type == TensorProto.INT32 else ids.cast(INT)
     y = ids.builder.node("Gather", table, indices)

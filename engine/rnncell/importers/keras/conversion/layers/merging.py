@@ -32,7 +32,7 @@ def _elementwise(call: LayerCall, inputs: list[KerasTensor]) -> KerasTensor:
     if call.class_name == "Average":
         y /= float(len(inputs))
 
-    if not masks:
+    if not masks or not call.passes_on_masks_of_lists():
         return y
     if not call.is_since(versions.MERGED_MASKS_UNITE):
         return y.masked(_joined("And", masks))
@@ -67,7 +67,7 @@ def _concatenate(call: LayerCall, inputs: list[KerasTensor]) -> KerasTensor:
     axis = inputs[0].axis(call.setting("axis"))
     is_mixed = len({x.type for x in inputs}) > 1
     y = concatenate([x.cast(FLOAT) if is_mixed else x for x in inputs], axis)
-    if not any(x.mask for x in inputs):
+    if not any(x.mask for x in inputs) or not call.passes_on_masks_of_lists():
         return y
     masks = [_mask_or_all_real(x) for x in inputs]
     if axis < y.rank - 1:

@@ -50,7 +50,7 @@ def _batch_normalization(
     call: LayerCall, x: KerasTensor, mask: KerasTensor | None = None
 ) -> KerasTensor:
     call.choice("renorm", False)
-    call.ignore("momentum", "synchronized", "renorm_clipping", "renorm_momentum")
+    call.ignore("momentum", "fused", "synchronized", "renorm_clipping", "renorm_momentum")
     axes = x.axes(call.setting("axis"))
     gamma, beta = _affine_weights(call, x, axes)
     mean = _weight_along(call, x, axes)
@@ -77,8 +77,10 @@ def _group_normalization(call: LayerCall, x: KerasTensor) -> KerasTensor:
     if x.mask and not call.is_since(versions.KERAS_3):
         raise ModelFileError("a mask is not supported")
     groups = call.setting("groups")
+    if groups == -1:
+        groups = x.size(-1)
     kept = [0] * (x.rank - 1)
-    grouped = x.cast(FLOAT).reshape(*kept, x.size(-1) if groups == -1 else groups, -1)
+    grouped = x.cast(FLOAT).reshape(*kept, groups, -1)
     axes = [*range(1, x.rank - 1), x.rank]  # all but the batch and the group
     y = _standardized(grouped, axes, float(call.setting("epsilon"))).reshape(*kept, -1)
     return _affine(y, *_affine_weights(call, x, [x.rank - 1])).masked(x.mask)

@@ -26,6 +26,7 @@ _ARGUMENTS = {
     **{"x1": "x", "x2": "y", "b": "y", "slice_spec": "key", "perm": "axes", "newshape": "shape"},
     **{"x_min": "low", "x_max": "high", "clip_value_min": "low", "clip_value_max": "high"},
 }
+_ARGUMENTS |= dict.fromkeys(("indices_or_sections", "num_or_size_splits"), "parts")
 _LOGICAL = ("And", "Or")
 _ON_INTEGERS_TOO = ("Add", "Sub", "Mul", "Max", "Min")
 
@@ -56,8 +57,8 @@ def _run(name: str, title: str, args: tuple[Any, ...], kwargs: Fields) -> Result
     if name not in _OPERATIONS:
         raise ModelFileError(f"the operation {title!r:.100} is not supported")
     renamed = {_ARGUMENTS.get(key, key): value for key, value in kwargs.items()}
-    (result,) = tensors_in(call_with(_OPERATIONS[name], *args, **renamed))
-    return result.masked(None)  # an operation passes no mask on
+    result = call_with(_OPERATIONS[name], *args, **renamed)
+    return result if isinstance(result, list) else result.masked(None)  # none passes a mask on
 
 
 def _binary(op: str, x: Any, y: Any) -> KerasTensor:
@@ -153,6 +154,15 @@ def _cast(x: KerasTensor, dtype: str) -> KerasTensor:
     return x.cast(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
+def _convert_to_tensor(x: KerasTensor, dtype: str | None = None) -> KerasTensor:
+    return _cast(x, dtype) if dtype else x
+
+
+def _broadcast_to(x: KerasTensor, shape: list[int | None]) -> KerasTensor:
+    """Keras writes None for a size that is open, and so stays as it is."""
+    return x.apply("Expand", [size or 1 for size in shape])
+
+
 def _ones_like(x: KerasTensor, dtype: str | None = None) -> KerasTensor:
     return _filled(1.0, x, dtype)
 
@@ -168,9 +178,15 @@ def _filled(value: float, x: KerasTensor, dtype: str | None) -> KerasTensor:
 
 def _concatenate(xs: list[KerasTensor], axis: int = 0) -> KerasTensor:
     tensors = tensors_in(xs)
-    if all(x.type == BOOL for x in tensors) or len({x.type for x in tensors}) == 1:
+    if len({x.type for x in tensors}) == 1:
         return concatenate(tensors, axis)
     return concatenate([x.cast(FLOAT) for x in tensors], axis)
+
+
+def _split(x: KerasTensor, parts: Any, axis: int = 0) -> list[KerasTensor]:
+    if not isinstance(parts, int) or not 0 < parts <= (x.size(axis) or 0):
+        raise ModelFileError("only a split of a fixed axis into equal parts is supported")
+    return x.builder.node_with_outputs(parts, "Split", x, axis=axis, num_outputs=parts)
 
 
 def _matmul(x: Any, y: Any, transpose_a: bool = False, transpose_b: bool = False) -> KerasTensor:
@@ -216,7 +232,10 @@ _OPERATIONS: dict[str, Converter] = {
     "concatenate": _concatenate,
     "concat": _concatenate,
     "stack": lambda xs, axis=0: _concatenate([x.unsqueeze(axis) for x in tensors_in(xs)], axis),
+    "split": _split,
     "cast": _cast,
+    "converttotensor": _convert_to_tensor,
+    "broadcastto": _broadcast_to,
     "oneslike": _ones_like,
     "zeroslike": _zeros_like,
 }

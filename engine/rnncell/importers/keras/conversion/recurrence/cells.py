@@ -61,7 +61,8 @@ def read_cells(call: LayerCall, input_size: int | None) -> list[KerasCell]:
 
 
 def _plain_cell(call: LayerCall, input_size: int | None) -> KerasCell:
-    call.ignore("dropout", "recurrent_dropout", "unit_forget_bias", "implementation", "use_cudnn")
+    call.ignore("dropout", "recurrent_dropout", "unit_forget_bias")  # for training
+    call.ignore("implementation", "use_cudnn", "enable_caching_device")  # for speed
     kind = KINDS[call.class_name.removesuffix("Cell")]
     kernel, recurrent_kernel = _kernels(call, kind, input_size)
     width = kernel.shape[1]

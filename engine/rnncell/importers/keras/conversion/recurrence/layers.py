@@ -120,6 +120,8 @@ def _result(
 ) -> Result:
     if mask and layer.return_sequences and not call.is_since(versions.RECURRENT_LAYERS_DROP_MASKS):
         outputs = [y.masked(mask) for y in outputs]
+    if call.conversion.chain:
+        call.conversion.chain.top_output = outputs[0]
     if layer.return_state:
         outputs += [replace(state, is_state=True) for each in results for state in each.states]
     return outputs if len(outputs) > 1 else outputs[0]
