@@ -14,6 +14,7 @@ from safetensors.numpy import save
 
 from benchmarks.real_models import DTLN, G2P_ENCODER, SILERO
 from tests import optional
+from tests.service import graphs
 from tests.service.servers import free_port
 
 pytestmark = pytest.mark.slow
@@ -28,13 +29,18 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "-q", *arguments], env=ENVIRONMENT, check=True)
 
 
-@contextlib.contextmanager
-def serving(requirement, folder):
-    """Install with no extras, and give a client of `rnnserve serve`."""
+def install(requirement, folder):
+    """With no extras."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
     pip("--python", folder / "venv", "install", "--no-compile", "-c", PINS, requirement)
+
+
+@contextlib.contextmanager
+def serving(folder, *files):
+    """A client of the `rnnserve serve` that is installed in the folder."""
     port = free_port()
-    command = [folder / "venv/bin/rnnserve", "serve", f"--port={port}", "--data-dir=data"]
+    options = [f"--port={port}", f"--data-dir=data-{port}"]
+    command = [folder / "venv/bin/rnnserve", "serve", *files, *options]
     with (
         subprocess.Popen(command, cwd=folder, env=ENVIRONMENT) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client,
@@ -66,11 +72,17 @@ def forward(client, name, fields, weights, **inputs):
 
 
 @pytest.fixture(scope="module")
-def wheel_server(tmp_path_factory):
+def wheel_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     pip("wheel", "--no-deps", "--build-constraint", PINS, "--wheel-dir", folder, ROOT)
     (wheel,) = folder.glob("rnnserve-*-py3-none-any.whl")
-    with serving(wheel, folder) as client:
+    install(wheel, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel_server(wheel_folder):
+    with serving(wheel_folder) as client:
         yield client
 
 
@@ -84,6 +96,34 @@ def test_the_wheel_reproduces_real_models(shared, wheel_server, model):
     np.testing.assert_allclose(y, model.case()["y"], rtol=0, atol=2e-5)
 
 
+def test_the_wheel_serves_gtcrn_as_it_is(shared, wheel_folder):
+    triton = optional.module("tritonclient.http")
+    file = shared / "models/gtcrn/gtcrn.onnx"
+    rng = np.random.default_rng(0)
+    with (
+        serving(wheel_folder, file) as client,
+        triton.InferenceServerClient(f"127.0.0.1:{client.base_url.port}") as theirs,
+    ):
+        signature = client.get("/v1/cells/gtcrn").json()["signature"]
+        feeds = {name: np.zeros(spec["shape"], "f") for name, spec in signature["inputs"].items()}
+        for _ in range(3):
+            feeds["mix"] = rng.standard_normal((1, 257, 1, 2), np.float32)
+            expected = graphs.on_runtime(file.read_bytes(), feeds)
+
+            message = {"inputs": {name: array.tolist() for name, array in feeds.items()}}
+            reply = client.post("/v1/cells/gtcrn/forward", json=message).raise_for_status()
+            graphs.assert_outputs_close(reply.json()["outputs"], expected)
+
+            inputs = [
+                triton.InferInput(name, array.shape, "FP32").set_data_from_numpy(array)
+                for name, array in feeds.items()
+            ]
+            result = theirs.infer("gtcrn", inputs)
+            graphs.assert_outputs_close({n: result.as_numpy(n) for n in expected}, expected)
+            feeds |= {name: expected[output] for name, output in signature["states"].items()}
+    assert len(signature["states"]) == 3
+
+
 def test_the_wheel_holds_the_api_pages(wheel_server):
     assert "<html" in wheel_server.get("/docs").raise_for_status().text.lower()
 
@@ -92,6 +132,7 @@ def test_an_install_from_git_serves(tmp_path):
     optional.program("git")
     fields = {"kind": "rnn", "input_size": 1, "hidden_size": 1}
     weights = {"w": np.float32([[0.5]]), "r": np.float32([[0]]), "b": np.float32([0])}
-    with serving(f"git+{ROOT.as_uri()}", tmp_path) as client:
+    install(f"git+{ROOT.as_uri()}", tmp_path)
+    with serving(tmp_path) as client:
         y = forward(client, "one", fields, weights, x=np.ones((1, 1, 1)))
     np.testing.assert_allclose(y, [[[np.tanh(0.5)]]], atol=1e-6)
