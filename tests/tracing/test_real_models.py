@@ -1,6 +1,7 @@
 """Published models and users' files, traced and held to ONNX Runtime."""
 
 import copy
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from tests.tracing.checks import (
 )
 
 SPEECH = Path(__file__).parents[2] / "examples" / "speech.wav"
-FRAMES = 40  # from where the speech has begun
+FASTENHANCER = "fastenhancer/fastenhancer_b.onnx"
 RATE = {"sr": np.array(16000)}
 
 
@@ -41,7 +42,7 @@ STREAMING = {
     "dtln/model_1.onnx": (512, 128, magnitudes, (1, 1, 257), {}),
     "dtln/model_2.onnx": (512, 128, samples, (1, 1, 512), {}),
     "fastenhancer/bsrnn_xxt.spec.onnx": (512, 256, spectra, (1, 257, 1, 2), {}),
-    "fastenhancer/fastenhancer_b.onnx": (512, 256, samples, (1, 512), {}),
+    FASTENHANCER: (512, 256, samples, (1, 512), {}),
     "fastenhancer/fspen.spec.onnx": (512, 256, spectra, (1, 257, 1, 2), {}),
     "gtcrn/gtcrn.onnx": (512, 256, spectra, (1, 257, 1, 2), {}),
     "gtcrn/gtcrn_simple.onnx": (512, 256, spectra, (1, 257, 1, 2), {}),
@@ -60,12 +61,7 @@ def shape_of(value, open_size):
     return [dim.dim_value or open_size for dim in value.type.tensor_type.shape.dim]
 
 
-def with_exact_transforms(model):
-    """A copy whose DFTs run in float64.
-
-    FastEnhancer raises its spectrum to the power 0.3, which magnifies the rounding in quiet bins.
-    ONNX Runtime's float32 DFT alone moves that model's states by 6e-5.
-    """
+def with_float64_transforms(model):
     exact = copy.deepcopy(model)
     for dft in [each for each in exact.graph.node if each.op_type == "DFT"]:
         signal, spectrum = dft.input[0], dft.output[0]
@@ -75,33 +71,65 @@ def with_exact_transforms(model):
     return exact
 
 
+def over_speech(model, name, *, is_traced):
+    """Each frame's outputs, over the whole recording with the states carried."""
+    size, hop, features, shape, constants = STREAMING[name]
+    audio, _ = optional.module("soundfile").read(SPEECH)
+    frames = features(np.lib.stride_tricks.sliding_window_view(audio, size)[::hop])
+    x, *others = [value for value in inputs_of(model) if value.name not in constants]
+    states = {value.name: np.zeros(shape_of(value, 1), np.float32) for value in others}
+    if is_traced:
+        run = Program(model, {x.name: np.zeros(shape)} | states, constants).run
+    else:
+        session = session_of(model)
+
+        def run(feed):
+            return session.run(None, feed | constants)
+
+    results = []
+    for frame in frames:
+        results.append(run({x.name: frame.reshape(shape).astype(np.float32)} | states))
+        states = dict(zip(states, results[-1][1:], strict=True))
+    assert len(results) > 50
+    return results
+
+
 def test_all_published_files_are_listed(shared):
     folder = shared / "models"
     assert {path.relative_to(folder).as_posix() for path in folder.rglob("*.onnx")} == {*STREAMING}
 
 
-@pytest.mark.parametrize("name", STREAMING)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in STREAMING if name != FASTENHANCER])
 def test_speech_with_the_states_carried(shared, name):
-    size, hop, features, shape, constants = STREAMING[name]
-    audio, _ = optional.module("soundfile").read(SPEECH)
-    speech = audio[np.argmax(np.abs(audio) > 0.05) :]
-    frames = features(np.lib.stride_tricks.sliding_window_view(speech, size)[::hop][:FRAMES])
     model = onnx.load(shared / "models" / name)
-    x, *states = [value for value in inputs_of(model) if value.name not in constants]
-    names = [state.name for state in states]
-    ours = {state.name: np.zeros(shape_of(state, 1), np.float32) for state in states}
-    theirs = dict(ours)
-    program = Program(model, {x.name: np.zeros(shape)} | ours, constants)
-    session = session_of(with_exact_transforms(model))
+    ours = over_speech(model, name, is_traced=True)
+    for outputs, expected in zip(ours, over_speech(model, name, is_traced=False), strict=True):
+        # The bound is by the largest of all a frame's outputs. By each one's own largest element,
+        # ONNX Runtime misses it on GTCRN against itself, with its optimisations on and off.
+        assert [each.shape for each in outputs] == [each.shape for each in expected]
+        assert_same([np.concatenate(outputs, None)], [np.concatenate(expected, None)])
 
-    assert len(frames) == FRAMES
-    for frame in frames:
-        given = {x.name: frame.reshape(shape).astype(np.float32)}
-        outputs = program.run(given | ours)
-        expected = session.run(None, given | theirs | constants)
-        assert_same(outputs, expected)
-        ours = dict(zip(names, outputs[1:], strict=True))
-        theirs = dict(zip(names, expected[1:], strict=True))
+
+@pytest.mark.slow
+def test_speech_through_a_model_that_magnifies_rounding(shared):
+    """FastEnhancer raises its spectrum to the power 0.3, and so the DFT's error in quiet bins.
+
+    ONNX Runtime's own float32 DFT moves the states by more than our tolerance. So the audio is held
+    to that tolerance, and the states to being no further from an exact DFT's than ONNX Runtime's.
+    """
+    model = onnx.load(shared / "models" / FASTENHANCER)
+    ours = over_speech(model, FASTENHANCER, is_traced=True)
+    theirs = over_speech(model, FASTENHANCER, is_traced=False)
+    exact = over_speech(with_float64_transforms(model), FASTENHANCER, is_traced=False)
+    for outputs, expected in zip(ours, theirs, strict=True):
+        assert_same(outputs[:1], expected[:1])
+
+    def error(results):
+        pairs = zip(chain(*results), chain(*exact), strict=True)
+        return max(np.abs(got - right).max() for got, right in pairs)
+
+    assert error(ours) <= error(theirs)
 
 
 def test_exports_of_recurrent_modules(shared):
