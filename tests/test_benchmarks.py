@@ -52,7 +52,7 @@ def test_a_run_checks_against_the_peers_and_fills_the_page(tmp_path, shared):
         optional.module(peer)
     path = Path(shutil.copy(ROOT / "docs/performance.md", tmp_path))
     results = tmp_path / "results.json"
-    suites = ["tiny", "ragged", "binding", "models", "accuracy"]
+    suites = ["tiny", "ragged", "binding", "models", "sequences", "accuracy"]
     options = ["--threads", "1", "--seconds", "0.001", "--page", path, "--json", results]
     subprocess.run([sys.executable, "-m", "benchmarks", *suites, *options], cwd=ROOT, check=True)
     tables = json.loads(results.read_text())

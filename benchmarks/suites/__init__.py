@@ -12,6 +12,7 @@ from benchmarks.suites import (
     graphs,
     models,
     precision,
+    sequences,
     startup,
     training,
 )
@@ -24,6 +25,7 @@ SUITES: dict[str, Callable[[Options], Iterator[Table]]] = {
     "ragged": forward.ragged,
     "models": models.models,
     "graphs": graphs.graphs,
+    "sequences": sequences.sequences,
     "training": training.training,
     "binding": binding.binding,
     "formats": formats.formats,

@@ -1,10 +1,11 @@
 """Any model file that has an architecture, run under its own names."""
 
+import importlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
 
 from rnncell import devices
@@ -91,6 +92,8 @@ class Graph:
         self.description: GraphDescription = self._plan.description
         self.signature = self.description.signature
         self._all_outputs = list(self.description.outputs)
+        slots = self._plan.slots
+        self._plain = slots if slots and slots.is_plain else None
 
     @property
     def descriptor(self) -> GraphDescriptor:
@@ -123,6 +126,10 @@ class Graph:
         self, inputs: Mapping[str, object], outputs: Collection[str] | None = None
     ) -> dict[str, Array]:
         """The named outputs, or all. States and the descriptor's constants may be left out."""
+        if self._plain and outputs is None and type(inputs) is dict:
+            plain = self._plain.run_plain(inputs)
+            if plain is not None:
+                return plain
         names = self._all_outputs if outputs is None else self._checked(outputs)
         results = self._plan.run(self._plan.checker.feeds(inputs), names)
         return dict(zip(names, results, strict=True))
@@ -181,17 +188,23 @@ class Graph:
     @staticmethod
     def precompile(description: GraphDescription) -> None:
         """Compile every kernel that such a graph needs, or load it from the disk cache."""
+        if description.runs_on == "slot program":
+            _slot_runner().compile_kernels()
         for descriptor in set(description.cells):
             devices.precompile(descriptor)
 
     @staticmethod
     def load_cached(description: GraphDescription) -> bool:
         """Load such a graph's kernels from the disk cache, never compiling. True if it has all."""
+        if description.runs_on == "slot program":
+            return bool(_slot_runner().load_cached())
         return all(map(devices.load_cached, set(description.cells)))
 
     @staticmethod
     def is_compiled(description: GraphDescription) -> bool:
         """Whether this process has every kernel that such a graph needs."""
+        if description.runs_on == "slot program":
+            return bool(_slot_runner().is_compiled())
         return all(map(devices.is_compiled, set(description.cells)))
 
     def backward(self, *_: object, **__: object) -> NoReturn:
@@ -209,6 +222,11 @@ class Graph:
     differentiate = backward_cost = backward
     set_weights = with_weights = transposed_weights = weights
     layouts = layout
+
+
+def _slot_runner() -> ModuleType:
+    """Imported on use, since it brings numba with it."""
+    return importlib.import_module("rnncell.cpu.slots.runner")
 
 
 def _only_cells(feature: str) -> UnsupportedError:

@@ -137,7 +137,7 @@ def inspect(
     try:
         return _with_verdict(report, path, choose_kind(source, report.format, wishes), wishes)
     except Error as error:
-        if unreadable:
+        if unreadable and (report.format != "ONNX" or str(error) == str(unreadable)):
             raise unreadable from unreadable.__cause__
         return replace(report, refusal=str(error).removeprefix(f"{path}: "))
 

@@ -1,6 +1,6 @@
 """Checks a call's inputs, and adds those that it may leave out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from rnncell.model.signature import Array, Signature
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
 Feeds = dict[str, Array]  # every input of the graph, in the file's types
+Run = Callable[[Feeds, Sequence[str]], list[Array]]  # gives the named outputs, in that order
 
 
 class InputChecker:
@@ -58,7 +59,7 @@ class InputChecker:
         return given | self._missing_states(tuple(given.items()))
 
     def _arrays(self, inputs: Mapping[str, object]) -> Feeds:
-        if not isinstance(inputs, dict | Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise TensorError(f"inputs must map names to tensors, got {type(inputs).__name__}")
         arrays = {}
         for name, value in inputs.items():

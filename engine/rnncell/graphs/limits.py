@@ -7,11 +7,13 @@ from rnncell.errors import LimitError, TensorError
 
 # The deadline, if none is set, of a call whose work cannot be told from the shapes of its inputs.
 UNSIZED_SECONDS = 30.0
-# A graph that needs more multiply-adds than this at its smallest sizes is refused: it would take
-# minutes for each call.
-MAX_WORK = 10**13
+# A graph that needs more multiply-adds than this at its smallest sizes is refused: each call would
+# take many seconds.
+MAX_WORK = 10**12
 # So is one with a node that then needs more bytes than this, beyond 16 times the file's size.
 MAX_NODE_BYTES = 2**29
+# Under a deadline, a call that needs more bytes than this gives them back when it ends.
+KEPT_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)

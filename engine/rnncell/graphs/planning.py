@@ -1,29 +1,40 @@
-"""Chooses how a graph runs, and holds all that its calls need."""
+"""Chooses how a graph runs, and sends each call that way."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import onnx
 
-from rnncell.errors import TensorError
+from rnncell.errors import TensorError, listed
 from rnncell.graphs import saved
-from rnncell.graphs.analysis.costs import GraphCosts
+from rnncell.graphs.analysis.costs import WORK_OF_UNSIZED_CALL, GraphCosts
 from rnncell.graphs.analysis.flow import DataFlow
 from rnncell.graphs.analysis.interface import Interface
-from rnncell.graphs.analysis.states import found_pairing, stated_pairing
+from rnncell.graphs.analysis.states import pair_states
 from rnncell.graphs.analysis.structure import all_nodes, all_tensors
 from rnncell.graphs.arguments import Feeds, InputChecker, Shapes
 from rnncell.graphs.description import GraphDescription, graph_signature
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
+from rnncell.graphs.running import comparison
 from rnncell.graphs.running.isolated import PROCESS_BYTES
 from rnncell.graphs.running.process import compiling
 from rnncell.graphs.running.runtime import RuntimeRunner
+from rnncell.graphs.running.sessions import avoiding_crashes, sessions_within
+from rnncell.graphs.tracing import NotTraceable, trace
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.signature import Array, Cost, Model
+
+if TYPE_CHECKING:
+    from rnncell.graphs.running.slots import SlotGraph
+
+# Of the model's bytes: the file, its parsed form, and ONNX Runtime's plain and packed weights.
+_COPIES_OF_MODEL = 4
+_SESSION_BYTES = 2**20
 
 
 class CellOffer(NamedTuple):
@@ -34,7 +45,7 @@ class CellOffer(NamedTuple):
 
 
 class GraphPlan:
-    """`offers` gives cells by the first result that their nodes name."""
+    """`offers` gives cells, by the first result that each one's node names."""
 
     def __init__(
         self,
@@ -45,56 +56,171 @@ class GraphPlan:
         limits: GraphLimits,
         offers: Callable[[], Mapping[str, CellOffer]],
     ) -> None:
-        interface = Interface(model, descriptor)
-        flow = DataFlow(model.graph)
-        if descriptor.states is None:
-            pairing = found_pairing(interface, flow)
-        else:
-            pairing = stated_pairing(interface, descriptor.states)
+        self._model = model
+        self._onnx_bytes = avoiding_crashes(model, onnx_bytes)
+        self._threads = threads
+        self._limits = limits
+        self._interface = interface = Interface(model, descriptor)
         self._costs = GraphCosts(model, interface, limits.memory)
+        self._costs.check_declared_sizes(descriptor.shapes)
+        self._settle_output_shapes()
+
+        flow = DataFlow(model.graph)
+        self._states, why_no_states = pair_states(interface, flow, descriptor.states)
         signature = graph_signature(
-            interface.inputs,
-            interface.outputs,
-            pairing.states,
-            interface.constants,
-            pairing.why_none,
+            interface.inputs, interface.outputs, self._states, interface.constants, why_no_states
         )
-        state_shapes = partial(self._costs.state_shapes, pairing.states)
+        state_shapes = partial(self._costs.state_shapes, self._states)
         self.checker = InputChecker(signature, interface.constants, state_shapes)
 
-        self._costs.check_declared_sizes(descriptor.shapes)
-        why = "slot programs are not used"
-        why_unsized = flow.why_unsized(interface.inputs)
-        chosen = {} if why_unsized else offers()
-        with compiling():
-            cells = {name: offer.build() for name, offer in chosen.items()}
-        runtime = RuntimeRunner(
-            model, onnx_bytes, list(interface.inputs), cells, threads, limits, self._costs.bytes_of
-        )
-        self.run = runtime.run_isolated if why_unsized else runtime.run
+        self._why_unsized = flow.why_unsized(interface.inputs)
+        self._offers: Mapping[str, CellOffer] = {}
+        self.slots: SlotGraph | None = None
+        try:
+            self.slots = self._slot_graph(self._known_shapes(descriptor))
+            why = "its shapes are known beforehand, and it agrees with ONNX Runtime"
+        except NotTraceable as refusal:
+            why = str(refusal)
+            if self._why_unsized:
+                why += f". It has a process of its own, since {self._why_unsized}"
+            else:
+                self._offers = offers()
+            if not self._runtime.uses_cells:  # this also loads it, which may end in a refusal
+                self._offers = {}
+
         self.description = GraphDescription(
             version=saved.fingerprint(descriptor, onnx_bytes),
             descriptor=descriptor,
             inputs={name: signature.inputs[name] for name in interface.inputs},
             outputs=interface.outputs,
-            states=pairing.states,
-            why_no_states=pairing.why_none,
-            runs_on="ONNX Runtime",
-            why=why_unsized or why,
-            cells=tuple(offer.descriptor for offer in chosen.values() if runtime.uses_cells),
+            states=self._states,
+            why_no_states=why_no_states,
+            runs_on="slot program" if self.slots else "ONNX Runtime",
+            why=why,
+            cells=tuple(offer.descriptor for offer in self._offers.values()),
             nodes=sum(1 for _ in all_nodes(model.graph)),
             parameters=sum(math.prod(tensor.dims) for tensor in all_tensors(model.graph)),
-            nbytes=5 * len(onnx_bytes) + PROCESS_BYTES * bool(why_unsized),
+            nbytes=self._nbytes(),
         )
 
+    def _settle_output_shapes(self) -> None:
+        """Files often leave open the sizes of outputs that their inputs' sizes decide."""
+        shapes = {name: spec.shape for name, spec in self._interface.inputs.items()}
+        fixed = {
+            name: sizes for name, shape in shapes.items() if (sizes := _fixed(shape)) is not None
+        }
+        if len(fixed) == len(shapes):
+            outputs = self._interface.outputs
+            for name, shape in self._costs.output_shapes(fixed).items():
+                outputs[name] = replace(outputs[name], shape=shape)
+
+    def _known_shapes(self, descriptor: GraphDescriptor) -> Shapes:
+        """Of every input but the constants, from the file and the descriptor."""
+        interface = self._interface
+        names = [name for name in interface.inputs if name not in interface.constants]
+        shapes = {name: _fixed(interface.inputs[name].shape) for name in names} | descriptor.shapes
+        known = {name: shape for name, shape in shapes.items() if shape is not None}
+        unknown = [name for name in names if name not in known]
+        if set(unknown) <= self._states.keys():
+            try:
+                known = self.checker.with_states(known)
+                return {name: known[name] for name in names}
+            except TensorError:
+                pass
+        raise NotTraceable(
+            f"sizes are open in {listed(unknown)}. If most calls have the same ones, a "
+            "descriptor's `shapes` may make it a slot program"
+        )
+
+    def _slot_graph(self, shapes: Shapes) -> "SlotGraph":
+        from rnncell.graphs.running.slots import SlotGraph  # here, since it imports numba
+
+        constants = self._interface.constants
+        too_large = self._costs.why_too_large_for_slots(shapes)
+        if too_large:
+            raise NotTraceable(too_large)
+        traced = trace(self._model, shapes, constants)
+        slots = SlotGraph(traced, constants, self._states, self._threads)
+
+        with sessions_within(self._limits.memory, threads=1) as new_session:
+            reference = new_session(self._onnx_bytes, optimize=False)
+        cause = comparison.disagreement(
+            slots.run,
+            reference.run,
+            traced.inputs,
+            constants,
+            list(traced.outputs),
+            comparison.tolerance_for(self._model.graph),
+        )
+        if cause:
+            raise NotTraceable(cause)
+        slots.fallback = self._run_on_runtime
+        return slots
+
+    @cached_property
+    def _runtime(self) -> RuntimeRunner:
+        """Beside a slot program, it is made for the first call that needs it."""
+        with compiling():
+            cells = {name: offer.build() for name, offer in self._offers.items()}
+        inputs = list(self._interface.inputs)
+        return RuntimeRunner(
+            self._model,
+            self._onnx_bytes,
+            inputs,
+            cells,
+            self._threads,
+            self._limits,
+            self._costs.bytes_of,
+        )
+
+    def _nbytes(self) -> int:
+        copies = _COPIES_OF_MODEL * (2 if self._offers else 1)
+        nbytes = copies * len(self._onnx_bytes) + _SESSION_BYTES
+        if self.slots:
+            return nbytes + self.slots.nbytes
+        return nbytes + (PROCESS_BYTES + nbytes if self._why_unsized else 0)
+
+    def _run_on_runtime(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]:
+        if self._why_unsized:
+            return self._runtime.run_isolated(feeds, outputs)
+        return self._runtime.run(feeds, outputs)
+
+    def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]:
+        if self.slots and self.slots.takes(feeds, axes_before=0):
+            return self.slots.run(feeds, outputs)
+        return self._run_on_runtime(feeds, outputs)
+
     def run_many(self, runs: int, feeds: Feeds, outputs: Sequence[str]) -> list[Array]:
+        """On ONNX Runtime each run is a call, since its batching could let one affect another."""
+        if self.slots and self.slots.takes(feeds, axes_before=1):
+            return self.slots.run_many(runs, feeds, outputs)
         if not runs:
-            raise TensorError("there are no runs")
+            raise TensorError("the first axis of the inputs, which counts the runs, is empty")
         results = [
             self.run({name: array[run, ...] for name, array in feeds.items()}, outputs)
             for run in range(runs)
         ]
-        return [np.stack(each) for each in zip(*results, strict=True)]
+        stacked = []
+        for name, arrays in zip(outputs, zip(*results, strict=True), strict=True):
+            if len({array.shape for array in arrays}) > 1:
+                raise TensorError(f"the runs give {name!r:.260} in different shapes: use `run`")
+            stacked.append(np.stack(arrays))
+        return stacked
 
     def cost(self, shapes: Shapes) -> Cost:
-        return self._costs.cost(self.checker.with_states(shapes))
+        complete = self.checker.with_states(shapes)
+        if self.slots and complete.items() >= self.slots.shapes.items():
+            # A call that gives a constant, or that fails a check, may yet go to ONNX Runtime.
+            may_fall_back = len(complete) > len(self.slots.shapes) or self.slots.has_checks
+            if not (may_fall_back and self._why_unsized):
+                return self.slots.cost()
+        cost = self._costs.cost(complete)
+        if self._why_unsized:
+            return cost._replace(work=max(cost.work, WORK_OF_UNSIZED_CALL))
+        return cost
+
+
+def _fixed(shape: tuple[int | str, ...]) -> tuple[int, ...] | None:
+    """None if a size is open."""
+    sizes = tuple(size for size in shape if isinstance(size, int))
+    return sizes if len(sizes) == len(shape) else None

@@ -89,6 +89,8 @@ def translating() -> Iterator[None]:
         yield
     except Error:
         raise
+    except MemoryError:
+        raise ModelFileError("reading it needs more memory than this process may have") from None
     except Exception as error:
         if isinstance(error, OSError) and error.filename:
             raise ModelFileError(f"cannot read it: {error.strerror}") from error

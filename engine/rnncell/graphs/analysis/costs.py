@@ -9,13 +9,20 @@ import onnx
 
 from rnncell.errors import ModelFileError, TensorError
 from rnncell.graphs.analysis.interface import Interface
-from rnncell.graphs.analysis.sizes import CallSizes, GraphSizer
+from rnncell.graphs.analysis.node_sizes import CallSizes
+from rnncell.graphs.analysis.sizes import GraphSizer
+from rnncell.graphs.analysis.structure import all_nodes
 from rnncell.graphs.arguments import Feeds, Shape, Shapes
 from rnncell.graphs.description import ANY_SHAPE, UNNAMED_SIZE, shown
 from rnncell.graphs.limits import MAX_NODE_BYTES, MAX_WORK
 from rnncell.model.signature import Cost
 
-_WORK_OF_UNSIZED_CALL = 10**8  # so that a server does not take it for a quick one
+WORK_OF_UNSIZED_CALL = 10**8  # so that a server does not take it for a quick one
+# Past this many multiply-adds in a run, cells and ONNX Runtime are near the processor's peak.
+_MOST_WORK_OF_PROGRAM = 30_000_000
+# ONNX Runtime convolves up to 1.4 times as fast. On this many multiply-adds, that makes up for the
+# time that it loses at one node.
+_CONVOLUTION_FOR_NODE = 250_000
 
 _ShapeItems = tuple[tuple[str, Shape], ...]
 
@@ -59,9 +66,24 @@ class GraphCosts:
         totals = self._of(shapes)
         if totals is None:
             elements = sum(map(math.prod, shapes.values()))
-            return Cost(1, 1, _WORK_OF_UNSIZED_CALL + elements, self._memory, elements)
+            return Cost(1, 1, WORK_OF_UNSIZED_CALL + elements, self._memory, elements)
         values = sum(map(math.prod, totals.outputs.values()))
         return Cost(1, 1, totals.work, totals.nbytes, values)
+
+    def why_too_large_for_slots(self, shapes: Shapes) -> str | None:
+        """A slot program saves the time between nodes, which is nothing beside large ones."""
+        call = self._sizes(shapes)
+        if call.multiply_adds > _MOST_WORK_OF_PROGRAM:
+            return f"at {call.multiply_adds:,} multiply-adds a run, a slot program would not gain"
+        nodes = [node for node in all_nodes(self._model.graph) if node.op_type != "Constant"]
+        of_convolutions = sum(
+            math.prod(call.tensors[node.output[0]].shape + call.tensors[node.input[1]].shape[1:])
+            for node in nodes
+            if node.op_type == "Conv" and node.output[0] in call.tensors
+        )
+        if of_convolutions > max(call.multiply_adds / 2, len(nodes) * _CONVOLUTION_FOR_NODE):
+            return f"its convolutions, of {of_convolutions:,} multiply-adds, suit ONNX Runtime"
+        return None
 
     def bytes_of(self, feeds: Feeds) -> int | None:
         constants = self._interface.constants

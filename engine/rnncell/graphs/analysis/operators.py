@@ -79,8 +79,8 @@ def is_understood(node: onnx.NodeProto) -> bool:
 def sizing_inputs(node: onnx.NodeProto) -> Sequence[str]:
     op = operator(node)
     if op.startswith("Reduce"):
-        return node.input[_SECOND]
-    return node.input[_SIZING_INPUTS.get(op, slice(0))]
+        return list(node.input[_SECOND])
+    return list(node.input[_SIZING_INPUTS.get(op, slice(0))])
 
 
 def work_and_scratch(
@@ -99,9 +99,9 @@ def work_and_scratch(
     if op == "Gemm":
         return first * outputs[0][-1], 0
     if op in _CONVOLUTIONS:
-        weights = inputs[3 if op == "QLinearConv" else 1]
+        kernel = inputs[3 if op == "QLinearConv" else 1]
         dense_side = inputs[0] if op == "ConvTranspose" else outputs[0]
-        window = math.prod(weights[1:])
+        window = math.prod(kernel[1:])
         return math.prod(dense_side) * window, math.prod(dense_side[2:]) * window
     if op in RECURRENT_OPERATORS:
         frames = math.prod(inputs[0][:2])

@@ -22,7 +22,12 @@ class Pairing(NamedTuple):
     why_none: str | None = None  # with the descriptor to write
 
 
-def stated_pairing(interface: Interface, states: dict[str, str]) -> Pairing:
+def pair_states(interface: Interface, flow: DataFlow, stated: dict[str, str] | None) -> Pairing:
+    """The descriptor's states if it has any, and otherwise those that are beyond doubt."""
+    return _found_pairing(interface, flow) if stated is None else _stated_pairing(interface, stated)
+
+
+def _stated_pairing(interface: Interface, states: dict[str, str]) -> Pairing:
     for name, output in states.items():
         before = interface.inputs[name]
         after = interface.outputs[output]
@@ -36,17 +41,18 @@ def stated_pairing(interface: Interface, states: dict[str, str]) -> Pairing:
     return Pairing({name: states[name] for name in interface.inputs if name in states})
 
 
-def found_pairing(interface: Interface, flow: DataFlow) -> Pairing:
+def _found_pairing(interface: Interface, flow: DataFlow) -> Pairing:
     """Apart from the constants and the first input and output, pair in order, by equal shapes."""
     inputs = [name for name in interface.inputs if name not in interface.constants][1:]
     outputs = list(interface.outputs)[1:]
     states: dict[str, str] = {}
+    free = list(outputs)
     for name in inputs:
         if _could_be_state(name, interface.inputs[name]):
-            free = [output for output in outputs if output not in states.values()]
             for output in free:
                 if _are_alike(interface.inputs[name], interface.outputs[output]):
                     states[name] = output
+                    free.remove(output)
                     break
 
     left_over = [name for name in inputs if name not in states]

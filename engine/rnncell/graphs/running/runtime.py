@@ -1,22 +1,25 @@
 """Runs a graph on ONNX Runtime: within its limits, and with cells where they are given."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+import numpy as np
 import onnx
 import onnxruntime
 
 from rnncell.cancellation import Cancellation, this_thread
 from rnncell.errors import ModelFileError
 from rnncell.graphs.arguments import Feeds
-from rnncell.graphs.limits import UNSIZED_SECONDS, GraphLimits
+from rnncell.graphs.limits import KEPT_BYTES, UNSIZED_SECONDS, GraphLimits
 from rnncell.graphs.running.isolated import IsolatedSession
 from rnncell.graphs.running.sessions import release_memory_after, sessions_within
-from rnncell.graphs.running.stages import CornerCaseError, StagedGraph
+from rnncell.graphs.running.stages import CornerCaseError, StagedGraph, TooSmallError
 from rnncell.graphs.running.watchdog import Watch
 from rnncell.model.signature import Array, Model
 
-_KEPT_BYTES = 32 * 2**20  # under a deadline, a larger call gives its memory back
+_CHEAP_TO_COPY = 2**17  # bytes
+_MOST_SHAPES = 1024
 
 
 class RuntimeRunner:
@@ -35,6 +38,9 @@ class RuntimeRunner:
         self._seconds = limits.seconds
         self._bytes_of = bytes_of
         self._isolated = IsolatedSession(onnx_bytes, threads, limits.memory)
+        self._lent: dict[int, int] = {}  # the bytes of each result that still lies in the arena
+        self._most_lent = limits.memory // 8
+        self._too_small: set[tuple[object, ...]] = set()  # names and shapes of calls, for cells
         self._staged = None
         with sessions_within(limits.memory, threads) as new_session:
             self._whole = new_session(onnx_bytes)
@@ -55,7 +61,7 @@ class RuntimeRunner:
             nbytes = self._bytes_of(feeds)
             if nbytes is None:
                 return self.run_isolated(feeds, outputs)
-            if nbytes > _KEPT_BYTES:
+            if nbytes > KEPT_BYTES:
                 release_memory_after(watch.run_options)
         if self._staged is None:
             with watch:
@@ -70,8 +76,30 @@ class RuntimeRunner:
     def _run(
         self, feeds: Feeds, outputs: Sequence[str], options: onnxruntime.RunOptions | None
     ) -> list[Array]:
-        """The results are copied, so that the caller's keeping them takes no room in the arena."""
         if self._staged:
-            with suppress(CornerCaseError):
-                return [result.copy() for result in self._staged.run(feeds, outputs, options)]
-        return [result.copy() for result in self._whole.run(feeds, outputs, options)]
+            shapes = (*feeds, *[array.shape for array in feeds.values()])
+            if shapes not in self._too_small:
+                try:
+                    results = self._staged.run(feeds, outputs, options)
+                    return [self._handed_over(result) for result in results]
+                except TooSmallError:
+                    if len(self._too_small) >= _MOST_SHAPES:
+                        self._too_small.clear()
+                    self._too_small.add(shapes)
+                except CornerCaseError:
+                    pass
+        return [self._handed_over(result) for result in self._whole.run(feeds, outputs, options)]
+
+    def _handed_over(self, result: Array) -> Array:
+        """A result takes room in the arena for as long as the caller keeps it.
+
+        So it is copied, unless that would take a while and there is room to spare.
+        """
+        if result.nbytes < _CHEAP_TO_COPY or not result.flags.c_contiguous:
+            return result.copy()
+        if sum(self._lent.values()) + result.nbytes > self._most_lent:
+            return result.copy()
+        owner = result.base if isinstance(result.base, np.ndarray) else result  # views keep it
+        self._lent[id(owner)] = result.nbytes
+        weakref.finalize(owner, self._lent.pop, id(owner), None)
+        return result

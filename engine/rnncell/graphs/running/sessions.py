@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+import onnx
 import onnxruntime
 
 from rnncell.errors import ModelFileError, TensorError
+from rnncell.graphs.analysis.structure import all_nodes
 from rnncell.graphs.arguments import Feeds
 from rnncell.graphs.limits import out_of_memory
 from rnncell.model.signature import Array
@@ -74,6 +76,16 @@ def sessions_within(memory: int, threads: int) -> Iterator[Callable[..., Session
         arena = onnxruntime.OrtArenaCfg({"max_mem": int(memory)})
         onnxruntime.create_and_register_allocator(place, arena)
         yield partial(Session, threads=threads, memory=memory)
+
+
+def avoiding_crashes(model: onnx.ModelProto, onnx_bytes: bytes) -> bytes:
+    """The model's bytes, after mending in place what is valid but would crash ONNX Runtime."""
+    has_changed = False
+    for node in all_nodes(model.graph):
+        while node.op_type in ("DFT", "STFT") and node.input and not node.input[-1]:
+            del node.input[-1]
+            has_changed = True
+    return model.SerializeToString() if has_changed else onnx_bytes
 
 
 def release_memory_after(options: onnxruntime.RunOptions) -> None:

@@ -4,6 +4,7 @@ A *stage* is a session, and then the cells that wait for nothing later.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,12 @@ from rnncell.model.signature import Array, Model
 
 _CELL_INPUTS = {0: "x", 4: "lengths", 5: "h0", 6: "c0"}  # by their places among a node's inputs
 _CELL_OUTPUTS = ("y", "h_n", "c_n")
+# Cutting the graph at a node costs as much time as a cell saves on this many multiply-adds.
+_LEAST_WORK = 1_500_000
+
+
+class TooSmallError(Exception):
+    """At these shapes the whole graph runs faster on ONNX Runtime."""
 
 
 class CornerCaseError(Exception):
@@ -32,6 +39,10 @@ class _CellNode:
         self.inputs = {role: places[at] for at, role in _CELL_INPUTS.items() if places.get(at)}
         named = zip(_CELL_OUTPUTS, node.output, strict=False)
         self.outputs = {role: name for role, name in named if name}
+        self._work_at = lru_cache(256)(lambda shape: cell.cost({"x": shape}).work)
+
+    def work(self, tensors: Feeds) -> int:
+        return self._work_at(tensors[self.inputs["x"]].shape)
 
     def run(self, tensors: Feeds) -> None:
         inputs = {role: tensors[name] for role, name in self.inputs.items()}
@@ -80,11 +91,14 @@ class StagedGraph:
                 inputs = {name: tensors[name] for name in stage.inputs}
                 results = stage.session.run(inputs, stage.outputs, options)
                 tensors.update(zip(stage.outputs, results, strict=True))
+            is_first = stage is self._stages[0]
+            if is_first and all(cell.work(tensors) < _LEAST_WORK for cell in stage.cells):
+                raise TooSmallError
             for cell in stage.cells:
                 cell.run(tensors)
             for name in stage.finished:
                 del tensors[name]
-        return [tensors[name] for name in outputs]
+        return [tensors[name].copy() if name in feeds else tensors[name] for name in outputs]
 
 
 class _Cutter:

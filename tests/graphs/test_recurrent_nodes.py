@@ -1,0 +1,111 @@
+"""Recurrent nodes on cells, between sessions of ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import rnncell
+from tests.graphs.models import assert_same, graph_of, onnx_bytes, oracle, random
+from tests.importers.graphs import GATES
+
+WIDTH = 32
+X = random(40, 8, WIDTH)
+LENGTHS = np.array([40, 1, 7, 40, 23, 2, 39, 11], np.int32)
+
+
+def residual(op="LSTM", direction="bidirectional", attributes=""):
+    """Two nodes with a norm between them, and a tensor that skips both."""
+    directions = 2 if direction == "bidirectional" else 1
+    rows = GATES[op] * WIDTH
+    node = f'{op}<hidden_size = {WIDTH}, direction = "{direction}"{attributes}>'
+    return onnx_bytes(
+        f"""(float[t, n, {WIDTH}] x, int32[n] lengths, float[{directions}, n, {WIDTH}] h)
+            => (float[t, n, ?] y, float[?, n, ?] h_n, float[t, ?, n, ?] second) {{
+            skipped = Tanh(x)
+            first, h_n = {node}(skipped, W, R, B, lengths, h)
+            joined = ReduceSum<keepdims = 0>(first, one)
+            normal = LayerNormalization(joined, scale)
+            second = {node}(normal, R, W, B, lengths)
+            mean = ReduceMean<keepdims = 0>(second, one)
+            y = Add(mean, skipped)
+        }}""",
+        W=random(directions, rows, WIDTH, seed=1, scale=0.15),
+        R=random(directions, rows, WIDTH, seed=2, scale=0.15),
+        B=random(directions, 2 * rows),
+        scale=random(WIDTH),
+        one=[1],
+    )
+
+
+def inputs_for(graph, x=X, lengths=LENGTHS):
+    return {
+        "x": x,
+        "lengths": lengths,
+        "h": random(graph.inputs["h"].shape[0], len(lengths), WIDTH),
+    }
+
+
+@pytest.fixture
+def cell_runs(monkeypatch):
+    runs = []
+    run = rnncell.Cell.run
+    monkeypatch.setattr(rnncell.Cell, "run", lambda *given: runs.append(1) or run(*given))
+    return runs
+
+
+@pytest.mark.parametrize(
+    ("op", "direction", "attributes"),
+    [
+        ("LSTM", "bidirectional", ""),
+        ("LSTM", "forward", ", clip = 0.5"),
+        ("LSTM", "reverse", ", input_forget = 1"),
+        ("GRU", "forward", ", linear_before_reset = 1"),
+        ("GRU", "bidirectional", ""),
+        ("RNN", "reverse", ""),
+    ],
+)
+def test_cells_give_what_onnx_runtime_gives(cell_runs, op, direction, attributes):
+    data = residual(op, direction, attributes)
+    graph = graph_of(data)
+    assert_same(graph.run(inputs_for(graph)), oracle(data)(inputs_for(graph)))
+    assert len(graph.description.cells) == len(cell_runs) == 2
+
+
+@pytest.mark.parametrize("corner", ["empty row", "NaN", "NaN in padding"])
+def test_corner_cases_are_onnx_runtimes(corner):
+    data = residual()
+    graph = graph_of(data)
+    inputs = inputs_for(graph, X.copy(), LENGTHS.copy())
+    if corner == "empty row":
+        inputs["lengths"][2] = 0
+    else:
+        inputs["x"][3, 0 if corner == "NaN" else 1, 5] = np.nan
+    assert_same(graph.run(inputs), oracle(data)(inputs))
+
+
+def test_a_length_past_the_end_is_refused():
+    graph = graph_of(residual())
+    with pytest.raises(rnncell.TensorError, match="sequence_lens"):
+        graph.run(inputs_for(graph, lengths=LENGTHS + 1))
+
+
+def test_a_short_call_is_not_worth_cutting(cell_runs):
+    data = residual()
+    graph = graph_of(data)
+    inputs = inputs_for(graph, random(2, 1, WIDTH), np.array([2], np.int32))
+    for _ in range(2):
+        assert_same(graph.run(inputs), oracle(data)(inputs), 0)
+    assert cell_runs == []
+
+
+def test_a_node_that_no_cell_can_run_stays_where_it_is():
+    data = residual("RNN", "forward", ', activations = ["Softsign"]')
+    graph = graph_of(data)
+    assert graph.description.cells == ()
+    assert_same(graph.run(inputs_for(graph)), oracle(data)(inputs_for(graph)))
+
+
+def test_the_description_tells_which_kernels_are_needed():
+    description = graph_of(residual()).description
+    rnncell.Graph.precompile(description)
+    assert rnncell.Graph.load_cached(description)
+    assert rnncell.Graph.is_compiled(description)
