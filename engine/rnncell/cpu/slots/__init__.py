@@ -4,7 +4,8 @@ A *slot* is the place of one element. A `SlotTensor` holds the slot of each of i
 whatever only moves elements is done once, on the slots' numbers, and costs nothing at run time.
 
     building/   records a computation, in numpy alone
-    planning/   optimises it, and lays it out as instructions
+    optimising/ rewrites it
+    planning/   lays it out as instructions
     kernels/    runs instructions; no kernel depends on the model
     runner.py   what callers use
 """

@@ -111,6 +111,8 @@ class SlotRunner:
         for name, output in self.states.items():
             if computation.inputs[name].size != computation.outputs[output].size:
                 raise ValueError(f"the state {name!r} and its output {output!r} differ in size")
+        if len(set(self.states.values())) < len(self.states):
+            raise ValueError("two states have the same output")
         self.state_size = sum(computation.inputs[name].size for name in self.states)
 
         optimised = optimise(computation)

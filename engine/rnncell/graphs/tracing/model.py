@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from rnncell.cpu.slots.building.builder import ProgramTooLargeError
 from rnncell.cpu.slots.building.nodes import Computation
+from rnncell.cpu.slots.building.recording import ProgramTooLargeError
 from rnncell.cpu.slots.building.tensor import SlotTensor
 from rnncell.errors import ModelFileError
 from rnncell.graphs.analysis.structure import all_tensors

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import defs, helper
 
-from rnncell.cpu.slots.building.builder import ProgramTooLargeError
+from rnncell.cpu.slots.building.recording import ProgramTooLargeError
 from rnncell.graphs.tracing import limits
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.nodes import GraphBody, Node, read_function, standard_opset

@@ -12,20 +12,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike
 
-from rnncell.cpu.slots.building.nodes import (
-    ONE,
-    ZERO,
-    Computation,
-    Float32s,
-    SlotFold,
-    SlotLookup,
-    SlotMap,
-    SlotNode,
-    SlotPairProduct,
-    SlotProduct,
-)
+from rnncell.cpu.slots.building import products
+from rnncell.cpu.slots.building.nodes import Computation, Float32s, SlotLookup, SlotMap
+from rnncell.cpu.slots.building.recording import MAX_ELEMENTS, ProgramTooLargeError, Recording
 from rnncell.cpu.slots.building.tensor import Slots, SlotTensor, Value
-from rnncell.errors import UnsupportedError
 
 # The element-wise functions, by their number of operands. They mean what numpy's do, and:
 #   round: to the nearest, and to even on a tie     softplus(x): log(1 + exp(x))
@@ -39,26 +29,12 @@ _FUNCTIONS = {
 }
 ARITY = {name: arity for arity, names in _FUNCTIONS.items() for name in names.split()}
 
-# Past these, planning would take seconds and a program would not stay in the caches.
-MAX_ELEMENTS = 8_000_000  # read and written by all nodes together
-MAX_WEIGHTS = 32_000_000  # each counted as often as it is used
-MAX_NODES = 6_000
-
-_MOST_PAIRS = 64  # more products of run-time matrices than this become one fold
-_BITS_OF_ONE = 0x3F800000
-
 Reduction = Literal["add", "multiply", "maximum", "minimum"]
 _IDENTITIES = {"add": 0, "multiply": 1, "maximum": -np.inf, "minimum": np.inf}
 
 
-class ProgramTooLargeError(UnsupportedError):
-    """The computation is past the limits of a slot program."""
-
-
-def _is_one_row(bias: Value | None, shape: tuple[int, ...]) -> bool:
-    """Whether the bias is known, and one row for each matrix in weights of this shape."""
-    if bias is None or isinstance(bias, SlotTensor):
-        return False
+def _is_one_row(bias: ArrayLike, shape: tuple[int, ...]) -> bool:
+    """Whether the bias is one row for each matrix in weights of this shape."""
     row = (*shape[:-2], 1, shape[-1])
     return np.broadcast_shapes(np.shape(bias), row) == row
 
@@ -68,40 +44,27 @@ class ProgramBuilder:
 
     def __init__(self) -> None:
         self._inputs: dict[str, Slots] = {}
-        self._nodes: list[SlotNode] = []
-        self._slot_count = 0
-        self._constants: dict[int, int] = {
-            0: ZERO,
-            _BITS_OF_ONE: ONE,
-        }  # slots, by their values' bits
-        self._elements = 0
-        self._weights = 0
+        self._recording = Recording()
         self._maps: dict[tuple[str, bytes], Slots] = {}  # so that none is computed twice
 
     def input(self, name: str, shape: Sequence[int]) -> SlotTensor:
         """Declare the next input. The runner takes inputs in this order."""
-        self._spend(math.prod(shape))
-        self._inputs[name] = self._new_slots(shape)
+        self._recording.spend(math.prod(shape))
+        self._inputs[name] = self._recording.new_slots(shape)
         return SlotTensor(self, self._inputs[name])
 
     def tensor(self, value: Value) -> SlotTensor:
         """A tensor as it is, or known values as a tensor of constants."""
         if isinstance(value, SlotTensor):
             return value
-        self.check_size(np.shape(value))
-        values = np.asarray(value, np.float32)
-        self._spend(values.size)
-        distinct, places = np.unique(values.view(np.int32), return_inverse=True)
-        known = self._constants
-        slots = [known.setdefault(bits, ~len(known)) for bits in distinct.tolist()]
-        self.check_size([len(known)])
-        return SlotTensor(self, np.array(slots, np.int32)[places].reshape(values.shape))
+        self._recording.spend(np.size(value))
+        return SlotTensor(self, self._recording.constant_slots(np.asarray(value, np.float32)))
 
     def known(self, tensor: SlotTensor) -> Float32s | None:
         """The values of a tensor, if all its elements are constants."""
         if (tensor.slots >= 0).any():
             return None
-        return np.asarray(self._constant_values()[~tensor.slots])
+        return np.asarray(self._recording.constant_values()[~tensor.slots])
 
     def check_size(self, shape: Sequence[int]) -> None:
         """Refuse a tensor of this shape, if it is too large. Call it before a move that grows."""
@@ -135,14 +98,14 @@ class ProgramBuilder:
         tables = [self.tensor(operand).slots for operand in operands]
         shape = np.broadcast_shapes(*(table.shape for table in tables))
         count = math.prod(shape)
-        self._spend((len(tables) + 1) * count)
+        self._recording.spend((len(tables) + 1) * count)
         stacked = np.empty((len(tables), *shape), np.int32)
         for index, table in enumerate(tables):
             stacked[index] = table
         key = (function, stacked.tobytes())
         if key not in self._maps:
-            self._maps[key] = self._new_slots([count])
-            self._add(SlotMap(function, stacked.reshape(len(tables), count), self._maps[key]))
+            out = self._maps[key] = self._recording.new_slots([count])
+            self._recording.add(SlotMap(function, stacked.reshape(len(tables), count), out))
         return SlotTensor(self, self._maps[key].reshape(shape))
 
     def reduce(
@@ -156,9 +119,10 @@ class ProgramBuilder:
         if terms == 0:
             result = self.tensor(np.broadcast_to(_IDENTITIES[function], kept)).slots
         else:
-            self._spend(slots.size)
+            self._recording.spend(slots.size)
             moved = np.moveaxis(slots, axes, range(len(axes)))
-            result = self._fold(function, moved.reshape(1, terms, math.prod(kept))).reshape(kept)
+            operands = moved.reshape(1, terms, math.prod(kept))
+            result = self._recording.add_fold(function, operands).reshape(kept)
         return SlotTensor(self, np.expand_dims(result, axes) if keepdims else result)
 
     def matmul(self, a: Value, b: Value, bias: Value | None = None) -> SlotTensor:
@@ -172,20 +136,20 @@ class ProgramBuilder:
             flipped = self.matmul(b.swapaxes(-1, -2), np.swapaxes(a, -1, -2)).swapaxes(-1, -2)
             return flipped if bias is None else flipped + bias
         left = self.tensor(a).slots
-        right = b.slots if isinstance(b, SlotTensor) else np.asarray(b, np.float32)
-        if left.shape[-1] != right.shape[-2]:
-            raise ValueError(f"cannot multiply shapes {left.shape} and {right.shape}")
+        shape = b.shape if isinstance(b, SlotTensor) else np.shape(b)
+        if left.shape[-1] != shape[-2]:
+            raise ValueError(f"cannot multiply shapes {left.shape} and {shape}")
 
-        groups = math.prod(right.shape[:-2])
-        is_thin = right.shape[-1] == 1 and (groups > 1 or left.shape[-2] == 1)
-        if is_thin or not left.size or not right.size:
-            out = self._dot(left, self.tensor(b).slots)
+        # One column is worth a tile only where many rows share it.
+        is_thin = shape[-1] == 1 and (math.prod(shape[:-2]) > 1 or left.shape[-2] == 1)
+        if is_thin or 0 in left.shape or 0 in shape:
+            out = products.as_dots(self._recording, left, self.tensor(b).slots)
         elif isinstance(b, SlotTensor):
-            out = self._pairs(left, b.slots)
-        elif _is_one_row(bias, right.shape):
-            return SlotTensor(self, self._product(left, np.asarray(right, np.float32), bias))
+            out = products.of_pairs(self._recording, left, b.slots)
+        elif bias is None or isinstance(bias, SlotTensor) or not _is_one_row(bias, shape):
+            out = products.with_weights(self._recording, left, b, 0.0)
         else:
-            out = self._product(left, np.asarray(right, np.float32), None)
+            return SlotTensor(self, products.with_weights(self._recording, left, b, bias))
         result = SlotTensor(self, out)
         return result if bias is None else result + bias
 
@@ -197,73 +161,25 @@ class ProgramBuilder:
         shape = np.shape(table)
         id_slots = self.tensor(ids).slots
         columns = math.prod(shape[1:])
-        self._spend(id_slots.size * (columns + 1), weights=math.prod(shape))
+        self._recording.spend(id_slots.size * (columns + 1))
+        self._recording.spend_weights(shape[0], columns)
         entries = np.asarray(table, np.float32).reshape(shape[0], columns)
-        out = self._new_slots((id_slots.size, columns))
-        self._add(SlotLookup(id_slots.ravel(), entries, out))
+        out = self._recording.new_slots((id_slots.size, columns))
+        self._recording.add(SlotLookup(id_slots.ravel(), entries, out))
         return SlotTensor(self, out.reshape(id_slots.shape + shape[1:]))
 
     def finish(self, outputs: Mapping[str, Value]) -> Computation:
         """What `SlotRunner` takes. An output may be known, or an input itself."""
         slots = {name: self.tensor(value).slots for name, value in outputs.items()}
-        self._spend(sum(output.size for output in slots.values()))
-        constants = self._constant_values()
+        self._recording.spend(sum(output.size for output in slots.values()))
+        recording = self._recording
         return Computation(
-            dict(self._inputs), slots, list(self._nodes), constants, self._slot_count
+            inputs=dict(self._inputs),
+            outputs=slots,
+            nodes=list(recording.nodes),
+            constants=recording.constant_values(),
+            slot_count=recording.slot_count,
         )
-
-    def _dot(self, a: Slots, b: Slots) -> Slots:
-        """A product with no weights that its columns could share."""
-        left = a[..., :, None, :]
-        right = b.swapaxes(-1, -2)[..., None, :, :]
-        *shape, depth = np.broadcast_shapes(left.shape, right.shape)
-        self._spend((2 * depth + 1) * math.prod(shape))
-        if depth == 0:
-            return np.full(shape, ZERO, np.int32)
-        operands = np.moveaxis(np.stack(np.broadcast_arrays(left, right)), -1, 1)
-        return self._fold("dot", operands.reshape(2, depth, -1)).reshape(shape)
-
-    def _product(self, a: Slots, weights: Float32s, bias: Any) -> Slots:
-        """One node for each matrix of weights."""
-        columns = weights.shape[-1]
-        biases = np.zeros((*weights.shape[:-2], 1, columns), np.float32)
-        if bias is not None:
-            biases += np.asarray(bias, np.float32)
-        self._spend(0, weights=weights.size)
-
-        def node_for(rows: Slots, group: tuple[int, ...], out: Slots) -> SlotNode:
-            return SlotProduct(rows, weights[group], biases[group][0], out)
-
-        return self._each_matrix(a, weights.shape, node_for)
-
-    def _pairs(self, a: Slots, b: Slots) -> Slots:
-        self._spend(b.size)
-        if math.prod(b.shape[:-2]) > _MOST_PAIRS:
-            return self._dot(a, b)
-        return self._each_matrix(
-            a, b.shape, lambda rows, group, out: SlotPairProduct(rows, b[group], out)
-        )
-
-    def _each_matrix(
-        self,
-        a: Slots,
-        shape: tuple[int, ...],
-        node_for: Callable[[Slots, tuple[int, ...], Slots], SlotNode],
-    ) -> Slots:
-        """Add a node for each matrix of a right side of this shape, with the rows that share it."""
-        *groups, depth, columns = shape
-        batch = np.broadcast_shapes(a.shape[:-2], tuple(groups))
-        self._spend(math.prod(batch) * a.shape[-2] * (depth + columns))
-        a = np.broadcast_to(a, batch + a.shape[-2:])
-        out = np.empty((*a.shape[:-1], columns), np.int32)
-        for group in np.ndindex(*groups):
-            own = [n if size > 1 else slice(None) for n, size in zip(group, groups, strict=True)]
-            users = (..., *own, slice(None), slice(None))
-            rows = a[users].reshape(-1, depth)
-            sums = self._new_slots((len(rows), columns))
-            self._add(node_for(rows, group, sums))
-            out[users] = sums.reshape(out[users].shape)
-        return out
 
     def _power(self, x: SlotTensor, y: SlotTensor) -> SlotTensor:
         """The usual exponents are exact, and far quicker than a logarithm."""
@@ -280,30 +196,3 @@ class ProgramBuilder:
             case -1:
                 return 1 / x
         return self.apply_fused("power", x, y)
-
-    def _fold(self, function: str, operands: Slots) -> Slots:
-        out = self._new_slots(operands.shape[2:])
-        self._add(SlotFold(function, operands, out))
-        return out
-
-    def _constant_values(self) -> Float32s:
-        return np.fromiter(self._constants, np.int32, len(self._constants)).view(np.float32)
-
-    def _new_slots(self, shape: Sequence[int]) -> Slots:
-        first = self._slot_count
-        self._slot_count += math.prod(shape)
-        return np.arange(first, self._slot_count, dtype=np.int32).reshape(shape)
-
-    def _add(self, node: SlotNode) -> None:
-        if len(self._nodes) >= MAX_NODES:
-            raise ProgramTooLargeError(f"it takes more than {MAX_NODES:,} operations")
-        if node.out.size:
-            self._nodes.append(node)
-
-    def _spend(self, elements: int, weights: int = 0) -> None:
-        self._weights += weights
-        if self._weights > MAX_WEIGHTS:
-            raise ProgramTooLargeError(f"its operations read more than {MAX_WEIGHTS:,} weights")
-        self._elements += elements
-        if self._elements > MAX_ELEMENTS:
-            raise ProgramTooLargeError(f"its operations touch more than {MAX_ELEMENTS:,} elements")

@@ -116,14 +116,14 @@ class _Fuser:
         if affine is None:
             return False
         x, scale, shift = affine
-        producers = self._producer[x]
+        order = np.lexsort((self._position[x], self._producer[x]))  # as the products hold them
         folded = {}
         for number in self._sole_sources(x):
             product = self.nodes[number]
             if not isinstance(product, SlotProduct):
                 return False
-            own = np.flatnonzero(producers == number)
-            elements = own[np.argsort(self._position[x[own]])].reshape(product.out.shape)
+            elements = order[: product.out.size].reshape(product.out.shape)
+            order = order[product.out.size :]
             scaled = _scaled(product, scale[elements], shift[elements])
             if scaled is None:
                 return False

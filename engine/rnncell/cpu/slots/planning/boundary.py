@@ -43,7 +43,11 @@ def _joined(parts: list[Chunks]) -> Chunks:
 
 
 class Boundary:
-    """What both forms move: `loads` before each node and the stores, and `spans` and `stores`."""
+    """What both forms move.
+
+    `loads` has the chunks to load before the node of each number; the stores count as the last
+    node. `spans` go from inputs straight to outputs, and `stores` are the outputs' other elements.
+    """
 
     def __init__(self, computation: Computation, states: Mapping[str, str]) -> None:
         inputs = [slots.ravel() for slots in computation.inputs.values()]

@@ -66,10 +66,14 @@ def plan(computation: Computation, states: Mapping[str, str]) -> SlotPlan:
     boundary = Boundary(computation, states)
     narrow = _plan_form(NarrowForm, computation, boundary)
     wide = _plan_form(WideForm, computation, boundary)
-    least_wide = max(2, math.ceil(wide.cycles / narrow.cycles))
+    least_wide = _least_wide(narrow, wide)
     if least_wide > LANES or wide.arena_bytes > _LARGEST_WIDE_ARENA:
         return SlotPlan(narrow, None, LANES + 1)
     return SlotPlan(narrow, wide, least_wide)
+
+
+def _least_wide(narrow: FormPlan, wide: FormPlan) -> int:
+    return max(2, math.ceil(wide.cycles / narrow.cycles))
 
 
 def _plan_form(kind: type[Form], computation: Computation, boundary: Boundary) -> FormPlan:

@@ -18,6 +18,7 @@ from rnncell.cpu.slots.planning.arena import Places
 from rnncell.cpu.slots.planning.forms import Form, Indices, NarrowForm
 
 _MOST_PATTERNS = 64  # with more patterns of zeros than this, the zeros are multiplied
+_FEW_ZEROS = 0.25  # a few rows had better share one pass over the weights than skip this share
 _LATENCY = 4  # of a multiply-add, in cycles; two can start in each cycle, as can two loads
 
 
@@ -83,9 +84,11 @@ def _in_strips(bias: NDArray[Any], matrix: NDArray[Any], width: int, fill: int) 
 
 
 def _row_sets(a: Slots) -> list[_RowSet]:
+    """The same in both forms: a zero that is multiplied can change the sign of a zero sum."""
     whole = [_RowSet(np.arange(len(a)), np.arange(a.shape[1]))]
     is_zero = a == ZERO
-    if not is_zero.any():
+    has_few_rows = len(a) <= CPU.tile_rows
+    if not is_zero.any() or (has_few_rows and is_zero.mean() <= _FEW_ZEROS):
         return whole
     by_pattern = defaultdict(list)
     for row, pattern in enumerate(is_zero):
