@@ -11,7 +11,8 @@ from rnnserve.models.capacity import check_room, check_servable
 from rnnserve.models.kinds import outline_of
 from rnnserve.models.kinds.files import check_intact
 from rnnserve.stores import embedded, open_store
-from rnnserve.stores.base import CellRecord, Store
+from rnnserve.stores.base import Store
+from rnnserve.stores.cells import CellRecord
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 

@@ -29,6 +29,10 @@ from rnnserve.wire.requests import SocketStep, StepMany
 MAX_UNANSWERED = 1024
 MAX_UNANSWERED_BYTES = 2**24  # of the messages and of their replies' tensors
 
+# Messages that have arrived are read without a pause. So a socket with this many unanswered gives
+# way to the others each time that it has taken as many again.
+_BURST = 32
+
 _ID_TYPES = int | str | None
 _CLOSED = OSError, RuntimeError  # what `send` raises once either side has closed
 
@@ -108,7 +112,11 @@ class StepSocket:
 
     async def _read(self, receive: Receive) -> int | None:
         """Returns the code with which the socket closed."""
+        taken = 0
         while True:
+            taken += 1
+            if taken % _BURST == 0 and len(self._unanswered) >= _BURST:
+                await self._service.offload.between_polls(self._caller.name, lambda: None)
             while (
                 len(self._unanswered) >= MAX_UNANSWERED
                 or self._unanswered_bytes >= MAX_UNANSWERED_BYTES

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rnnserve.models.kinds import Outline, from_stored
-from rnnserve.stores.base import CellRecord
+from rnnserve.stores.cells import CellRecord
 from rnnserve.support.resources.budget import weights_limit
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem

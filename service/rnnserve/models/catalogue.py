@@ -13,7 +13,8 @@ from rnnserve.models.kinds import Outline, from_stored, outline_of
 from rnnserve.models.kinds.files import FileReader
 from rnnserve.models.loaded import LoadedModels, VersionKey
 from rnnserve.models.served import ServedModel, as_cell
-from rnnserve.stores.base import CellRecord, Store
+from rnnserve.stores.base import Store
+from rnnserve.stores.cells import CellRecord
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.replies import CellInfo

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from rnnserve.models.catalogue import cell_not_found
-from rnnserve.stores.base import Fate, Store
+from rnnserve.stores.base import Store
 from rnnserve.stores.records import Header
+from rnnserve.stores.streams import Fate
 from rnnserve.wire.problems import Problem
 
 

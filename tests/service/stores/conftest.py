@@ -1,6 +1,6 @@
 import pytest
 
-from rnnserve.stores.embedded import stream_folder
+from rnnserve.stores.embedded.database import stream_folder
 from tests.service.stores.disks import new_disk
 
 

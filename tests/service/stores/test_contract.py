@@ -3,7 +3,8 @@
 import pytest
 
 from rnnserve.stores import open_store, records
-from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
+from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.streams import REMEMBER_EXPIRED
 from rnnserve.support.settings import Settings
 from tests.service.stores.samples import NOW, ONE, TWO, record
 

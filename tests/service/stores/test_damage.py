@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from rnnserve.stores import open_store, records
-from rnnserve.stores.base import CellRecord
-from rnnserve.stores.redis.store import PREFIX
+from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.support.settings import Settings
 from tests.service.api import assert_same_bits, ok, refused
 from tests.service.stores.samples import NOW, ONE, X, record, rest_of_the_stream, with_a_stream

@@ -7,10 +7,11 @@ from contextlib import ExitStack
 import pytest
 
 from rnnserve.stores import open_store
-from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
-from rnnserve.stores.embedded import tables
-from rnnserve.stores.embedded.store import PAUSE
-from rnnserve.stores.embedded.stream_file import open_streams
+from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.embedded.database import tables
+from rnnserve.stores.embedded.database.stream_file import open_streams
+from rnnserve.stores.embedded.part import PAUSE
+from rnnserve.stores.streams import REMEMBER_EXPIRED
 from rnnserve.support.settings import Settings
 from tests.service.stores.samples import NOW, ONE, TWO, record
 

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from rnnserve.stores import open_store, records
-from rnnserve.stores.base import CellRecord
+from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.embedded.database.stream_folder import boot_id
 from rnnserve.stores.embedded.folders import Presence
-from rnnserve.stores.embedded.stream_folder import boot_id
-from rnnserve.stores.redis.store import PREFIX
+from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from tests.service.api import JSON, ok, refused

@@ -4,7 +4,7 @@ import pytest
 
 from rnnserve import startup
 from rnnserve.stores import open_store
-from rnnserve.stores.base import CellRecord
+from rnnserve.stores.cells import CellRecord
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from tests import factories

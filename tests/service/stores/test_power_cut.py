@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 from rnnserve.stores import open_store
-from rnnserve.stores.base import CellRecord
-from rnnserve.stores.embedded.tables import Tables
+from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.embedded.database.tables import Tables
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from tests.service.api import assert_same_bits, ok, refused

@@ -13,9 +13,11 @@ import pytest
 
 from rnnserve.service import Service
 from rnnserve.stores import open_store
-from rnnserve.stores.base import REMEMBER_EXPIRED, CellRecord
+from rnnserve.stores.cells import CellRecord
 from rnnserve.stores.redis import link as redis_link
-from rnnserve.stores.redis.store import PART, PREFIX
+from rnnserve.stores.redis.cells import PART
+from rnnserve.stores.redis.scripts import PREFIX
+from rnnserve.stores.streams import REMEMBER_EXPIRED
 from rnnserve.streams.batching.bucket import MAX_ROWS
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.settings import Settings

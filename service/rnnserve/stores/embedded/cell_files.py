@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rnncell.model.weights.files import flush, write_atomically
-from rnnserve.stores.base import CellRecord
+from rnnserve.stores.cells import CellRecord
 from rnnserve.stores.embedded.folders import make_folder
 from rnnserve.wire.problems import Problem
 

@@ -18,8 +18,8 @@ from typing import NamedTuple, Self, TypeAlias
 import lmdb
 
 from rnnserve.stores import checksums, records
-from rnnserve.stores.base import REMEMBER_DAMAGED, REMEMBER_EXPIRED, Fate
 from rnnserve.stores.checksums import checksum, report_damage
+from rnnserve.stores.streams import REMEMBER_DAMAGED, REMEMBER_EXPIRED, Fate
 
 Txn: TypeAlias = "lmdb.Transaction[bytes]"
 Table: TypeAlias = "lmdb._Database"

@@ -13,10 +13,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import lmdb
 
 from rnncell.model.weights.files import write_atomically
-from rnnserve.stores.embedded import recovery
+from rnnserve.stores.embedded.database import recovery
+from rnnserve.stores.embedded.database.stream_folder import StreamFolder
+from rnnserve.stores.embedded.database.tables import TABLE_NAMES, Tables, Txn
 from rnnserve.stores.embedded.folders import Presence, locked, make_folder
-from rnnserve.stores.embedded.stream_folder import StreamFolder
-from rnnserve.stores.embedded.tables import TABLE_NAMES, Tables, Txn
 from rnnserve.support.settings import GIB, KIB, MIB, Settings
 from rnnserve.wire.problems import Problem
 

@@ -1,13 +1,7 @@
--- Every change to the store in Redis, and each read that spans keys. ARGV[1] names the operation.
--- `store.py` puts its constants before this text.
+-- Streams.
 --
---   cells          hash  name -> its record, as JSON
 --   count          the number of streams
---   revision       grows with each change to `cells` or to a cell's `versions`
 --   chores         zset  name, by the time at which expiry must next visit the cell
---   saved:UPLOAD   list  the parts of a saved cell
---   versions:CELL  hash  version -> its UPLOAD
---   users:CELL     hash  version -> the number of its streams
 --   records:CELL   hash  id -> record, and id .. SEAL -> its checksums (`seals.py`)
 --   headers:CELL   hash  id -> the record's header, so that no script has to load a state
 --   ids:CELL       zset  id, in order
@@ -18,14 +12,8 @@
 -- A step touches `records` and `headers` alone.
 -- Replicas of the first release may run beside these. They know nothing of seals or of `owned`.
 
-local call = redis.call
-local CELLS, COUNT, CHORES = PREFIX .. 'cells', PREFIX .. 'count', PREFIX .. 'chores'
+local COUNT, CHORES = PREFIX .. 'count', PREFIX .. 'chores'
 local PAGE = 500 -- streams that one pass handles: the server answers nobody meanwhile
-local ABANDONED = 600 -- seconds after which an unfinished upload goes
-
-local function key(kind, name)
-  return PREFIX .. kind .. ':' .. name
-end
 
 local function deadline_and_version(header)
   local _, _, deadline, _, version = struct.unpack('<I8I8ddc32', header) -- as `records.peek`
@@ -56,30 +44,6 @@ end
 
 local function visit_by(cell, time)
   call('ZADD', CHORES, 'LT', time, cell)
-end
-
-local function revise()
-  local time = call('TIME') -- as a start, so that a store that was emptied repeats no revision
-  call('SET', PREFIX .. 'revision', string.format('%s%06d', time[1], time[2]), 'NX')
-  call('INCR', PREFIX .. 'revision')
-end
-
-local function drop_version(cell, version)
-  local upload = call('HGET', key('versions', cell), version)
-  if upload then
-    call('UNLINK', key('saved', upload))
-    call('HDEL', key('versions', cell), version)
-    revise()
-  end
-end
-
-local function drop_unused_versions(cell)
-  local current = cjson.decode(call('HGET', CELLS, cell)).version
-  for _, version in ipairs(call('HKEYS', key('versions', cell))) do
-    if version ~= current and call('HEXISTS', key('users', cell), version) == 0 then
-      drop_version(cell, version)
-    end
-  end
 end
 
 local function remove_stream(cell, id, header)
@@ -113,59 +77,12 @@ local function expire_streams(cell, now)
   end
 end
 
--- Pairs of a cell's name and what the command says of its key of this kind.
-local function of_every_cell(command, kind)
-  local found = call('HKEYS', CELLS)
-  for i, cell in ipairs(found) do
-    found[i] = { cell, call(command, key(kind, cell)) }
-  end
-  return found
-end
-
-local operations = {}
-
-function operations.create_cell(cell, record)
-  revise()
-  return call('HSETNX', CELLS, cell, record)
-end
-
-function operations.add_part(upload, part)
-  call('RPUSH', key('saved', upload), part)
-  return call('EXPIRE', key('saved', upload), ABANDONED)
-end
-
-function operations.replace_cell(cell, record, same_descriptor, upload, parts)
-  local fields, earlier = cjson.decode(record), call('HGET', CELLS, cell)
-  if same_descriptor == '1'
-    and not (earlier and cjson.decode(earlier).descriptor == fields.descriptor) then
-    call('UNLINK', key('saved', upload))
-    return 'refused'
-  end
-  if parts ~= '0' then
-    if call('LLEN', key('saved', upload)) ~= tonumber(parts) then
-      return 'incomplete'
-    end
-    call('PERSIST', key('saved', upload))
-    drop_version(cell, fields.version)
-    call('HSET', key('versions', cell), fields.version, upload)
-  end
-  call('HSET', CELLS, cell, record)
-  revise()
-  drop_unused_versions(cell)
-  return 'replaced'
-end
-
-function operations.delete_cell(cell)
-  for _, version in ipairs(call('HKEYS', key('versions', cell))) do
-    drop_version(cell, version)
-  end
+function drop_streams(cell)
   call('DECRBY', COUNT, call('HLEN', key('headers', cell)))
   for _, kind in ipairs({ 'users', 'records', 'headers', 'ids', 'owned', 'due', 'expired' }) do
     call('UNLINK', key(kind, cell))
   end
   call('ZREM', CHORES, cell)
-  revise()
-  return call('HDEL', CELLS, cell)
 end
 
 function operations.open_stream(cell, id, record, seal, now, limit, share, limit_over_share)
@@ -290,10 +207,6 @@ function operations.list_streams(cell, after, limit)
   return found
 end
 
-function operations.list_all_versions()
-  return of_every_cell('HKEYS', 'versions')
-end
-
 function operations.count_streams()
   return of_every_cell('HLEN', 'headers')
 end
@@ -315,5 +228,3 @@ function operations.expire_some(now)
   end
   return 1
 end
-
-return operations[ARGV[1]](unpack(ARGV, 2, 9))

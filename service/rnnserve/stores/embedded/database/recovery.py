@@ -18,11 +18,11 @@ from lmdb.verify import VerifyError, verify
 
 from rnncell.model.weights.files import flush
 from rnnserve.stores import records
-from rnnserve.stores.embedded import tables
+from rnnserve.stores.embedded.database import tables
+from rnnserve.stores.embedded.database.pages import Damaged, Pages
+from rnnserve.stores.embedded.database.stream_folder import StreamFolder
+from rnnserve.stores.embedded.database.tables import IndexEntry, Tables, Txn
 from rnnserve.stores.embedded.folders import Presence, locked
-from rnnserve.stores.embedded.pages import Damaged, Pages
-from rnnserve.stores.embedded.stream_folder import StreamFolder
-from rnnserve.stores.embedded.tables import IndexEntry, Tables, Txn
 from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)

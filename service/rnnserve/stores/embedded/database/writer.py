@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from rnnserve.stores.embedded.stream_file import StreamFile
-from rnnserve.stores.embedded.tables import CHUNK, Txn
+from rnnserve.stores.embedded.database.stream_file import StreamFile
+from rnnserve.stores.embedded.database.tables import CHUNK, Txn
 
 Result = TypeVar("Result")
 
