@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import rnncell
@@ -180,6 +181,24 @@ def test_a_large_convolution_stays_on_onnx_runtime(size, way):
     assert description.runs_on == way
     if way == "ONNX Runtime":
         assert f"{16 * (size - 2) ** 2 * 16 * 9:,} multiply-adds" in description.why
+
+
+@pytest.mark.parametrize("size", ["n", "3"])
+def test_a_model_with_none_of_the_standard_operators(size):
+    text = f"""<ir_version: 9, opset_import: ["ai.onnx.ml": 1]>
+        model (float[{size}] x) => (float[{size}] y) {{ y = ai.onnx.ml.Binarizer(x) }}"""
+    graph = graph_of(onnx.parser.parse_model(text).SerializeToString())
+    assert graph.forward([-1, 0, 2]).out.tolist() == [0, 0, 1]
+
+
+def test_a_large_result_is_the_callers_own():
+    text = "(float[n] x) => (float[n] same, float[?] fixed) { same = Identity(x)  fixed = Identity(W) }"
+    graph = graph_of(onnx_bytes(text, W=np.ones(10**5, np.float32)))
+    x = np.ones(10**5, np.float32)
+    for _ in range(2):
+        for result in graph.run({"x": x}).values():
+            assert result.all()
+            result.fill(0)
 
 
 def test_a_fourier_transform_with_an_empty_last_input():

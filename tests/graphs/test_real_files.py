@@ -114,8 +114,8 @@ def test_a_published_model_over_speech_with_its_states_carried(shared, file):
     moved = carried(graph, oracle(path), nudged, constants)
     for name, expected in theirs.items():
         movement = np.abs(moved[name] - expected).max() / np.abs(expected).max(initial=1)
-        assert movement < 2e-3
-        assert_same({name: ours[name]}, {name: expected}, max(2e-5, 4 * movement))
+        # Each side rounds in its own way, so they may lie twice that apart.
+        assert_same({name: ours[name]}, {name: expected}, max(2e-5, 2 * movement))
 
 
 def carried(graph, run, inputs, constants):

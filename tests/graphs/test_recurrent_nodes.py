@@ -104,6 +104,18 @@ def test_a_node_that_no_cell_can_run_stays_where_it_is():
     assert_same(graph.run(inputs_for(graph)), oracle(data)(inputs_for(graph)))
 
 
+def test_the_deadline_reaches_a_running_cell():
+    text = """(float[t, 1, 1] x) => (float[1, 1, 1024] y) {
+        steps, h = LSTM<hidden_size = 1024>(x, W, R)
+        y = Neg(h)
+    }"""
+    data = onnx_bytes(text, W=random(1, 4096, 1), R=random(1, 4096, 1024, scale=0.01))
+    graph = graph_of(data, seconds=0.1)
+    with pytest.raises(rnncell.LimitError, match="deadline"):
+        graph.forward(random(20_000, 1, 1))
+    assert graph.forward(random(2, 1, 1)).out.shape == (1, 1, 1024)
+
+
 def test_the_description_tells_which_kernels_are_needed():
     description = graph_of(residual()).description
     rnncell.Graph.precompile(description)

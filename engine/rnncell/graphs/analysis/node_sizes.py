@@ -102,7 +102,7 @@ class PlainSizer(NodeSizer):
         self._is_understood = operators.is_understood(proto)
         self._standard = operators.standard_form(proto)
         standard_sets = [each for each in model.opset_import if each.domain in ("", "ai.onnx")]
-        self._opset = max(each.version for each in standard_sets)
+        self._opset = max((each.version for each in standard_sets), default=0)
         # Many nodes see the same inputs in every call.
         self._latest: tuple[object, _Outcome] = (None, _Outcome(None))
 

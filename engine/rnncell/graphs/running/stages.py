@@ -13,6 +13,7 @@ import onnxruntime
 from onnx import helper
 
 from rnncell.errors import TensorError
+from rnncell.graphs.analysis.operators import RANDOM
 from rnncell.graphs.analysis.structure import in_order, reachable, reads
 from rnncell.graphs.arguments import Feeds
 from rnncell.graphs.running.sessions import Session
@@ -138,7 +139,7 @@ class _Cutter:
         for name in sources:
             if self._ready_at[name] < stage or name in self._types:
                 self._hand_over(name, stage)
-        if sources:
+        if sources or node.op_type in RANDOM:
             self._ready_at |= dict.fromkeys(filter(None, node.output), stage)
 
     def _hand_over(self, name: str, reader: int) -> None:
