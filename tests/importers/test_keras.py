@@ -298,6 +298,32 @@ def test_custom_classes_are_refused(tmp_path, make):
         rnncell.load(tmp_path / "model.keras")
 
 
+class Forecaster(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.reader = L.GRU(5)
+
+    def call(self, x):
+        return self.reader(x)
+
+
+def test_a_subclass_of_model_is_refused_by_name_unless_it_is_described(save):
+    model = Forecaster()
+    expected = run(model, X)
+    path = save(model)
+    with pytest.raises(rnncell.ModelFileError, match="'Forecaster' is a custom class"):
+        rnncell.load(path)
+    fields = {"activation": "tanh", "gate_activation": "sigmoid", "activation_format": "ntc"}
+    assert_allclose(rnncell.load(path, descriptor=fields).forward(X).h_n[0], expected, atol=1e-5)
+
+
+def test_bfloat16_weights_are_read_exactly(save):
+    model = keras.Sequential([keras.Input((None, 4)), L.GRU(5), L.Dense(2, dtype="bfloat16")])
+    kernel = model.layers[-1].kernel.value.detach().float().numpy()
+    weights = rnncell.load(save(model)).weights()
+    assert np.array_equal(weights["output_layers.1.weight"], kernel.T)
+
+
 def test_a_trained_model_with_its_optimizer(save):
     model = sequential(L.GRU(5), L.Dense(1))
     model.compile("adam", "mse", metrics=["mae"])

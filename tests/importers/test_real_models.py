@@ -73,6 +73,16 @@ def test_dtln_from_onnx_takes_any_steps_and_batch(shared):
     )
 
 
+def test_rnnoise_from_keras_with_no_descriptor(shared):
+    """The case holds random features, and what tf_keras 2.22 made of them."""
+    graph = rnncell.load(shared / "models" / "rnnoise" / "weights.hdf5")
+    with np.load(Path(__file__).parent / "tensorflow_files" / "rnnoise_case.npz") as case:
+        found = graph.run({"main_input": case["x"]})
+        assert list(found) == ["denoise_output", "vad_output"]
+        for name, values in found.items():
+            assert_allclose(values, case[name], atol=2e-5, strict=True)
+
+
 def test_noaa_from_raw_inputs_to_runoff(shared):
     optional.module("torch")
     folder, case = model(shared, "noaa_streamflow")

@@ -17,6 +17,12 @@ def select_draft(source: Source, prefix: str | None, options: LoadOptions) -> Dr
         return recurrent.stacked([(name, _part(source, name)) for name in options.recurrent])
     if prefix is not None:
         return _part(source, prefix)
+    if source.custom_class and not options.describes_model:
+        raise ModelFileError(
+            f"{source.custom_class!r:.100} is a custom class of model, whose code is not in the "
+            "file. Build it as a Sequential or Functional model, or state its layers in a "
+            f"descriptor{prefix_advice(source)}"
+        )
     if source.model is None:
         return _only_part(source)
     try:

@@ -40,3 +40,4 @@ class Source:
     model: Callable[[], Draft] | None = None  # where the file records an architecture
     headless_model: Callable[[], Draft] | None = None  # the same, up to its last recurrent layer
     dense_is_transposed: bool | None = False  # None: the format has both orientations
+    custom_class: str | None = None  # of a model whose architecture is code, and not in the file

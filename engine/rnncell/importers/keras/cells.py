@@ -39,8 +39,10 @@ _MASK_QUESTION = (
 
 
 def source_of(file: KerasFile) -> Source:
-    if file.model is None or not layers_of(file.model):
+    if not file.model:
         return _weights_only(file)
+    if not layers_of(file.model):
+        return replace(_weights_only(file), custom_class=file.model["class_name"])
     parts = {
         path: partial(_part, file, layer, weights)
         for path, layer, weights in file.all_layers()

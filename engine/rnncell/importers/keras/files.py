@@ -132,7 +132,7 @@ def _tensors(root: h5py.Group, file_bytes: int) -> Arrays:
 
 def _values(dataset: h5py.Dataset) -> Array:
     values: Array = dataset[...]
-    if dataset.attrs.get("dtype") == "bfloat16":  # for which HDF5 has no type
+    if values.dtype == "V2":  # HDF5 has no bfloat16, so Keras stores it as two opaque bytes
         values = values.view(ml_dtypes.bfloat16)
     return values
 

@@ -87,7 +87,7 @@ def finished(
 
 
 def wiring_of(file: KerasFile) -> Wiring:
-    if file.model is None:
+    if not file.model:
         raise ModelFileError(
             "it holds weights and no architecture: save the whole model, with model.save"
         )

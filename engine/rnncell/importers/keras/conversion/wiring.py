@@ -142,6 +142,8 @@ def nested_model(call: LayerCall, inputs: Any, mask: Any = None) -> Result:
         if len(shape) != x.rank:
             raise ModelFileError(f"it takes {tuple(shape)}, and is given {x.shape}")
         tensors[index] = x.cast(type).masked(call.mask_of(x, masks.get(index)))
+        if tensors[index].mask:
+            call.conversion.lost_masks.discard(x.name)
     wanted = [port.reference for port in wiring.outputs]
     outputs = list(_leaves(wiring.run(call.conversion, tensors, wanted)))
     return outputs if len(outputs) > 1 else outputs[0]
