@@ -6,13 +6,17 @@ count as zero. The tests hold each to its error.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from rnncell.cpu.emit.vector import F64, I32, I64, Mask, Variable, Vec
+from rnncell.cpu.emit.vector import F64, I32, I64, Emitter, Mask, Variable, Vec
 from rnncell.cpu.kernels import activations
 
 _SMALLEST_NORMAL = 2.0**-126
 _SQRT_HALF_BITS = 0x3F3504F3
 _FRACTION_BITS = 23
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_EXP_REACH = 100.0  # past it, exp is 0 or infinite
+_SHORT_LOG_2 = 355 / 512  # near log(2), and so short that its multiples are exact
 # Up to here, float64 finds an angle's remainder to float32's precision.
 _LARGEST_REDUCED_ANGLE = 1e8
 # Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of erf.
@@ -42,10 +46,24 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return total
 
 
+def _power_of_two(exponent: Any, emit: Emitter) -> Vec:
+    biased = emit.builder.add(exponent, emit.integers(127))
+    return Vec.from_bits(emit, emit.builder.shl(biased, emit.integers(_FRACTION_BITS)))
+
+
 def exp(x: Vec) -> Vec:
-    # The activations' exp stops short of overflow. Its square overflows and underflows rightly.
-    root = activations.exp(x * 0.5)
-    return root * root
+    """exp(x) = exp(rest) * 2**n, for a small rest."""
+    emit = x.emit
+    builder = emit.builder
+    x = x.at_least(-_EXP_REACH).at_most(_EXP_REACH)
+    rounded = x.fma(1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    rest = n.fma(_SHORT_LOG_2 - math.log(2), n.fma(-_SHORT_LOG_2, x))
+    result = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
+    # 2**n comes in two factors, so that the result overflows and underflows where it should.
+    exponent = builder.sub(rounded.bits, emit.vec(_ROUNDER).bits)
+    half = builder.ashr(exponent, emit.integers(1))
+    return result * _power_of_two(half, emit) * _power_of_two(builder.sub(exponent, half), emit)
 
 
 def expm1(x: Vec) -> Vec:

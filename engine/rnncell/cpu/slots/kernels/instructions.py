@@ -139,9 +139,8 @@ class Machine(NamedTuple):
         """The instruction. A table's field holds its distance from the instruction's start."""
         start = self.instruction.pointer
         numbers = Table(start)
-        return kind(
-            *(
-                Table(start + numbers[index]) if hint is T else numbers[index]
-                for index, hint in enumerate(get_type_hints(kind).values())
-            )
-        )
+        values: list[Any] = [
+            Table(start + numbers[index]) if hint is T else numbers[index]
+            for index, hint in enumerate(get_type_hints(kind).values())
+        ]
+        return kind(*values)

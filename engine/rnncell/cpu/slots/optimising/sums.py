@@ -35,7 +35,7 @@ def shape_sums(computation: Computation) -> Computation:
 
 def _is_long(fold: SlotFold) -> bool:
     _, terms, count = fold.operands.shape
-    return terms >= (_LONG if count < _PARTS else _VERY_LONG)
+    return bool(terms >= (_LONG if count < _PARTS else _VERY_LONG))
 
 
 def _split(fold: SlotFold, first_slot: int) -> tuple[SlotFold, SlotFold]:
@@ -47,8 +47,8 @@ def _split(fold: SlotFold, first_slot: int) -> tuple[SlotFold, SlotFold]:
         padding[:] = ONE
     elif fold.function in ("maximum", "minimum"):
         padding[:] = fold.operands[:, -1:]
-    operands = np.concatenate([fold.operands, padding], axis=1).reshape(arity, -1, parts, count)
-    operands = operands.swapaxes(2, 3).reshape(arity, -1, count * parts)
+    dealt = np.concatenate([fold.operands, padding], axis=1).reshape(arity, -1, parts, count)
+    operands = dealt.swapaxes(2, 3).reshape(arity, -1, count * parts)
     partials = np.arange(first_slot, first_slot + count * parts, dtype=np.int32)
     function = "add" if fold.function == "dot" else fold.function
     rest = SlotFold(function, partials.reshape(count, parts).T[None], fold.out)
