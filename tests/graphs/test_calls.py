@@ -192,7 +192,7 @@ def test_a_model_with_none_of_the_standard_operators(size):
 
 
 def test_a_large_result_is_the_callers_own():
-    text = "(float[n] x) => (float[n] same, float[?] fixed) { same = Identity(x)  fixed = Identity(W) }"
+    text = "(float[n] x) => (float[n] y, float[?] z) { y = Identity(x)  z = Identity(W) }"
     graph = graph_of(onnx_bytes(text, W=np.ones(10**5, np.float32)))
     x = np.ones(10**5, np.float32)
     for _ in range(2):

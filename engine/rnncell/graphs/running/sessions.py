@@ -35,7 +35,8 @@ class Session:
         entries = {
             "session.load_model_format": "ONNX",
             "session.use_env_allocators": "1",
-            "session.force_spinning_stop": "1",  # between runs, its threads leave the cores to ours
+            # Its idle threads stay awake from node to node, and then leave the cores to ours.
+            "session.intra_op.spin_duration_us": "50",
             "optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES),
         }
         for key, value in entries.items():
