@@ -25,7 +25,7 @@ DATATYPE_OF = {
 }
 _DTYPE_OF = {datatype: dtype for dtype, datatype in DATATYPE_OF.items()}
 
-_FEW_BYTES = 2**16  # which take less time to copy than to send apart
+_FEW_BYTES = 2**18  # which take less time to copy than to send apart
 
 Size = Annotated[int, Meta(ge=0, lt=2**31)]
 

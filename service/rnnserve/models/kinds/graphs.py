@@ -4,10 +4,9 @@ from functools import cached_property
 from typing import Any
 
 import rnncell
+from rnncell.graphs.limits import KEPT_BYTES
 from rnnserve.models.kinds.outline import Outline
-from rnnserve.support.settings import MIB, Settings
-
-KEPT_BYTES = 32 * MIB  # after a larger call, the engine has ONNX Runtime give its memory back
+from rnnserve.support.settings import Settings
 
 
 def graph_limits(settings: Settings) -> rnncell.GraphLimits:
