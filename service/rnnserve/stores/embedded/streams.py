@@ -21,7 +21,7 @@ from rnnserve.support.settings import Settings
 
 class EmbeddedStreams(EmbeddedPart):
     def __init__(
-        self,,
+        self,
         settings: Settings,
         cells: CellFiles,
         file: StreamFile,
