@@ -50,8 +50,8 @@ class MultiplyTiles(NamedTuple, Generic[N, T]):
     """out = bias + a @ weights, for blocks of rows and strips of columns that each fill a tile.
 
     A strip of weights is lines of a tile's width, of which the first is the bias. Step k multiplies
-    the line at `steps[k, 1]` by each row's element at `bases[block, segment, row] + steps[k, 0]`.
-    A *segment* is a range of steps over which the rows keep their distances.
+    line `k + skipped[segment]` by each row's element at `bases[block, segment, row] + steps[k]`.
+    A *segment* is a range of steps over which the rows keep their distances and no line is skipped.
     """
 
     blocks: N
@@ -62,7 +62,8 @@ class MultiplyTiles(NamedTuple, Generic[N, T]):
     strip_bytes: N
     out: N  # the rows follow each other, each as wide as all the strips
     bounds: T  # (segments + 1,)
-    steps: T  # (depth, 2)
+    skipped: T  # (segments,)
+    steps: T  # (depth,)
     bases: T  # (blocks, segments, rows)
 
 

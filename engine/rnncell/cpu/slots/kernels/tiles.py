@@ -71,6 +71,7 @@ def emit_tiles(shape: TileShape, emit: Emitter, machine: Machine) -> None:
     memory = fields.weights_in_arena.choose(machine.weights_address, machine.arena_address)
     weights = memory.pointer + fields.weights
     tile_bytes = shape.columns * emit.vector_bytes
+    line_bytes = 4 * shape.columns if shape.kind == "wide" else tile_bytes
     row_bytes = fields.strips * tile_bytes
 
     for block, strip in _each_tile(emit, shape.kind, fields):
@@ -80,9 +81,10 @@ def emit_tiles(shape: TileShape, emit: Emitter, machine: Machine) -> None:
         for segment in emit.range(0, fields.segments):
             bases = fields.bases.after((block * fields.segments + segment) * shape.rows)
             starts = [arena + bases[row] for row in rows]
+            segment_lines = lines + fields.skipped[segment] * line_bytes
             for step in emit.range(fields.bounds[segment], fields.bounds[segment + 1]):
-                offset = fields.steps[step * 2]
-                line = lines + fields.steps[step * 2 + 1]
+                offset = fields.steps[step]
+                line = segment_lines + step * line_bytes
                 for row, column in _in_order(shape):
                     total = totals[row][column]
                     total.set(element(starts[row] + offset).fma(weight(line, column), total.get()))

@@ -25,8 +25,8 @@ from rnncell.cpu.slots.planning.forms import Form, NarrowForm, WideForm
 from rnncell.cpu.slots.planning.products import lay_out_pair, lay_out_product
 
 # Bytes that reach a core in a cycle, from its own cache and from further away.
-_L2_RATE = 48
-_L3_RATE = 24
+_L2_RATE = 64
+_L3_RATE = 32
 _LARGEST_WIDE_ARENA = 32 << 20  # past this the caches no longer help, and each thread holds one
 
 
@@ -98,6 +98,8 @@ def _plan_form(kind: type[Form], computation: Computation, boundary: Boundary) -
 
     assembler = form.assembler
     rate = _L2_RATE if assembler.weight_bytes <= CPU.l2_bytes else _L3_RATE
-    cycles = 1 + assembler.cycles + assembler.weight_bytes / rate
+    reading = assembler.weight_bytes / rate
+    # Most of the shorter of the two hides behind the longer.
+    cycles = 1 + max(assembler.cycles, reading) + min(assembler.cycles, reading) / 4
     constants = form.arena.constants()
     return FormPlan(assembler.code(), assembler.weights(), constants, form.arena.nbytes, cycles)

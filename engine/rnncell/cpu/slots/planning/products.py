@@ -35,7 +35,6 @@ class _Strips(NamedTuple):
     kind: TileKind
     width: int  # the columns of a tile
     number: int
-    line_bytes: int
     strip_bytes: int
     start: int
     in_arena: bool
@@ -49,7 +48,7 @@ def lay_out_product(form: Form, node: SlotProduct) -> None:
     width = _best_width(kind, row_sets, ceil_div(len(node.bias), per_column))
     lines = _in_strips(node.bias, node.weights, width * per_column, fill=0)
     start = form.assembler.weights_at(lines)
-    strips = _Strips(kind, width, len(lines), lines[0, 0].nbytes, lines[0].nbytes, start, False)
+    strips = _Strips(kind, width, len(lines), lines[0].nbytes, start, False)
     _add_tiles(form, node.a, node.out, row_sets, strips)
 
 
@@ -69,8 +68,8 @@ def lay_out_pair(form: Form, node: SlotPairProduct) -> None:
     sources = form.chunk_places(np.where(is_used, chunks, chunks[:, :1]), is_used).ravel()
     start = form.arena.take(len(sources))
     form.assembler.add("copy_vectors", GatherVectors(len(sources), start, sources), len(sources))
-    line_bytes = width * VECTOR_BYTES
-    strips = _Strips(kind, width, len(lines), line_bytes, line_bytes * (depth + 1), start, True)
+    strip_bytes = (1 + depth) * width * VECTOR_BYTES
+    strips = _Strips(kind, width, len(lines), strip_bytes, start, True)
     _add_tiles(form, node.a, node.out, row_sets, strips)
 
 
@@ -149,31 +148,31 @@ def _add_tiles(form: Form, a: Slots, out: Slots, row_sets: list[_RowSet], strips
     for rows, depth in row_sets:
         for height, blocks in _blocks(len(rows), _tallest(strips.kind)[strips.width]):
             count = height * blocks
-            bounds, offsets, bases = _segments(places[rows[:count]][:, depth])
+            elements = places[rows[:count]][:, depth]
+            distances = elements - elements[0]
+            firsts = _segment_starts(distances, depth)
             fields = MultiplyTiles(
                 blocks=blocks,
                 strips=strips.number,
-                segments=len(bounds) - 1,
+                segments=len(firsts),
                 weights=strips.start,
                 weights_in_arena=int(strips.in_arena),
                 strip_bytes=strips.strip_bytes,
                 out=start,
-                bounds=bounds,
-                steps=np.array([offsets, (depth + 1) * strips.line_bytes]).T,
-                bases=bases.reshape(blocks, height, len(bounds) - 1).swapaxes(1, 2),
+                bounds=np.append(firsts, len(depth)),
+                skipped=1 + depth[firsts] - firsts,
+                steps=elements[0],
+                bases=distances[:, firsts].reshape(blocks, height, len(firsts)).swapaxes(1, 2),
             )
-            cycles = _tile_cycles(height, strips.width, len(depth)) + len(bounds) * height / 2
+            cycles = _tile_cycles(height, strips.width, len(depth)) + len(firsts) * height / 2
             shape = TileShape(strips.kind, height, strips.width)
             form.assembler.add(shape.name, fields, blocks * strips.number * cycles)
             rows = rows[count:]
             start += count * row_bytes
 
 
-def _segments(places: Places) -> tuple[Indices, Places, Places]:
-    """(rows, depth) places as bounds of segments, an offset for each step, and rows' bases."""
-    depth = places.shape[1]
-    distances = places - places[0]
-    begins = np.ones(depth, bool)
-    begins[1:] = (distances[:, 1:] != distances[:, :-1]).any(axis=0)
-    firsts = np.flatnonzero(begins)
-    return np.append(firsts, depth), places[0], distances[:, firsts]
+def _segment_starts(distances: Places, depth: Indices) -> Indices:
+    """The first step, and each at which the rows' distances change or a line is skipped."""
+    begins = np.ones(len(depth), bool)
+    begins[1:] = (distances[:, 1:] != distances[:, :-1]).any(axis=0) | (np.diff(depth) != 1)
+    return np.flatnonzero(begins)
