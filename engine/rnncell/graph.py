@@ -138,6 +138,10 @@ class Graph:
         self, inputs: Mapping[str, object], outputs: Collection[str] | None = None
     ) -> dict[str, Array]:
         """Runs that never affect each other. Every tensor has a new first axis, of the runs."""
+        if self._plain and outputs is None and type(inputs) is dict:
+            plain = self._plain.run_many_plain(inputs)
+            if plain is not None:
+                return plain
         names = self._all_outputs if outputs is None else self._checked(outputs)
         runs, feeds = self._plan.checker.many_feeds(inputs)
         return dict(zip(names, self._plan.run_many(runs, feeds, names), strict=True))

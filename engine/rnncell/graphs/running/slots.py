@@ -16,6 +16,9 @@ from rnncell.model.signature import Array, Cost
 
 _FLOAT32 = np.dtype(np.float32)
 
+_Inputs = list[tuple[str, tuple[int, ...], Array | None]]
+_Outputs = list[tuple[str, tuple[int, ...]]]
+
 
 class SlotGraph:
     # Takes a run whose values slots cannot hold, such as an integer past 2**24.
@@ -43,6 +46,7 @@ class SlotGraph:
             for name, shape in self.shapes.items()
         ]
         self._plain_outputs = [(name, tensor.shape) for name, tensor in traced.outputs.items()]
+        self._many_layout: tuple[int, _Inputs, _Outputs] = (-1, [], [])
         self._names = frozenset(self.shapes)
         tensors = [*traced.inputs.values(), *traced.outputs.values()]
         self.has_checks = bool(traced.checks)
@@ -55,8 +59,28 @@ class SlotGraph:
         """
         if not self._names.issuperset(inputs) and not self._others_are_constants(inputs):
             return None
+        return self._run_as_given(inputs, self._plain_inputs, self._plain_outputs, 1)
+
+    def run_many_plain(self, inputs: Mapping[str, object]) -> dict[str, Array] | None:
+        """Like `run_plain`, with a first axis of runs. No state may be left out."""
+        first = next(iter(inputs.values()), None)
+        if len(inputs) != len(self._names) or type(first) is not ndarray or not first.ndim:
+            return None
+        runs = len(first)
+        layout = self._many_layout  # callers mostly repeat a count
+        if layout[0] != runs:
+            layout = self._many_layout = (
+                runs,
+                [(name, (runs, *shape), None) for name, shape in self.shapes.items()],
+                [(name, (runs, *shape)) for name, shape in self._plain_outputs],
+            )
+        return self._run_as_given(inputs, layout[1], layout[2], runs)
+
+    def _run_as_given(
+        self, inputs: Mapping[str, object], expected: _Inputs, results: _Outputs, runs: int
+    ) -> dict[str, Array] | None:
         arrays = []
-        for name, shape, zeros in self._plain_inputs:
+        for name, shape, zeros in expected:
             array = inputs.get(name, zeros)
             if type(array) is not ndarray or array.dtype is not _FLOAT32 or array.shape != shape:
                 return None
@@ -65,9 +89,9 @@ class SlotGraph:
                 return None
             arrays.append(array)
         outputs = {}
-        for name, shape in self._plain_outputs:
+        for name, shape in results:
             outputs[name] = empty(shape, _FLOAT32)
-        self._runner.run((*arrays, *outputs.values()), 1)
+        self._runner.run((*arrays, *outputs.values()), runs, self._threads)
         return outputs
 
     def _others_are_constants(self, inputs: Mapping[str, object]) -> bool:
