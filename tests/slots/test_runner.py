@@ -17,7 +17,7 @@ STATES = {"early": "early_n", "h": "h_n", "late": "late_n", "p": "p_n", "q": "q_
 
 @pytest.fixture(scope="module")
 def runner():
-    """Its states are computed, shifted both ways and swapped, and one is also an output."""
+    """Its states are computed, shifted, rotated and swapped, and one is also an output."""
     rng = np.random.default_rng(0)
     builder = ProgramBuilder()
     h = builder.input("h", (1, 200))
@@ -37,7 +37,7 @@ def runner():
         "h_n": h,
         "q_n": p,
         "p_n": q,
-        "late_n": joined(h[:, :45], late[:2]),
+        "late_n": joined(late[2:], late[:1], h[:, :45]),
         "oldest": early[0],
     }
     return SlotRunner(builder.finish(outputs), STATES)
