@@ -23,7 +23,11 @@ _REMEMBERED_FILES = 100  # of one model
 
 @contextmanager
 def prepared(
-    settings: Settings, models: Mapping[str, rnncell.Model], *, replace: bool = False
+    settings: Settings,
+    models: Mapping[str, rnncell.Model],
+    file_names: Mapping[str, str] | None = None,
+    *,
+    replace: bool = False,
 ) -> Iterator[None]:
     """Serve inside this, so that a server that starts later knows of this one."""
     # Fail here, in one line, on what every worker would fail on.

@@ -86,14 +86,14 @@ def read_options(descriptor: DescriptorLike | None) -> LoadOptions:
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except OSError as error:
         raise DescriptorError(f"cannot read the descriptor {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise DescriptorError(f"the descriptor {path} is not valid JSON: {error}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
+def without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
     fields: Fields = {}
     for key, value in pairs:
         if key in fields:

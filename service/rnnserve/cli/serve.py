@@ -19,6 +19,7 @@ from rnnserve.cli.common import (
 )
 
 if TYPE_CHECKING:
+    from rnnserve.cli.model_list import ModelEntry
     from rnnserve.support.settings import Settings
 
 
@@ -29,7 +30,7 @@ def _option(name: str, help: str) -> Any:
 def serve(
     files: Annotated[
         list[Path] | None,
-        typer.Argument(help="Models to serve, named by their stems."),
+        typer.Argument(help="Models, named by their stems, or a TOML or JSON list of them."),
     ] = None,
     name: Annotated[str | None, _option("name", "The model's name, for one file.")] = None,
     prefix: Prefix = None,
@@ -71,7 +72,8 @@ def serve(
         device=device,
         sync=sync,
     )
-    named = _named(files or [], name)
+    flags = {"prefix": prefix, "descriptor": descriptor, "dtype": dtype, "graph": graph}
+    entries = _entries(files or [], name, flags)
 
     import rnncell
     from rnnserve import startup
@@ -81,19 +83,22 @@ def serve(
     from rnnserve.wire.problems import Problem
 
     logging.config.dictConfig(logs.configuration(settings.log_level))
+    limits = graph_limits(settings)
     with failing_on(rnncell.Error):
-        limits = graph_limits(settings)
         models = {
-            key: rnncell.load(file, prefix, descriptor, dtype, graph=graph, limits=limits)
-            for key, file in named.items()
+            key: rnncell.load(
+                each.file, each.prefix, each.descriptor, each.dtype, graph=each.graph, limits=limits
+            )
+            for key, each in entries.items()
         }
+    file_names = {key: entry.file.name for key, entry in entries.items()}
     try:  # before the files are stored, since a server that has the port may share the store
         listener = server.listen(settings)
     except OSError as error:
         fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
     with ExitStack() as running:
         try:
-            running.enter_context(startup.prepared(settings, models, replace=replace))
+            running.enter_context(startup.prepared(settings, models, file_names, replace=replace))
         except (Problem, rnncell.Error) as error:
             fail(str(error))
         del models  # the workers load their own
@@ -120,12 +125,21 @@ def _settings(**flags: object) -> "Settings":
     return settings
 
 
-def _named(files: list[Path], name: str | None) -> dict[str, Path]:
+def _entries(files: list[Path], name: str | None, flags: dict[str, Any]) -> dict[str, "ModelEntry"]:
+    """By name, from model files and from lists of them."""
+    from rnnserve.cli.model_list import ModelEntry, is_model_list, read_model_list
+
     if name is not None and len(files) != 1:
         fail(f"--name needs exactly one file, got {len(files)}")
-    named: dict[str, Path] = {}
+    entries: dict[str, ModelEntry] = {}
     for file in files:
-        cell = cell_name(file, name)
-        if named.setdefault(cell, file) != file:
-            fail(f"{named[cell]} and {file} would both be named {cell!r}")
-    return named
+        if not is_model_list(file):
+            found = {cell_name(file, name): ModelEntry(file=file, **flags)}
+        elif name is None:
+            found = read_model_list(file, flags)
+        else:
+            fail(f"--name is for a model's file, and {file} names its models itself")
+        for key, entry in found.items():
+            if entries.setdefault(key, entry) != entry:
+                fail(f"{entries[key].file} and {entry.file} would both be named {key!r}")
+    return entries
