@@ -15,6 +15,7 @@ from rnnserve.stores import open_store
 from rnnserve.stores.base import StandbyStore, Store
 from rnnserve.streams.batching.runner import BatchRunner
 from rnnserve.streams.lifecycle import Streams
+from rnnserve.streams.live.registry import LiveStreams
 from rnnserve.streams.steps import StepQueue
 from rnnserve.support.metrics import Metrics
 from rnnserve.support.resources.budget import MemoryBudget
@@ -46,6 +47,9 @@ class Service:
         runner = BatchRunner(store, self.catalogue, self.loaded, self.offload, self.metrics)
         self.steps = StepQueue(runner, self.catalogue, self.loaded, self.offload, settings)
         self.streams = Streams(store, self.catalogue, self.steps, settings)
+        self.live = LiveStreams(
+            store, self.catalogue, self.loaded, self.budget, self.offload, self.metrics, settings
+        )
         self.ready = False  # until every stored cell that has weights has been loaded once
 
     async def refresh(self) -> None:
@@ -60,10 +64,11 @@ class Service:
         await self.catalogue.compile_ahead()
 
     async def expire(self) -> None:
+        self.live.tidy()
         await self.store.expire(self.store.now())
 
     async def sample_queues(self) -> None:
-        self.metrics.queues(self.steps.by_cell(), self.offload.jobs)
+        self.metrics.queues(self.steps.by_cell(), self.offload.jobs, self.live.by_cell())
 
     async def report(self) -> bytes:
         """The metrics in Prometheus' text format."""

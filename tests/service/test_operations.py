@@ -111,11 +111,11 @@ def test_workers_figures_add_up_outlive_them_and_stay_bounded(tmp_path):
     one, other = metrics.Metrics(tmp_path, cells), metrics.Metrics(tmp_path, cells)
     for worker in one, other:
         worker.batch("a", 2)
-        worker.queues({"a": 5}, 1)
+        worker.queues({"a": 5}, 1, {})
     one.close()
     successor = metrics.Metrics(tmp_path, cells)
     successor.batch("a", 2)
-    successor.queues({}, 0)
+    successor.queues({}, 0, {})
     found = samples(other.text({"a": 0}).decode())
     assert (found["batch_size_sum", "a"], found["queued_steps", "a"]) == (6, 5)
     assert len(list(tmp_path.iterdir())) == 2

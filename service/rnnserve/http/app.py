@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from rnnserve.http.access import PUBLIC, Access
@@ -38,7 +39,7 @@ def release() -> str:
 
 
 def create_app(settings: Settings, metrics_folder: Path | None = None) -> ASGIApp:
-    """Plain ASGI, so middleware that wraps it, such as Starlette's for CORS, covers every route."""
+    """Plain ASGI, so middleware that wraps it covers every route."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
@@ -68,7 +69,17 @@ def create_app(settings: Settings, metrics_folder: Path | None = None) -> ASGIAp
     access = Access(settings)
     public = {route.path for route in table.ROUTES if route.role is PUBLIC}
     openapi.complete(fastapi, public, needs_key=access.needs_key)
-    return Dispatcher(table.ROUTES, fastapi, access)
+    app = Dispatcher(table.ROUTES, fastapi, access)
+    if not settings.allowed_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["retry-after", "x-request-id"],
+    )
 
 
 def _add_route(fastapi: FastAPI, route: table.Route, **options: Any) -> None:

@@ -31,7 +31,8 @@ class Dispatcher:
     def __init__(self, routes: Sequence[Route], fastapi: ASGIApp, access: Access) -> None:
         self._fastapi = fastapi
         self._access = access
-        self._all: list[_Entry] = [(compile_path(route.path)[0], route) for route in routes]
+        self._patterns = {route.path: compile_path(route.path)[0] for route in routes}
+        self._all: list[_Entry] = [(self._patterns[route.path], route) for route in routes]
         # These match valid names only, and leave it to FastAPI to refuse the others.
         self._fast: dict[tuple[str, int], list[_Entry]] = defaultdict(list)
         for route in routes:
@@ -102,6 +103,8 @@ class Dispatcher:
         connection = request.connection
         if role is not PUBLIC:
             caller = request.caller = self._access.identify(request.headers)
+            if caller.model is not None and route is not None:
+                self._check_token(caller.model, route, request.path)
             if role is ADMIN and not caller.is_admin:
                 raise Problem("forbidden", f"this needs an admin key, which {caller.name!r} is not")
             if connection and not connection.claim(caller.name):
@@ -116,6 +119,12 @@ class Dispatcher:
             if route is None or route.effect is not COMMITS:
                 connection.task_to_cancel = current_task()
 
+    def _check_token(self, model: str, route: Route, path: str) -> None:
+        """A token may use only the inference routes whose path names its model."""
+        match = self._patterns[route.path].match(path)
+        if route.role is ADMIN or match is None or match.groupdict().get("name") != model:
+            raise Problem("forbidden", f"this token can only run the model {model!r}")
+
     async def _hand_to_fastapi(
         self,
         request: HttpRequest,
@@ -125,7 +134,7 @@ class Dispatcher:
         send: Send,
     ) -> None:
         if scope["type"] == "websocket":
-            raise Problem("not_found", "WebSockets are served at /v1/cells/{name}/ws")
+            raise Problem("not_found", "WebSockets are served at /v1/cells/{name}/ws and /live")
         scope = {**scope, REQUEST: request}
 
         async def send_with_id(message: Message) -> None:

@@ -68,6 +68,7 @@ class HttpRequest:
         self.sent = _first_named(self.headers.get(b"content-type"))
         self.accepted = _first_named(self.headers.get(b"accept"))
         self.arrival = perf_counter()
+        self.scope = scope
         self._receive = receive
 
     def open_reservation(self) -> None:

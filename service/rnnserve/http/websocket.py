@@ -10,12 +10,11 @@ from typing import Any, cast
 import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rnnserve.http.access_log import REQUEST_ID
 from rnnserve.http.connections.connection import RESTART, UNCOUNTED_BYTES, Connection
 from rnnserve.http.request import HttpRequest
+from rnnserve.http.sockets.handshake import CLOSED, accept
 from rnnserve.service import Service
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support import logs
 from rnnserve.support.failures import as_problem
 from rnnserve.support.keys import Caller
 from rnnserve.support.resources.budget import Reservation
@@ -23,7 +22,7 @@ from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
 from rnnserve.wire.problems import Problem
-from rnnserve.wire.requests import SocketStep, StepMany
+from rnnserve.wire.requests import SocketClose, SocketOpen, SocketStep, StepMany
 
 # Past either, the connection is not read until replies have left.
 MAX_UNANSWERED = 1024
@@ -34,7 +33,6 @@ MAX_UNANSWERED_BYTES = 2**24  # of the messages and of their replies' tensors
 _BURST = 32
 
 _ID_TYPES = int | str | None
-_CLOSED = OSError, RuntimeError  # what `send` raises once either side has closed
 
 
 async def open_socket(request: HttpRequest, name: str) -> ASGIApp:
@@ -44,7 +42,7 @@ async def open_socket(request: HttpRequest, name: str) -> ASGIApp:
 
 def _parse(
     encoding: Encoding, body: bytes, max_nesting: int
-) -> tuple[Any, SocketStep | StepMany | Problem]:
+) -> tuple[Any, SocketStep | StepMany | SocketOpen | SocketClose | Problem]:
     """A message's id, as far as it can be read, and its request or what is wrong with it."""
     id = None
     try:
@@ -56,6 +54,11 @@ def _parse(
         id = fields.pop("id", None)
         if "streams" in fields:
             return id, encodings.validate(StepMany, fields, max_nesting)
+        if "x" not in fields:
+            if "open" in fields:
+                return id, encodings.validate(SocketOpen, fields, max_nesting)
+            if "close" in fields:
+                return id, encodings.validate(SocketClose, fields, max_nesting)
         return id, encodings.validate(SocketStep, fields, max_nesting)
     except Problem as problem:
         return id, problem.detached()
@@ -67,7 +70,11 @@ class _Message(msgspec.Struct, eq=False):
     size: int  # the bytes that it and its reply may hold
     id: Any = None
     step: PendingStep | None = None
+    reply: dict[str, Any] | None = None  # of an open or a close
     problem: Problem | None = None
+
+    def steps(self, stream: str) -> bool:
+        return self.step is not None and stream in self.step.ids
 
 
 class StepSocket:
@@ -90,10 +97,7 @@ class StepSocket:
         self._next_answered: asyncio.Future[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await receive()
-        with suppress(*_CLOSED):
-            headers = [(REQUEST_ID, logs.request_id.get())]
-            await send({"type": "websocket.accept", "headers": headers})
+        await accept(scope, receive, send)
         if self._connection:
             self._connection.count_incoming(Reservation(self._service.budget, self._caller.name))
         writer = asyncio.create_task(self._write(send))
@@ -107,7 +111,7 @@ class StepSocket:
         finally:
             writer.cancel()
             self._drop_unanswered()
-        with suppress(*_CLOSED):
+        with suppress(*CLOSED):
             await send({"type": "websocket.close", "code": RESTART})
 
     async def _read(self, receive: Receive) -> int | None:
@@ -148,6 +152,11 @@ class StepSocket:
                 step = await service.steps.submit(self._cell, request.stream, request, requester)
             elif type(request) is StepMany:
                 step = await service.steps.submit_many(self._cell, request, requester)
+            elif isinstance(request, SocketOpen | SocketClose):
+                message.reply = await self._open_or_close(request)
+                self._unanswered_bytes += message.size
+                self._on_settled(message)
+                return
             else:
                 raise cast(Problem, request).detached()
         except Exception as error:
@@ -160,6 +169,17 @@ class StepSocket:
             message.size += MAX_UNANSWERED_BYTES if reply_bytes is None else reply_bytes
             service.steps.watch(step, partial(self._on_settled, message))
         self._unanswered_bytes += message.size
+
+    async def _open_or_close(self, request: SocketOpen | SocketClose) -> dict[str, Any]:
+        streams = self._service.streams
+        if isinstance(request, SocketOpen):
+            info, _ = await streams.open(self._cell, request.open, request, self._caller)
+            fields: dict[str, Any] = dict(info)
+            return {"stream": fields.pop("id"), **fields}  # `id` is the message's
+        while any(message.steps(request.close) for message in self._unanswered):
+            await self._wait_for_an_answer()
+        await streams.close(self._cell, request.close, self._caller, request.epoch)
+        return {"stream": request.close}
 
     def _on_settled(self, message: _Message) -> None:
         self._settled.append(message)
@@ -182,9 +202,12 @@ class StepSocket:
         encoding = message.requester.encoding
         memory = message.requester.memory
         try:
-            if message.step is None:
+            if message.step is not None:
+                reply = await service.steps.reply(message.step)
+            elif message.reply is not None:
+                reply = message.reply
+            else:
                 raise cast(Problem, message.problem).detached()
-            reply = await service.steps.reply(message.step)
             body = await service.messages.encode(
                 message.requester, encoding, {"id": message.id, **reply}
             )
@@ -204,7 +227,7 @@ class StepSocket:
                 await send({"type": "websocket.send", "text": body.decode()})
             else:
                 await send({"type": "websocket.send", "bytes": body})
-        except _CLOSED:
+        except CLOSED:
             pass
         if is_large and self._connection:
             await self._connection.drain()

@@ -4,7 +4,7 @@ Each series is a row of `Counters`, whose first label says what it is:
 
     request CELL ROUTE STATUS   a histogram of seconds
     batch CELL                  a histogram of streams
-    steps CELL, jobs            a gauge, in the row's first number
+    steps CELL, live CELL, jobs a gauge, in the row's first number
 
 A histogram's row has a count for each bound, then one for larger values. It ends with the sum.
 """
@@ -34,7 +34,7 @@ _LATENCY_BOUNDS = (
 _BATCH_BOUNDS = 1, 2, 4, 8, 16, 32, 64, 128
 
 # Only these routes have a latency for each cell: a histogram is 19 lines of the text.
-_RUN_A_MODEL = {"forward", "backward", "step", "step_many", "socket_step", "infer"}
+_RUN_A_MODEL = {"forward", "backward", "step", "step_many", "socket_step", "live_step", "infer"}
 
 # Kept for the series without a cell, of which there is at most one for each route and status.
 _RESERVED_ROWS = 1024
@@ -58,12 +58,13 @@ class Metrics:
         row[bisect_left(_BATCH_BOUNDS, streams)] += 1
         row[-1] += streams
 
-    def queues(self, steps: Mapping[str, int], jobs: int) -> None:
+    def queues(self, steps: Mapping[str, int], jobs: int, live: Mapping[str, int]) -> None:
         for labels, row in self._rows.items():
-            if labels[0] == "steps":
+            if labels[0] in ("steps", "live"):
                 row[0] = 0
-        for cell, count in steps.items():
-            self._row(("steps", cell))[0] += count
+        for kind, counts in ("steps", steps), ("live", live):
+            for cell, count in counts.items():
+                self._row((kind, cell))[0] += count
         self._row(("jobs", ""))[0] = jobs
 
     def text(self, streams: Mapping[str, int]) -> bytes:
@@ -117,6 +118,7 @@ class _Snapshot:
         steps = GaugeMetricFamily("rnnserve_queued_steps", "Steps under way.", labels=by_cell)
         jobs = GaugeMetricFamily("rnnserve_queued_jobs", "Large requests under way.")
         streams = GaugeMetricFamily("rnnserve_streams", "Open streams.", labels=by_cell)
+        live = GaugeMetricFamily("rnnserve_live_streams", "Open live sockets.", labels=by_cell)
         for (kind, *labels), row in sorted(self._totals.items()):
             match kind:
                 case "request":
@@ -125,13 +127,15 @@ class _Snapshot:
                     latency.add_metric(labels, _buckets(_LATENCY_BOUNDS, row), row[-1])
                 case "batch":
                     batch.add_metric(labels, _buckets(_BATCH_BOUNDS, row), row[-1])
+                case "live":
+                    live.add_metric(labels, row[0])
                 case "jobs":
                     jobs.add_metric([], row[0])
         for cell, count in self._streams.items():
             queued = self._totals.get(("steps", cell))
             steps.add_metric([cell], 0 if queued is None else queued[0])
             streams.add_metric([cell], count)
-        return requests, latency, batch, steps, jobs, streams
+        return requests, latency, batch, steps, jobs, streams, live
 
 
 def _buckets(bounds: tuple[float, ...], row: Array) -> list[tuple[str, float]]:

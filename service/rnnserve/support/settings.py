@@ -1,5 +1,6 @@
 """What an operator can set. Each field is also the variable RNNSERVE_<FIELD>."""
 
+from collections.abc import Iterable
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -7,9 +8,11 @@ from typing import Annotated, Literal, Self
 from platformdirs import user_data_path
 from pydantic import Field, FilePath, PositiveInt, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from yarl import URL
 
 from rnnserve.support import machine
 from rnnserve.support.keys import Key, read_keys
+from rnnserve.wire.quotes import unquoted
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 ENV_PREFIX = "RNNSERVE_"
@@ -34,6 +37,7 @@ class Settings(BaseSettings):
     keys_file: Path | None = None
     allow_keyless: bool = False  # listen beyond loopback without any key
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()  # names of a server without keys
+    allowed_origins: Annotated[tuple[str, ...], NoDecode] = ()  # whose pages may call the server
 
     workers: PositiveInt = 1
     threads: PositiveInt | None = None  # of each worker; by default its share of the CPUs
@@ -101,6 +105,19 @@ class Settings(BaseSettings):
     def _split_names(cls, names: object) -> object:
         return names.lower().replace(",", " ").split() if isinstance(names, str) else names
 
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _read_origins(cls, origins: str | Iterable[str]) -> list[str]:
+        if isinstance(origins, str):
+            origins = unquoted(origins).replace(",", " ").split()
+        return [_as_browsers_send(unquoted(origin)) for origin in origins]
+
+    @model_validator(mode="after")
+    def _require_key_for_all_origins(self) -> Self:
+        if "*" in self.allowed_origins and not self.all_keys():
+            raise ValueError("allowed_origins can be * only with keys: any site would be an admin")
+        return self
+
     @model_validator(mode="after")
     def _require_certificate_with_its_key(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -115,6 +132,16 @@ class Settings(BaseSettings):
                 "to a secret that callers send as 'Authorization: Bearer', or pass --allow-keyless"
             )
         return self
+
+
+def _as_browsers_send(origin: str) -> str:
+    """In lower case, and without a default port or a closing slash."""
+    if origin == "*":
+        return origin
+    url = URL(origin)
+    if not (url.scheme and url.host) or url.path_qs != "/" or url.user or "*" in origin:
+        raise ValueError(f"expected an origin such as https://app.example:8443, got {origin!r}")
+    return str(url.origin())
 
 
 def is_loopback(host: str) -> bool:

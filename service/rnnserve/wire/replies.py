@@ -129,3 +129,22 @@ class SteppedMany(TypedDict):
     out: NotRequired[Tensor]
     seq: list[int | None]
     errors: dict[str, ProblemDetails]
+
+
+class TokenInfo(TypedDict):
+    """`expires_at` is in seconds since 1970. A renewal that names `space` keeps the streams."""
+
+    token: str
+    expires_at: float
+    space: str
+
+
+class LiveInfo(TypedDict):
+    """The sizes count the numbers in a frame, and are 1 for samples. Only audio has a `rate`."""
+
+    version: str
+    input_size: int
+    output_size: int
+    rate: int | None
+    hop: int | None
+    gives_samples: bool

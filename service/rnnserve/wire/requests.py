@@ -191,7 +191,34 @@ class StepMany(WithInput):
         return self
 
 
+class LiveOptions(StrictMessage):
+    """The query of a live socket."""
+
+    format: Literal["f32", "s16", "mulaw"] = "f32"
+    rate: int | None = Field(None, ge=4000, le=384_000, description="The model's own if absent.")
+
+
+class NewToken(StrictMessage):
+    model: Name = Field(description="The only model that it may use.")
+    ttl: float = Field(600, strict=True, gt=0, le=86_400, description="Seconds until it expires.")
+    space: str | None = Field(
+        None,
+        min_length=1,
+        max_length=256,
+        description="A key's tokens with the same space share their streams. A new one if absent.",
+    )
+
+
 class SocketStep(Step):
     """On a WebSocket, a step on one stream names it."""
 
     stream: Name
+
+
+class SocketOpen(OpenStream):
+    open: Name
+
+
+class SocketClose(StrictMessage):
+    close: Name
+    epoch: Epoch | None = None

@@ -5,8 +5,9 @@ Before allowing a new release of uvicorn, run the service's tests on it.
 """
 
 import asyncio
+import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from http import HTTPStatus
 from itertools import chain
@@ -17,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Close, Frame, Opcode
+from websockets.http11 import Request
 
 from rnnserve.http.connections.connection import (
     CONNECTION,
@@ -33,6 +35,8 @@ from rnnserve.wire.problems import Problem
 
 MAX_PIPELINED = 1024  # requests on one connection that wait for their replies
 MAX_UNREAD_PONGS = 1024  # for a WebSocket's client whose buffers are full already
+
+SHORTCUT = "rnnserve.shortcut"  # in a socket's scope's state: a weak reference to its protocol
 
 _LEAST_FRAGMENT = 1024  # bytes
 
@@ -310,13 +314,37 @@ def _head(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 
 class WebSocketProtocol(WebSocketsSansIOProtocol):
-    """Bounds what a client can make it hold, and lets the application finish at a stop."""
+    """Bounds what a client can make it hold, and lets the application finish at a stop.
+
+    It also has a shortcut for small binary messages, which spares each a queue and two tasks.
+    """
+
+    # The application may set this. It gets the messages that need not wait behind others, and
+    # says whether it has taken each. The rest come through `receive`.
+    offer_binary: Callable[[bytes], bool] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._connection = cast(Connection, transport)
         self._silent_periods = 0
         self._unread_pongs = 0
+
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if not self.close_sent:
+            self.scope["state"][SHORTCUT] = weakref.ref(self)
+
+    def handle_bytes(self, event: Frame) -> None:
+        offer = self.offer_binary
+        if not (offer and event.fin and self.queue.empty() and offer(bytes(event.data))):
+            super().handle_bytes(event)
+
+    def try_send_binary(self, data: bytes) -> bool:
+        """Whether it was sent. If not, it must go through `send`."""
+        if len(data) > UNCOUNTED_BYTES or self.close_sent or not self.writable.is_set():
+            return False
+        self._connection.write(Frame(Opcode.BINARY, data).serialize(mask=False))
+        return True
 
     def handle_cont(self, event: Frame) -> None:
         """Joins tiny fragments, which would hold much more memory than is counted."""

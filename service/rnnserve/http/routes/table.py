@@ -7,7 +7,8 @@ from typing import Any
 
 from rnnserve.http import websocket
 from rnnserve.http.access import ADMIN, INFERENCE, PUBLIC, Role
-from rnnserve.http.routes import cells, health, inference, streams
+from rnnserve.http.routes import browsers, cells, health, inference, streams
+from rnnserve.http.sockets import live
 from rnnserve.http.v2 import routes as v2
 from rnnserve.http.v2.messages import VERSION
 
@@ -80,6 +81,10 @@ SECTIONS = {
         Route("GET", f"{_CELL}/streams", streams.list_streams, "list_streams", INFERENCE, READS),
         Route("GET", _STREAM, streams.read_stream, "read_stream", INFERENCE, READS),
     ],
+    "browsers": [
+        Route("GET", f"{_CELL}/live", browsers.show_live, "show_live", INFERENCE, READS),
+        Route("POST", "/v1/tokens", browsers.create_token, "create_token", INFERENCE, READS),
+    ],
     "closing streams": [
         Route("DELETE", _STREAM, streams.close_stream, "close_stream", INFERENCE, COMMITS),
     ],
@@ -97,7 +102,9 @@ SECTIONS = {
 UNLISTED = [
     Route("WEBSOCKET", f"{_CELL}/ws", websocket.open_socket, "open_socket", INFERENCE, MOVES,
           fast=True),
+    Route("WEBSOCKET", f"{_CELL}/live", live.open_live, "open_live", INFERENCE, MOVES, fast=True),
     Route("GET", "/", health.home, "home", PUBLIC, READS),
+    Route("GET", "/rnnserve.js", browsers.module, "module", PUBLIC, READS),
     Route("GET", "/docs", None, "docs", PUBLIC, READS),
     Route("GET", f"{ASSETS}/{{file}}", None, "docs", PUBLIC, READS),
     Route("GET", "/openapi.json", None, "openapi", PUBLIC, READS),

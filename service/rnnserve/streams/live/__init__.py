@@ -1,0 +1,1 @@
+"""Streams that last as long as a connection. Their states stay in this worker's memory."""
