@@ -56,7 +56,7 @@ def test_ids_and_further_inputs_come_as_float32(api):
             socket.send(np.float32(bad).tobytes())
             assert "whole ids from 0 to 8" in read_to_close(socket)[1]["detail"]
 
-    cell = api.serve("attending", factories.descriptor(kind="augru"))
+    cell = api.serve("attending", factories.descriptor(kind="gru", attention=True))
     x, attention = X[:9, :1], X[:9, 1:2, :1]
     out = cell.forward(x, attention=attention).out
     assert through(api, "attending/live", np.dstack([x, attention]).tobytes()) == out.tobytes()
