@@ -11,12 +11,11 @@ import rnncell
 from rnnserve.service import Service
 from rnnserve.stores import open_store
 from rnnserve.support.settings import MIB, Settings
-from rnnserve.wire import encodings
 from rnnserve.wire.requests import Forward
 from tests import factories
 from tests.engine.processes import python
 from tests.service import graphs
-from tests.service.api import ENCODINGS, JSON, assert_same_bits, ok, pack, packed, refused
+from tests.service.api import ENCODINGS, JSON, assert_same_bits, ok, packed, refused
 from tests.service.direct import requester
 from tests.service.graphs import FEEDS, FRAME, SMOOTHER, assert_outputs_close, on_runtime
 
@@ -127,12 +126,6 @@ def test_a_cell_takes_a_map_too_and_no_more_than_before(api, encoding):
             response = forward_map(api, "a", encoding, inputs | {name: wrong})
             refused(response, 422, "invalid_tensor", name)
     refused(api.forward("a", encoding, x=inputs["x"] > 0), 422, "invalid_tensor", "real numbers")
-
-
-def test_tensors_in_a_map_are_parsed_in_this_process():
-    large = np.zeros(2**18, np.float32)
-    assert encodings.is_mostly_bytes(pack({"inputs": {"a": large, "rate": 16000}}))
-    assert not encodings.is_mostly_bytes(pack({"inputs": {"a": large.tolist()}}))
 
 
 @pytest.mark.slow

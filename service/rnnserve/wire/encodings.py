@@ -4,7 +4,7 @@ import codecs
 import gc
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import orjson
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from rnnserve.wire import tensors
 from rnnserve.wire.problems import Problem
-from rnnserve.wire.requests import MAX_TENSORS
+from rnnserve.wire.requests import MAX_FIELDS, MAX_TENSORS, StrictMessage
 
 Message = TypeVar("Message", bound=BaseModel)
 
@@ -85,6 +85,8 @@ MSGPACK = Encoding("application/msgpack", _decode_msgpack, _encode_msgpack, byte
 
 def validate(model: type[Message], fields: Any, max_nesting: int | None = None) -> Message:
     """No model takes what is nested past `max_nesting`, so only a refused message is measured."""
+    if type(fields) is dict:
+        _check_widths(model, fields)
     try:
         return model.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
     except ValidationError as error:
@@ -92,6 +94,17 @@ def validate(model: type[Message], fields: Any, max_nesting: int | None = None) 
             detail = f"the message is nested more than {max_nesting} levels deep (max_nesting)"
             raise Problem("malformed_body", detail) from None
         raise invalid(error.errors(include_url=False)) from None
+
+
+def _check_widths(model: type[BaseModel], fields: dict[Any, Any]) -> None:
+    """pydantic checks every entry of a map, and lists every fault, before it counts them."""
+    if len(fields) > MAX_FIELDS and issubclass(model, StrictMessage):
+        detail = f"a message has at most {MAX_FIELDS} fields, got {len(fields)}"
+        raise Problem("invalid_request", detail)
+    for name, field in fields.items():
+        if type(field) is dict and len(field) > MAX_TENSORS:
+            detail = f"{name!s:.200}: a map has at most {MAX_TENSORS} entries, got {len(field)}"
+            raise Problem("invalid_request", detail)
 
 
 def _is_deeper(value: Any, levels: int) -> bool:
@@ -121,22 +134,3 @@ def _field(fault: Mapping[str, Any]) -> str:
 def parse(encoding: Encoding, body: bytes, model: type[Message], max_nesting: int) -> Message:
     """An empty body is a message without fields."""
     return validate(model, encoding.decode(body) if body else {}, max_nesting)
-
-
-class _Bulk(msgspec.Struct):
-    data: memoryview
-
-
-_BULK_INPUTS = Annotated[dict[str, _Bulk | float | bool], msgspec.Meta(max_length=MAX_TENSORS)]
-
-
-def is_mostly_bytes(body: bytes) -> bool:
-    """Whether MessagePack's large fields are all tensors in bytes, which decode at once."""
-    try:
-        fields = msgspec.msgpack.decode(body, type=dict[str, msgspec.Raw])
-        for name, field in fields.items():
-            if len(field) > 2**16:
-                msgspec.msgpack.decode(field, type=_BULK_INPUTS if name == "inputs" else _Bulk)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return False
-    return True

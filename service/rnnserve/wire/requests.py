@@ -1,6 +1,6 @@
 """The messages that callers send."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -18,6 +18,7 @@ from rnnserve.wire import tensors
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 MAX_STREAMS_PER_STEP = 16_384
 MAX_TENSORS = 2048  # that one request names
+MAX_FIELDS = 256  # of a message, with the tensors that go by name
 
 _TENSOR_SCHEMA = {
     "anyOf": [
@@ -55,6 +56,10 @@ Epoch = (
     Annotated[int, Field(strict=True, ge=0, lt=2**64)]
     | Annotated[str, Field(strict=True, pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 )
+
+_Entry = TypeVar("_Entry")
+# A refusal names the first fault only: listing them all takes far longer than parsing does.
+PerStream = Annotated[list[_Entry], Field(max_length=MAX_STREAMS_PER_STEP, fail_fast=True)]
 
 
 class StrictMessage(BaseModel):
@@ -173,10 +178,10 @@ class Step(WithInput):
 
 
 class StepMany(WithInput):
-    streams: list[Name] = Field(min_length=1, max_length=MAX_STREAMS_PER_STEP)
+    streams: PerStream[Name] = Field(min_length=1)
     x: Tensor = Field(description="(T, S, C); (T, S) ids with an embedding.")
-    seq: list[Seq] | Literal["any"]
-    epoch: list[Epoch | None] | None = None
+    seq: PerStream[Seq] | Literal["any"]
+    epoch: PerStream[Epoch | None] | None = None
     lengths: Tensor | None = None
     output_dtype: OutputDType = None
 

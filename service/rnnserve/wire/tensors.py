@@ -100,9 +100,14 @@ def _extent(shape: Sequence[int]) -> int:
     return math.prod(filter(None, shape))
 
 
+class _BriefRepr(reprlib.Repr):
+    def repr_bytes(self, value: bytes, level: int) -> str:
+        return self.repr_instance(value[: self.maxother], level)
+
+
 def _brief(value: object) -> str:
     """`repr` would walk all of a value, however long or deep."""
-    return reprlib.repr(value)[:80]
+    return _BriefRepr().repr(value)[:80]
 
 
 def _flattened(items: list[Any]) -> tuple[list[int], list[Any]]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from rnnserve.support.resources import parsing_cap
 from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
 from rnnserve.support.resources.requester import Requester
-from rnnserve.wire import encodings
+from rnnserve.wire import bulk, encodings
 from rnnserve.wire.encodings import MSGPACK, Encoding
 from rnnserve.wire.tensors import values_in
 
@@ -19,6 +19,9 @@ _LOOP_VALUES = 2**16
 # JSON up to a quarter of that is dealt with at once, and more lets other requests go first.
 _QUICK_JSON_BYTES = LOOP_BODY_BYTES // 4
 _QUICK_JSON_VALUES = _LOOP_VALUES // 4
+# The same two limits for MessagePack besides its tensors' bytes, where a list takes only a byte.
+_LOOP_MSGPACK_BYTES = LOOP_BODY_BYTES // 4
+_QUICK_MSGPACK_BYTES = _QUICK_JSON_BYTES // 4
 
 _COPIES_OF_BODY = 4  # on its way to another process, and as tensors on their way back
 
@@ -37,16 +40,23 @@ class Messages:
         *args: Any,
     ) -> Parsed:
         """`parser(encoding, body, *args)`, all of which must be picklable."""
-        if len(body) <= (LOOP_BODY_BYTES if encoding is MSGPACK else _QUICK_JSON_BYTES):
+        size = len(body)
+        is_bulk = encoding is MSGPACK and bulk.is_mostly_bytes(body, _QUICK_MSGPACK_BYTES)
+        if encoding is MSGPACK:
+            is_quick = is_bulk and size <= LOOP_BODY_BYTES
+        else:
+            is_quick = size <= _QUICK_JSON_BYTES
+        if is_quick:
             return parser(encoding, body, *args)
+
         owner = requester.caller.name
         self._offload.admit(owner)
-        if len(body) <= LOOP_BODY_BYTES:
-            return await self._offload.between_polls(owner, parser, encoding, body, *args)
-        if encoding is MSGPACK and encodings.is_mostly_bytes(body):
-            await requester.memory.add(len(body))
-            cost = len(body) * COST_OF_VALUE // 4
+        if is_bulk:
+            await requester.memory.add(size)
+            cost = size * COST_OF_VALUE // 4
             return await self._offload.run(owner, cost, parser, encoding, body, *args)
+        if size <= (_LOOP_MSGPACK_BYTES if encoding is MSGPACK else LOOP_BODY_BYTES):
+            return await self._offload.between_polls(owner, parser, encoding, body, *args)
         parse = partial(parser, encoding, bytes(body), *args)
         return await self._parse_in_process(requester, encoding, body, parse)
 
