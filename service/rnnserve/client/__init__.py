@@ -1,6 +1,6 @@
 """The Python client: numpy in and out. It does not load the engine."""
 
-from rnnserve.client.blocking import Client, Stream
+from rnnserve.client.blocking import Client, LiveCall, Stream
 from rnnserve.client.cells import AsyncClient
 from rnnserve.client.errors import ClientError as Error
 from rnnserve.client.errors import (
@@ -15,11 +15,13 @@ from rnnserve.client.errors import (
 from rnnserve.client.messages import BackwardResult as Gradients
 from rnnserve.client.messages import ForwardResult as Result
 from rnnserve.client.messages import State
+from rnnserve.client.sockets.live import AsyncLiveCall
 from rnnserve.client.streams import AsyncStream
 from rnnserve.wire.tensors import Quantized
 
 __all__ = [
     "AsyncClient",
+    "AsyncLiveCall",
     "AsyncStream",
     "Client",
     "Conflict",
@@ -27,6 +29,7 @@ __all__ = [
     "Gone",
     "Gradients",
     "Invalid",
+    "LiveCall",
     "NotFound",
     "Quantized",
     "Result",

@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Any
 
 import aiohttp
+from websockets.asyncio.client import connect
 from yarl import URL
 
+from rnnserve.client.sockets.asynchronous import AsyncSocket, SharedStepSockets
 from rnnserve.client.transport import KEPT_SECONDS, Body, NeverSent, NoReply, Response, Transport
 
 MAX_IN_FLIGHT = 128
@@ -16,13 +19,14 @@ class AsyncTransport(Transport):
         super().__init__(url, key, timeout, retry_for)
         self._origin = f"{'https' if self._tls else 'http'}://{self._host}"
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
+        self._step_sockets = SharedStepSockets(self._handshake)
 
     async def _send(self, method: str, path: str, body: Body, once: bool) -> Response:
         loop = asyncio.get_running_loop()
         if loop not in self._sessions:  # a session works only on the loop that made it
             self._sessions[loop] = self._new_session()
         session = self._sessions[loop]
-        limit = asyncio.timeout(self._timeout)
+        limit = asyncio.timeout(self.timeout)
         try:
             async with (
                 limit,
@@ -45,7 +49,7 @@ class AsyncTransport(Transport):
         """Restart the time-out after each piece, so that a long upload is not cut short."""
         for piece in body.pieces():
             yield piece
-            limit.reschedule(asyncio.get_running_loop().time() + self._timeout)
+            limit.reschedule(asyncio.get_running_loop().time() + self.timeout)
 
     def _new_session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -57,10 +61,14 @@ class AsyncTransport(Transport):
             skip_auto_headers=["Accept-Encoding", "User-Agent"],
         )
 
+    async def _connect(self, url: str, **options: Any) -> AsyncSocket:
+        return AsyncSocket(await connect(url, **options))
+
     async def _sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
+        await self._step_sockets.close()
         while self._sessions:
             _, session = self._sessions.popitem()
             await session.close()

@@ -4,14 +4,16 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from operator import attrgetter
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
 from rnnserve.client.blocking_transport import BlockingTransport
 from rnnserve.client.cells import AsyncClient, Tensor
 from rnnserve.client.messages import OutputDType
+from rnnserve.client.sockets.live import AsyncLiveCall
 from rnnserve.client.streams import AsyncStream
+from rnnserve.wire.tensors import Array
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -77,6 +79,29 @@ class Stream:
         return self
 
 
+class LiveCall:
+    """A stream that ends with its socket. One thread may send while another receives."""
+
+    version: str = _delegated("version")
+
+    def __init__(self, stream: AsyncLiveCall) -> None:
+        self._async = stream
+
+    send = _blocking(AsyncLiveCall.send)
+    receive = _blocking(AsyncLiveCall.receive)
+    end = _blocking(AsyncLiveCall.end)
+    finish = _blocking(AsyncLiveCall.finish)
+    close = _blocking(AsyncLiveCall.close)
+    __exit__ = _blocking(AsyncLiveCall.__aexit__)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __iter__(self) -> Iterator[Array]:
+        while (out := self.receive()) is not None:
+            yield out
+
+
 class _BlockingCalls(AsyncClient):
     """The async client, on the blocking transport."""
 
@@ -95,8 +120,11 @@ class Client:
         *,
         timeout: float = 300,
         retry_for: float = 30,
+        websocket: bool = False,
     ) -> None:
-        self._async = _BlockingCalls(url, key, timeout=timeout, retry_for=retry_for)
+        self._async = _BlockingCalls(
+            url, key, timeout=timeout, retry_for=retry_for, websocket=websocket
+        )
 
     cells = _blocking(AsyncClient.cells)
     cell = _blocking(AsyncClient.cell)
@@ -110,12 +138,19 @@ class Client:
     backward = _blocking(AsyncClient.backward)
     stream = _opening(AsyncClient.stream)
     resume = _opening(AsyncClient.resume)
+    create_token = _blocking(AsyncClient.create_token)
     list_streams = _blocking(AsyncClient.list_streams)
     close = _blocking(AsyncClient.close)
     __exit__ = _blocking(AsyncClient.__aexit__)
 
     def __enter__(self) -> Self:
         return self
+
+    def live(
+        self, name: str, *, format: Literal["f32", "s16", "mulaw"] = "f32", rate: int | None = None
+    ) -> LiveCall:
+        """Open a live socket. `format` and `rate` are those of audio samples, both ways."""
+        return LiveCall(_finish(self._async.live(name, format=format, rate=rate)))
 
     @contextmanager
     def streams(self, name: str, count: int, *, ttl: float | None = None) -> Iterator[list[Stream]]:

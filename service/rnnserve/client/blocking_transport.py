@@ -5,7 +5,9 @@ import time
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from ssl import SSLError
+from typing import Any
 
+from rnnserve.client.sockets.blocking import BlockingSocket, StepSocketPool
 from rnnserve.client.transport import KEPT_SECONDS, Body, NeverSent, NoReply, Response, Transport
 
 
@@ -15,6 +17,7 @@ class BlockingTransport(Transport):
     def __init__(self, url: str | None, key: str | None, timeout: float, retry_for: float) -> None:
         super().__init__(url, key, timeout, retry_for)
         self._idle: list[tuple[HTTPConnection, float]] = []  # each with the time when it expires
+        self._step_sockets = StepSocketPool(self._handshake)
 
     async def _send(self, method: str, path: str, body: Body, once: bool) -> Response:
         connection = self._idle_connection() or self._new_connection()
@@ -56,13 +59,17 @@ class BlockingTransport(Transport):
         except OSError as error:
             connection.close()
             raise NeverSent from error
-        connection.sock.settimeout(self._timeout)
+        connection.sock.settimeout(self.timeout)
         return connection
+
+    async def _connect(self, url: str, **options: Any) -> BlockingSocket:
+        return BlockingSocket(url, **options)
 
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def close(self) -> None:
+        await self._step_sockets.close()
         while connection := self._idle_connection():
             connection.close()
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from rnnserve.client import messages
 from rnnserve.client.messages import BackwardResult, ForwardResult, OutputDType, path
+from rnnserve.client.sockets.live import AsyncLiveCall
 from rnnserve.client.streams import AsyncStream, Opener, close_after, open_stream, step_together
 from rnnserve.client.transport import Body, Progress, Transport
 from rnnserve.wire.requests import Naming
@@ -21,7 +22,7 @@ from rnnserve.wire.tensors import Array, Quantized
 
 if TYPE_CHECKING:
     import rnncell
-    from rnnserve.wire.replies import CellInfo, Layouts, StreamInfo
+    from rnnserve.wire.replies import CellInfo, Layouts, StreamInfo, TokenInfo
 
 Tensor = ArrayLike | None
 
@@ -32,7 +33,7 @@ class AsyncClient:
     """`url` and `key` default to RNNSERVE_URL and RNNSERVE_KEY, and then to a local server.
 
     `timeout` bounds the wait for one reply. A request that finds the server away or overloaded is
-    repeated for `retry_for`. Both are in seconds.
+    repeated for `retry_for`. Both are in seconds. With `websocket`, steps use the step socket.
     """
 
     def __init__(
@@ -42,8 +43,10 @@ class AsyncClient:
         *,
         timeout: float = 300,
         retry_for: float = 30,
+        websocket: bool = False,
     ) -> None:
         self._transport = self._transport_type()(url, key, timeout, retry_for)
+        self._transport.steps_use_sockets = websocket
         self._call = self._transport.call
 
     @staticmethod
@@ -243,6 +246,26 @@ class AsyncClient:
         message = messages.arrays(x=x, lengths=lengths, attention=attention)
         message |= messages.given(output_dtype=output_dtype)
         return await step_together(self._transport, streams, message)
+
+    def live(
+        self, name: str, *, format: Literal["f32", "s16", "mulaw"] = "f32", rate: int | None = None
+    ) -> Opener[AsyncLiveCall]:
+        """Open a live socket. `format` and `rate` are those of audio samples, both ways."""
+
+        async def connect() -> AsyncLiveCall:
+            target = path(name, "live") + _query(format=format, rate=rate)
+            socket = await self._transport.open_socket(target)
+            return AsyncLiveCall(socket, format, self._transport.timeout)
+
+        return Opener(connect(), AsyncLiveCall.close)
+
+    async def create_token(
+        self, name: str, *, ttl: float | None = None, space: str | None = None
+    ) -> "TokenInfo":
+        """A short-lived token for one model. Tokens with the same `space` share their streams."""
+        message = messages.given(model=name, ttl=ttl, space=space)
+        token: TokenInfo = await self._call("POST", "/v1/tokens", message)
+        return token
 
     async def list_streams(self, name: str) -> list["StreamInfo"]:
         found: list[StreamInfo] = []

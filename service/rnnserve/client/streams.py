@@ -82,7 +82,7 @@ class AsyncStream:
         self._begin_step()
         try:
             message["seq"] = self.seq + 1
-            reply = await self._transport.call("POST", f"{self._path}/step", message)
+            reply = await self._transport.step(self.cell, self.id, message)
             self.seq = reply["seq"]
         finally:
             self._stepping.release()
@@ -136,7 +136,7 @@ async def step_together(
         message["streams"] = [stream.id for stream in streams]
         message["seq"] = [stream.seq + 1 for stream in streams]
         message["epoch"] = [stream.epoch for stream in streams]
-        reply = await transport.call("POST", messages.path(cells.pop(), "step"), message)
+        reply = await transport.step(cells.pop(), None, message)
         for stream, seq in zip(streams, reply["seq"], strict=True):
             if seq is not None:  # None marks a stream that failed
                 stream.seq = seq

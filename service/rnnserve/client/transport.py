@@ -1,6 +1,6 @@
 """Sends requests to one server, and retries each for as long as that is safe and may help.
 
-Only two things differ between the async client and the blocking one: how to send, and how to wait.
+The async client and the blocking one differ only in how they send, connect and wait.
 """
 
 import json
@@ -9,12 +9,18 @@ import random
 import ssl
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlsplit
 
+from websockets.exceptions import InvalidStatus
+
 from rnnserve.client.errors import ClientError, Invalid, Unavailable, from_problem
-from rnnserve.client.messages import Message
+from rnnserve.client.messages import Message, given
+from rnnserve.client.messages import path as path_of
+from rnnserve.client.sockets.base import BROKEN, ClientSocket, StepSockets
 from rnnserve.wire.encodings import MSGPACK
 from rnnserve.wire.quotes import unquoted
 
@@ -23,6 +29,7 @@ FIRST_PAUSE = 0.02  # seconds before the first retry; each later pause is twice 
 LONGEST_PAUSE = 1.0
 KEPT_SECONDS = 60  # for which an idle connection is reused; the server and HAProxy keep it longer
 
+Value = TypeVar("Value")
 Progress = Callable[[int, int], None]  # bytes sent, and bytes in all
 
 _CONNECT_SECONDS = 5
@@ -61,7 +68,16 @@ class NeverSent(NoReply):
     """No connection could be made, so the request had no effect."""
 
 
+class _Refused(Exception):
+    def __init__(self, error: ClientError, retry_after: float = 0) -> None:
+        self.error = error
+        self.retry_after = retry_after
+
+
 class Transport(ABC):
+    steps_use_sockets = False
+    _step_sockets: StepSockets
+
     def __init__(self, url: str | None, key: str | None, timeout: float, retry_for: float) -> None:
         self.url = (url or os.environ.get("RNNSERVE_URL") or DEFAULT_URL).rstrip("/")
         scheme, self._host, self._prefix = _parsed(self.url)
@@ -73,13 +89,18 @@ class Transport(ABC):
             if not (key.isascii() and key.isprintable()):
                 raise Invalid("the key must be one line of ASCII")
             self._headers["authorization"] = f"Bearer {key}"
-        self._timeout = timeout
+        self.timeout = timeout
         self._retry_for = retry_for
         self._connect_timeout = min(timeout, _CONNECT_SECONDS)
+        self._message_ids = count()
 
     @abstractmethod
     async def _send(self, method: str, path: str, body: Body, once: bool) -> Response:
         """Make one attempt. Raises `NoReply` if it gets no response."""
+
+    @abstractmethod
+    async def _connect(self, url: str, **options: Any) -> ClientSocket:
+        """The options are those of the `websockets` library."""
 
     @abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
@@ -94,23 +115,72 @@ class Transport(ABC):
         if not isinstance(body, Body):
             data = b"" if body is None else MSGPACK.encode(body)
             body = Body(data, media_type=MSGPACK.media_type)
+        return await self._repeated(partial(self._request, method, path, body, once), once)
+
+    async def step(self, cell: str, id: str | None, message: Message) -> Any:
+        """A step on one stream, or without an id on the message's `streams`."""
+        if not self.steps_use_sockets:
+            target = path_of(cell, "step") if id is None else path_of(cell, "streams", id, "step")
+            return await self.call("POST", target, message)
+        number = next(self._message_ids)
+        data = MSGPACK.encode({**message, "id": number} | given(stream=id))
+        return await self._repeated(partial(self._step_on_socket, cell, number, data))
+
+    async def open_socket(self, path: str) -> ClientSocket:
+        return await self._repeated(partial(self._handshake, path))
+
+    async def _request(self, method: str, path: str, body: Body, once: bool) -> Any:
+        response = await self._send(method, self._prefix + path, body, once)
+        if response.status >= 300:
+            raise _Refused(self._error(response), _retry_after(response))
+        return self._message(response)
+
+    async def _step_on_socket(self, cell: str, id: int, message: bytes) -> Any:
+        try:
+            data = await self._step_sockets.exchange(path_of(cell, "ws"), id, message, self.timeout)
+        except BROKEN as error:
+            raise NoReply from error
+        reply = MSGPACK.decode(data)
+        if "error" in reply:
+            raise _Refused(from_problem(reply["error"]))
+        return reply
+
+    async def _handshake(self, path: str) -> ClientSocket:
+        try:
+            return await self._connect(
+                f"{'wss' if self._tls else 'ws'}://{self._host}{self._prefix}{path}",
+                additional_headers=self._headers,
+                ssl=self._tls,
+                proxy=None,
+                compression=None,
+                open_timeout=self.timeout,
+                ping_timeout=self.timeout,  # the server reads no ping while input is waiting
+                max_size=None,
+                max_queue=None,  # or sending all before receiving any would block both sides
+            )
+        except InvalidStatus as error:
+            reply = error.response
+            response = Response(reply.status_code, reply.headers.get, bytes(reply.body))
+            raise _Refused(self._error(response), _retry_after(response)) from None
+        except BROKEN as error:
+            raise NeverSent from error
+
+    async def _repeated(self, attempt: Callable[[], Awaitable[Value]], once: bool = False) -> Value:
         deadline = time.monotonic() + self._retry_for
         pause = FIRST_PAUSE
         while True:
             wait = pause * random.uniform(0.5, 1)  # so that clients do not all return at once
             try:
-                response = await self._send(method, self._prefix + path, body, once)
+                return await attempt()
             except NoReply as failure:
                 error = self._unreachable(failure.__cause__)
                 had_no_effect = isinstance(failure, NeverSent)
-            else:
-                if response.status < 300:
-                    return self._message(response)
-                error = self._error(response)
+            except _Refused as refusal:
+                error = refusal.error
                 if not isinstance(error, Unavailable):
-                    raise error
+                    raise error from None
                 had_no_effect = error.status in _TURNED_AWAY and error.code != "outcome_unknown"
-                wait += _retry_after(response)
+                wait += refusal.retry_after
             may_repeat = had_no_effect or not once
             if not may_repeat or time.monotonic() + wait > deadline:
                 raise error

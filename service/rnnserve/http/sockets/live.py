@@ -65,8 +65,9 @@ class LiveSocket:
             headers = [
                 (b"rnnserve-version", model.served.version.encode()),
                 (b"rnnserve-input-size", b"%d" % model.caller_input_size),
-                (b"rnnserve-output-size", b"%d" % model.caller_output_size),
             ]
+            if not model.gives_samples:
+                headers.append((b"rnnserve-values", b"%d" % model.output_size))
             if model.audio:
                 headers.append((b"rnnserve-rate", b"%d" % model.audio.rate))
             await accept(scope, receive, send, headers)

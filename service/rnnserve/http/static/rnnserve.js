@@ -78,11 +78,14 @@ export class Client {
   /** A live socket. `format` and `rate` are those of an audio model's samples, both ways. */
   async live(name, { format = "f32", rate } = {}) {
     const query = new URLSearchParams(rate ? { format, rate } : { format });
-    return new LiveSocket(await this.#connect(name, `live?${query}`), SAMPLE_ARRAYS[format]);
+    // Scripts can see neither a handshake's headers nor its refusal, so ask over HTTP first.
+    const info = await this.request("GET", `${pathOf(name)}/live?${query}`);
+    return new LiveSocket(await this.#connect(name, `live?${query}`), format, info);
   }
 
   /** A step socket, for stored streams. */
   async socket(name) {
+    await this.model(name); // which says why, if the handshake would be refused
     return new StepSocket(await this.#connect(name, "ws"));
   }
 
@@ -92,8 +95,7 @@ export class Client {
       throw failure("unsupported", `there is no WebSocket here: ${advice}`);
     }
     const token = this.#key ? await this.#ownToken(name) : await this.#givenToken();
-    const path = `${pathOf(name)}/${route}`;
-    const url = this.url.replace(/^http/, "ws") + path;
+    const url = `${this.url.replace(/^http/, "ws")}${pathOf(name)}/${route}`;
     const socket = new this.#WebSocket(url, token ? [`bearer.${token}`] : []);
     socket.binaryType = "arraybuffer";
     const isOpen = await new Promise((resolve) => {
@@ -101,8 +103,6 @@ export class Client {
       socket.onerror = () => resolve(false);
     });
     if (isOpen) return socket;
-    // Scripts cannot see why a handshake was refused, so ask again over HTTP.
-    await (route === "ws" ? this.model(name) : this.request("GET", path));
     throw failure("unreachable", `could not open a WebSocket to ${this.url}`);
   }
 
@@ -126,12 +126,15 @@ class LiveSocket {
   #isOver = false;
   #wake = () => {};
 
-  constructor(socket, Samples) {
+  /** `info` has the model's `input_size`, `output_size`, `rate`, `hop` and `gives_samples`. */
+  constructor(socket, format, info) {
+    this.info = info;
     this.#socket = socket;
-    this.#Samples = Samples;
+    this.#Samples = SAMPLE_ARRAYS[format];
+    const Output = info.gives_samples ? this.#Samples : Float32Array;
     socket.onmessage = ({ data }) => {
       if (typeof data === "string") this.#error = new RnnserveError(JSON.parse(data).error);
-      else this.#output.push(new Samples(data));
+      else this.#output.push(new Output(data));
       this.#wake();
     };
     socket.onclose = (event) => {

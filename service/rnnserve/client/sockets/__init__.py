@@ -1,0 +1,1 @@
+"""WebSockets: the connections themselves, and live streams on them."""
