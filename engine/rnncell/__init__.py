@@ -12,6 +12,7 @@ from rnncell.errors import (
     CancelledError,
     DescriptorError,
     Error,
+    FrameError,
     LimitError,
     ModelFileError,
     StateError,
@@ -36,6 +37,7 @@ from rnncell.model.weights.saved import dump as dump_saved
 from rnncell.model.weights.saved import is_saved_cell
 from rnncell.model.weights.saved import parse as parse_saved
 from rnncell.results import Gradients, Result
+from rnncell.stream import LocalStream
 
 if TYPE_CHECKING:
     from rnncell.cpu.binding import Binding
@@ -60,6 +62,7 @@ __all__ = [
     "Descriptor",
     "DescriptorError",
     "Error",
+    "FrameError",
     "Gradients",
     "Graph",
     "GraphDescription",
@@ -67,6 +70,7 @@ __all__ = [
     "GraphLimits",
     "Layout",
     "LimitError",
+    "LocalStream",
     "Model",
     "ModelFileError",
     "Quantization",

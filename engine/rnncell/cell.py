@@ -24,6 +24,7 @@ from rnncell.model.weights import saved
 from rnncell.model.weights.files import write_atomically
 from rnncell.model.weights.native import Naming, Weights
 from rnncell.results import Gradients, Result
+from rnncell.stream import LocalStream
 
 if TYPE_CHECKING:
     from rnncell.cpu.binding import Binding
@@ -66,6 +67,10 @@ class Cell:
         # The packed weights do not depend on the fields that change here.
         changes = {"activation_format": "tnc", "max_batch": None, "needs_lengths": False}
         return self._checked_backend_of(self._descriptor.replace(**changes))
+
+    @cached_property
+    def _for_steps(self) -> CheckedBackend:
+        return self._checked_backend_of(signatures.stream_descriptor(self._descriptor))
 
     @property
     def _backend(self) -> Backend:
@@ -195,13 +200,17 @@ class Cell:
         Inputs and the result are (steps, streams, ...). `lengths` are the streams' real steps.
         """
         views = self.stream_signature.states_by_layer(states)
-        arguments = dict(inputs)
+        given = _given(None, None, lengths, inputs.get("attention"))
         for name, view in views.items():
-            arguments[name] = np.ascontiguousarray(view)
-        result = self.forward_time_major(lengths=lengths, **arguments)
+            given[name] = np.ascontiguousarray(view)
+        result = self._for_steps.forward(self._current(), self.threads, inputs["x"], given)
         for name, view in views.items():
             view[...] = getattr(result, STATES[name])
         return result.out
+
+    def stream(self, states: Mapping[str, object] | None = None) -> LocalStream:
+        """A new stream. `states` may give `h0` and `c0`, each (layers, width)."""
+        return LocalStream(self, states)
 
     def backward_cost(self, shapes: Mapping[str, tuple[int, ...]]) -> Cost:
         """Of `differentiate` on tensors of these shapes."""

@@ -1,6 +1,7 @@
 """The engine's refusals. Each says what was expected and what came."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -30,6 +31,22 @@ class TensorError(Error):
 
 class UnknownTensorError(TensorError):
     """A name is none of the model's inputs or outputs."""
+
+
+class FrameError(TensorError):
+    """Some streams of a step had a bad frame, and did not move. The others did.
+
+    `causes` has a message for each such stream's row. `out` is the result, with zeros for them.
+    """
+
+    def __init__(self, causes: dict[int, str], out: Any) -> None:
+        super().__init__(causes, out)  # so that it can be pickled
+        self.causes = causes
+        self.out = out
+
+    def __str__(self) -> str:
+        row, cause = next(iter(self.causes.items()))
+        return f"stream {row}: {cause}" if self.out.shape[1] > 1 else cause
 
 
 class StateError(Error):

@@ -23,8 +23,10 @@ from rnncell.model.descriptor import Descriptor
 from rnncell.model.number_types import Floats
 from rnncell.model.signature import Array, Cost, StreamSignature, TensorSpec
 from rnncell.model.weights.files import write_atomically
+from rnncell.stream import LocalStream
 
 if TYPE_CHECKING:
+    from rnncell.graphs.streaming.stepping import GraphStepper
     from rnncell.importers.onnx.whole import GraphFile
 
 
@@ -89,11 +91,24 @@ class Graph:
         self._plan = GraphPlan(
             file.model, file.onnx_bytes, file.descriptor, self.threads, limits, offers
         )
-        self.description: GraphDescription = self._plan.description
+        self._stepper: GraphStepper | None = None
+        self.description: GraphDescription = self._with_streams(self._plan.description)
         self.signature = self.description.signature
         self._all_outputs = list(self.description.outputs)
         slots = self._plan.slots
         self._plain = slots if slots and slots.is_plain else None
+
+    def _with_streams(self, description: GraphDescription) -> GraphDescription:
+        from rnncell.graphs.streaming.frame_graph import NotStreamable
+        from rnncell.graphs.streaming.planning import plan_streams
+
+        try:
+            self._stepper, frame = plan_streams(self._plan)
+        except NotStreamable as refusal:
+            return description.model_copy(update={"why_no_stream": str(refusal)})
+        nbytes = description.nbytes + (0 if frame is self._plan else frame.description.nbytes)
+        stream = self._stepper.signature.description
+        return description.model_copy(update={"stream": stream, "nbytes": nbytes})
 
     @property
     def descriptor(self) -> GraphDescriptor:
@@ -165,16 +180,23 @@ class Graph:
 
     @property
     def stream_signature(self) -> StreamSignature:
-        raise self._cannot_stream()
+        """Raises UnsupportedError, with the cause, if the graph cannot stream."""
+        return self._stepper.signature if self._stepper else self.description.stream_signature
 
     def step(
         self, inputs: Mapping[str, Array], states: Floats, lengths: Sequence[int] | None = None
     ) -> Array:
-        raise self._cannot_stream()
+        """Advance streams. `states` has a row for each, which changes in place.
 
-    def _cannot_stream(self) -> UnsupportedError:
-        cause = self.description.why_no_states or "carry its states from one run to the next"
-        return UnsupportedError(f"this graph cannot stream: {cause}")
+        Inputs and the result are (steps, streams, ...). `lengths` are the streams' real steps.
+        """
+        if self._stepper is None:
+            raise self.description.stream_refusal()
+        return self._stepper.step(inputs, states, lengths)
+
+    def stream(self, states: Mapping[str, object] | None = None) -> LocalStream:
+        """A new stream. `states` may give first values, by their inputs' names."""
+        return LocalStream(self, states)
 
     def to_bytes(self) -> bytes:
         return saved.dump(self.descriptor, self._onnx_bytes)
@@ -192,7 +214,7 @@ class Graph:
     @staticmethod
     def precompile(description: GraphDescription) -> None:
         """Compile every kernel that such a graph needs, or load it from the disk cache."""
-        if description.runs_on == "slot program":
+        if description.has_slot_program:
             _slot_runner().compile_kernels()
         for descriptor in set(description.cells):
             devices.precompile(descriptor)
@@ -200,15 +222,15 @@ class Graph:
     @staticmethod
     def load_cached(description: GraphDescription) -> bool:
         """Load such a graph's kernels from the disk cache, never compiling. True if it has all."""
-        if description.runs_on == "slot program":
-            return bool(_slot_runner().load_cached())
+        if description.has_slot_program and not _slot_runner().load_cached():
+            return False
         return all(map(devices.load_cached, set(description.cells)))
 
     @staticmethod
     def is_compiled(description: GraphDescription) -> bool:
         """Whether this process has every kernel that such a graph needs."""
-        if description.runs_on == "slot program":
-            return bool(_slot_runner().is_compiled())
+        if description.has_slot_program and not _slot_runner().is_compiled():
+            return False
         return all(map(devices.is_compiled, set(description.cells)))
 
     def backward(self, *_: object, **__: object) -> NoReturn:

@@ -7,7 +7,7 @@ from websockets.exceptions import InvalidStatus
 
 from tests import factories
 from tests.service.api import ENCODINGS, JSON, assert_same_bits, ok, pack, refused, unpack
-from tests.service.test_inference import AUGRU, FORECASTER, LSTM, TAGGER
+from tests.service.test_inference import AUGRU, LSTM, TAGGER
 
 X = factories.inputs(LSTM, steps=8, batch=4)["x"]
 DEEP = LSTM.replace(num_layers=2, projection_size=3, activation_format="ntc", max_batch=1)
@@ -180,7 +180,8 @@ def test_bad_values_fail_their_own_stream_only(api):
 
 
 def test_opens_that_are_refused(api):
-    for descriptor, cause in (LSTM.replace(direction="reverse"), "reverse"), (FORECASTER, "pools"):
+    averaging = LSTM.replace(output_layers=[{"type": "mean"}])
+    for descriptor, cause in (LSTM.replace(direction="reverse"), "reverse"), (averaging, "pools"):
         api.serve("a", descriptor)
         refused(api.open("a", "s"), 422, "unsupported", cause)
     api.serve("a", AUGRU)

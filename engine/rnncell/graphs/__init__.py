@@ -6,6 +6,7 @@
     tracing/    turns a graph into a slot program
     running/    the ways to run one
     planning    chooses among them
+    streaming/  runs a graph a frame at a time
 
 Only the first two lines are imported with `rnncell`. The rest needs onnx and ONNX Runtime.
 """

@@ -6,9 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from rnncell.errors import UnsupportedError
 from rnncell.graphs.descriptor import GraphDescriptor
+from rnncell.graphs.streaming.signature import StreamDescription, graph_stream_signature
 from rnncell.model.descriptor import Descriptor
-from rnncell.model.signature import Signature, TensorSpec
+from rnncell.model.signature import Signature, StreamSignature, TensorSpec
 
 UNNAMED_SIZE = "?"  # in a shape: an open size to which the file gives no name
 ANY_SHAPE = ("...",)  # the file does not even give the number of axes
@@ -30,6 +32,22 @@ class GraphDescription(BaseModel):
     nodes: int
     parameters: int
     nbytes: int  # about what it holds once it is loaded
+    stream: StreamDescription | None = None
+    why_no_stream: str | None = None
+
+    @property
+    def stream_signature(self) -> StreamSignature:
+        """Raises UnsupportedError, with the cause, for a graph that cannot stream."""
+        if self.stream is None:
+            raise self.stream_refusal()
+        return graph_stream_signature(self.stream, self.states, self.descriptor.constants)
+
+    def stream_refusal(self) -> UnsupportedError:
+        return UnsupportedError(f"this graph cannot stream: {self.why_no_stream}")
+
+    @property
+    def has_slot_program(self) -> bool:
+        return "slot program" in (self.runs_on, self.stream and self.stream.runs_on)
 
     @property
     def signature(self) -> Signature:
@@ -64,6 +82,12 @@ def graph_signature(
         answers=answers,
         why_needed=why_needed,
     )
+
+
+def fixed_sizes(shape: tuple[int | str, ...]) -> tuple[int, ...] | None:
+    """None if a size is open."""
+    sizes = tuple(size for size in shape if isinstance(size, int))
+    return sizes if len(sizes) == len(shape) else None
 
 
 def fits(shape: tuple[int | str, ...], other: tuple[int | str, ...]) -> bool:

@@ -17,7 +17,7 @@ from rnncell.graphs.analysis.interface import Interface
 from rnncell.graphs.analysis.states import pair_states
 from rnncell.graphs.analysis.structure import all_nodes, all_tensors
 from rnncell.graphs.arguments import Feeds, InputChecker, Shapes
-from rnncell.graphs.description import GraphDescription, graph_signature
+from rnncell.graphs.description import GraphDescription, fixed_sizes, graph_signature
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
 from rnncell.graphs.running import comparison
@@ -56,28 +56,30 @@ class GraphPlan:
         limits: GraphLimits,
         offers: Callable[[], Mapping[str, CellOffer]],
     ) -> None:
-        self._model = model
+        self.model = model
         self._onnx_bytes = avoiding_crashes(model, onnx_bytes)
-        self._threads = threads
-        self._limits = limits
-        self._interface = interface = Interface(model, descriptor)
-        self._costs = GraphCosts(model, interface, limits.memory)
-        self._costs.check_declared_sizes(descriptor.shapes)
+        self.threads = threads
+        self.limits = limits
+        self.interface = interface = Interface(model, descriptor)
+        self.costs = GraphCosts(model, interface, limits.memory)
+        self.costs.check_declared_sizes(descriptor.shapes)
         self._settle_output_shapes()
 
         flow = DataFlow(model.graph)
-        self._states, why_no_states = pair_states(interface, flow, descriptor.states)
+        self.states, why_no_states = pair_states(interface, flow, descriptor.states)
         signature = graph_signature(
-            interface.inputs, interface.outputs, self._states, interface.constants, why_no_states
+            interface.inputs, interface.outputs, self.states, interface.constants, why_no_states
         )
-        state_shapes = partial(self._costs.state_shapes, self._states)
+        state_shapes = partial(self.costs.state_shapes, self.states)
         self.checker = InputChecker(signature, interface.constants, state_shapes)
 
         self._why_unsized = flow.why_unsized(interface.inputs)
         self._offers: Mapping[str, CellOffer] = {}
         self.slots: SlotGraph | None = None
+        self.known_shapes: Shapes | None = None
         try:
-            self.slots = self._slot_graph(self._known_shapes(descriptor))
+            self.known_shapes = self._known_shapes(descriptor)
+            self.slots = self._slot_graph(self.known_shapes)
             why = "its shapes are known beforehand, and it agrees with ONNX Runtime"
         except NotTraceable as refusal:
             why = str(refusal)
@@ -93,7 +95,7 @@ class GraphPlan:
             descriptor=descriptor,
             inputs={name: signature.inputs[name] for name in interface.inputs},
             outputs=interface.outputs,
-            states=self._states,
+            states=self.states,
             why_no_states=why_no_states,
             runs_on="slot program" if self.slots else "ONNX Runtime",
             why=why,
@@ -105,23 +107,27 @@ class GraphPlan:
 
     def _settle_output_shapes(self) -> None:
         """Files often leave open the sizes of outputs that their inputs' sizes decide."""
-        shapes = {name: spec.shape for name, spec in self._interface.inputs.items()}
+        shapes = {name: spec.shape for name, spec in self.interface.inputs.items()}
         fixed = {
-            name: sizes for name, shape in shapes.items() if (sizes := _fixed(shape)) is not None
+            name: sizes
+            for name, shape in shapes.items()
+            if (sizes := fixed_sizes(shape)) is not None
         }
         if len(fixed) == len(shapes):
-            outputs = self._interface.outputs
-            for name, shape in self._costs.output_shapes(fixed).items():
+            outputs = self.interface.outputs
+            for name, shape in self.costs.output_shapes(fixed).items():
                 outputs[name] = replace(outputs[name], shape=shape)
 
     def _known_shapes(self, descriptor: GraphDescriptor) -> Shapes:
         """Of every input but the constants, from the file and the descriptor."""
-        interface = self._interface
+        interface = self.interface
         names = [name for name in interface.inputs if name not in interface.constants]
-        shapes = {name: _fixed(interface.inputs[name].shape) for name in names} | descriptor.shapes
+        shapes = {
+            name: fixed_sizes(interface.inputs[name].shape) for name in names
+        } | descriptor.shapes
         known = {name: shape for name, shape in shapes.items() if shape is not None}
         unknown = [name for name in names if name not in known]
-        if set(unknown) <= self._states.keys():
+        if set(unknown) <= self.states.keys():
             try:
                 known = self.checker.with_states(known)
                 return {name: known[name] for name in names}
@@ -135,14 +141,14 @@ class GraphPlan:
     def _slot_graph(self, shapes: Shapes) -> "SlotGraph":
         from rnncell.graphs.running.slots import SlotGraph  # here, since it imports numba
 
-        constants = self._interface.constants
-        too_large = self._costs.why_too_large_for_slots(shapes)
+        constants = self.interface.constants
+        too_large = self.costs.why_too_large_for_slots(shapes)
         if too_large:
             raise NotTraceable(too_large)
-        traced = trace(self._model, shapes, constants)
-        slots = SlotGraph(traced, constants, self._states, self._threads)
+        traced = trace(self.model, shapes, constants)
+        slots = SlotGraph(traced, constants, self.states, self.threads)
 
-        with sessions_within(self._limits.memory, threads=1) as new_session:
+        with sessions_within(self.limits.memory, threads=1) as new_session:
             reference = new_session(self._onnx_bytes, optimize=False)
         cause = comparison.disagreement(
             slots.run,
@@ -150,7 +156,7 @@ class GraphPlan:
             traced.inputs,
             constants,
             list(traced.outputs),
-            comparison.tolerance_for(self._model.graph),
+            comparison.tolerance_for(self.model.graph),
         )
         if cause:
             raise NotTraceable(cause)
@@ -162,15 +168,15 @@ class GraphPlan:
         """Beside a slot program, it is made for the first call that needs it."""
         with compiling():
             cells = {name: offer.build() for name, offer in self._offers.items()}
-        inputs = list(self._interface.inputs)
+        inputs = list(self.interface.inputs)
         return RuntimeRunner(
-            self._model,
+            self.model,
             self._onnx_bytes,
             inputs,
             cells,
-            self._threads,
-            self._limits,
-            self._costs.bytes_of,
+            self.threads,
+            self.limits,
+            self.costs.bytes_of,
         )
 
     def _nbytes(self) -> int:
@@ -214,13 +220,7 @@ class GraphPlan:
             may_fall_back = len(complete) > len(self.slots.shapes) or self.slots.has_checks
             if not (may_fall_back and self._why_unsized):
                 return self.slots.cost()
-        cost = self._costs.cost(complete)
+        cost = self.costs.cost(complete)
         if self._why_unsized:
             return cost._replace(work=max(cost.work, WORK_OF_UNSIZED_CALL))
         return cost
-
-
-def _fixed(shape: tuple[int | str, ...]) -> tuple[int, ...] | None:
-    """None if a size is open."""
-    sizes = tuple(size for size in shape if isinstance(size, int))
-    return sizes if len(sizes) == len(shape) else None

@@ -1,8 +1,10 @@
 """What every kind of model shows: its tensors by name, and how to run a batch and step streams."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -78,19 +80,47 @@ class StreamSignature(ABC):
     """How a model runs a frame at a time.
 
     A stream's whole state is one row of float32 numbers, which is zero at its start.
+    A frame is a row of numbers, or one id. Inputs are float32, but for an id as the main one.
     """
 
     frames: Signature  # the shapes of one frame of each input and output; it has no states
     state_size: int
     output_ends_state: bool  # whether the last numbers of a state are the latest output frame
+    state_fields: Mapping[str, str]  # the states that are also read under a name of their own
+
+    @cached_property
+    def output(self) -> TensorSpec:
+        """A frame of `step`'s result. Several outputs lie side by side in it, as float32."""
+        specs = list(self.frames.outputs.values())
+        if len(specs) == 1:
+            return specs[0]
+        return TensorSpec("float32", (sum(map(width_of, specs)),))
+
+    def named_outputs(self, out: Array) -> dict[str, Array]:
+        """The outputs in a result of `step`, or in some of its steps or streams."""
+        specs = self.frames.outputs
+        if len(specs) == 1:
+            return dict.fromkeys(specs, out)
+        outputs = {}
+        start = 0
+        for name, spec in specs.items():
+            stop = start + width_of(spec)
+            columns = out[..., start:stop] if spec.shape else out[..., start]
+            outputs[name] = np.ascontiguousarray(columns, spec.dtype)
+            start = stop
+        return outputs
 
     @abstractmethod
     def state_views(self, rows: Array) -> dict[str, Array]:
         """The states in rows of `state_size`, as (streams, ...) views by their inputs' names."""
 
     @abstractmethod
-    def from_batch_of_one(self, name: str, tensor: Array) -> Array:
-        """An input or state as `run` takes it, as one stream takes it."""
+    def frames_from_batch_of_one(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Inputs as `run` takes them, as one stream's (steps, *frame). They hold no states."""
+
+    @abstractmethod
+    def state_from_batch_of_one(self, name: str, tensor: Array) -> Array:
+        """A state as `run` takes it, as one stream holds it."""
 
     @abstractmethod
     def to_batch_of_one(self, name: str, tensor: Array) -> Array:
@@ -99,6 +129,10 @@ class StreamSignature(ABC):
     @abstractmethod
     def cost(self, steps: int, streams: int) -> Cost:
         """Of one call of `step`. Refuses sizes that the model does not take."""
+
+
+def width_of(frame: TensorSpec) -> int:
+    return math.prod(map(int, frame.shape))
 
 
 class Model(Protocol):
@@ -140,4 +174,6 @@ class Model(Protocol):
         """Advance streams, whose `states` are rows that change in place.
 
         Inputs and the result are (steps, streams, *frame). `lengths` are the streams' real steps.
+        The result holds all outputs: see `StreamSignature.output`. Raises `FrameError` if only
+        some streams could move.
         """

@@ -1,6 +1,6 @@
 """The blocking client: the async one's coroutines, over a transport that never suspends them."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from operator import attrgetter
@@ -65,12 +65,15 @@ class Stream:
     version: str = _delegated("version")
     seq: int = _delegated("seq")
     epoch: int | str = _delegated("epoch")
+    out: Any = _delegated("out")
+    outputs: dict[str, Any] = _delegated("outputs")
 
     def __init__(self, stream: AsyncStream) -> None:
         self._async = stream
 
     step = _blocking(AsyncStream.step)
     state = _blocking(AsyncStream.state)
+    states = _blocking(AsyncStream.states)
     fork = _opening(AsyncStream.fork)
     close = _blocking(AsyncStream.close)
     __exit__ = _blocking(AsyncStream.__aexit__)
@@ -172,11 +175,14 @@ class Client:
         x: ArrayLike,
         lengths: Tensor = None,
         *,
+        inputs: Mapping[str, ArrayLike] | None = None,
         attention: Tensor = None,
         output_dtype: OutputDType = None,
     ) -> Any:
         """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
         inner = [stream._async for stream in streams]
         return _finish(
-            self._async.step(inner, x, lengths, attention=attention, output_dtype=output_dtype)
+            self._async.step(
+                inner, x, lengths, inputs=inputs, attention=attention, output_dtype=output_dtype
+            )
         )

@@ -194,6 +194,7 @@ class AsyncClient:
         name: str,
         id: str | None = None,
         *,
+        states: Mapping[str, ArrayLike] | None = None,
         h0: Tensor = None,
         c0: Tensor = None,
         version: str | None = None,
@@ -201,6 +202,7 @@ class AsyncClient:
     ) -> Opener[AsyncStream]:
         """Open a stream, from zero or from a state. `ttl` is how many seconds it may stay idle."""
         fields = messages.arrays(h0=h0, c0=c0) | messages.given(version=version, ttl=ttl)
+        fields |= messages.tensor_map(states=states)
         return Opener(open_stream(self._transport, name, id, fields), AsyncStream.close)
 
     def streams(
@@ -239,12 +241,13 @@ class AsyncClient:
         x: ArrayLike,
         lengths: Tensor = None,
         *,
+        inputs: Mapping[str, ArrayLike] | None = None,
         attention: Tensor = None,
         output_dtype: OutputDType = None,
     ) -> Any:
         """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
         message = messages.arrays(x=x, lengths=lengths, attention=attention)
-        message |= messages.given(output_dtype=output_dtype)
+        message |= messages.tensor_map(inputs=inputs) | messages.given(output_dtype=output_dtype)
         return await step_together(self._transport, streams, message)
 
     def live(

@@ -76,6 +76,23 @@ def arrays(**values: object) -> Message:
     return {name: as_tensor(name, value) for name, value in values.items() if value is not None}
 
 
+def tensor_map(**maps: Mapping[str, object] | None) -> Message:
+    """The maps that are not None, with tensors that a message can hold."""
+    return {
+        field: {name: _as_frames(name, value) for name, value in tensors.items()}
+        for field, tensors in maps.items()
+        if tensors is not None
+    }
+
+
+def _as_frames(name: str, value: object) -> Array | Quantized:
+    """Streams compute in float32, and take a truth value as 1 or 0."""
+    if isinstance(value, Quantized):
+        return as_tensor(name, value)
+    array = _as_array(name, value)
+    return as_tensor(name, array.astype(np.uint8) if array.dtype.kind == "b" else array)
+
+
 def as_tensor(name: str, value: object) -> Array | Quantized:
     if isinstance(value, Quantized):
         return Quantized(np.asarray(value.values), float(value.scale), float(value.shift))

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from urllib.parse import urlencode
@@ -21,6 +21,7 @@ from rnnserve.client.errors import (
 )
 from rnnserve.client.messages import Message, OutputDType, State
 from rnnserve.client.transport import Transport
+from rnnserve.wire.tensors import Array, Quantized
 
 if TYPE_CHECKING:
     from rnnserve.wire.replies import StreamInfo
@@ -64,6 +65,8 @@ class AsyncStream:
         self.version = info["version"]
         self.seq = info["seq"]
         self.epoch = info["epoch"]
+        self.out: Any = None  # of the latest step that this object took
+        self.outputs: dict[str, Any] = {}
         self._transport = transport
         self._path = messages.path(cell, "streams", self.id)
         # With the epoch, a request cannot reach a later stream that has taken the same id.
@@ -71,13 +74,19 @@ class AsyncStream:
         self._stepping = threading.Lock()
 
     async def step(
-        self, x: ArrayLike, *, attention: ArrayLike | None = None, output_dtype: OutputDType = None
+        self,
+        x: ArrayLike,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        *,
+        attention: ArrayLike | None = None,
+        output_dtype: OutputDType = None,
     ) -> Any:
         """Advance by a chunk, (T, C) or (T) ids, and return its `out`, or `y` if there is none.
 
+        `inputs` holds the model's further inputs, and `outputs` then has its further outputs.
         After `Unavailable` or a cancellation, step with the same chunk again: it counts once.
         """
-        message = messages.arrays(x=x, attention=attention)
+        message = messages.arrays(x=x, attention=attention) | messages.tensor_map(inputs=inputs)
         message |= messages.given(output_dtype=output_dtype, epoch=self.epoch)
         self._begin_step()
         try:
@@ -86,10 +95,20 @@ class AsyncStream:
             self.seq = reply["seq"]
         finally:
             self._stepping.release()
-        return _output(reply)
+        self.out = _output(reply)
+        self.outputs = messages.named_tensors(reply.get("outputs", {}))
+        return self.out
+
+    async def states(self) -> dict[str, Array]:
+        """All its states, by their inputs' names, as `Client.stream` takes them."""
+        info = await self._transport.call("GET", self._path_with_epoch)
+        return messages.named_tensors(info["states"])
 
     async def state(self) -> State:
+        """A cell's `h` and `c`."""
         info = await self._transport.call("GET", self._path_with_epoch)
+        if "h_n" not in info:
+            raise Invalid("a graph's states have names of their own: call `states()`")
         return State(messages.tensor(info["h_n"]), messages.tensor(info.get("c_n")))
 
     def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opener["AsyncStream"]:
@@ -137,13 +156,23 @@ async def step_together(
         message["seq"] = [stream.seq + 1 for stream in streams]
         message["epoch"] = [stream.epoch for stream in streams]
         reply = await transport.step(cells.pop(), None, message)
-        for stream, seq in zip(streams, reply["seq"], strict=True):
+        out = _output(reply)
+        outputs = messages.named_tensors(reply.get("outputs", {}))
+        for column, (stream, seq) in enumerate(zip(streams, reply["seq"], strict=True)):
             if seq is not None:  # None marks a stream that failed
                 stream.seq = seq
+                stream.out = _column(out, column)
+                stream.outputs = {name: _column(each, column) for name, each in outputs.items()}
     errors = {int(index): from_problem(problem) for index, problem in reply["errors"].items()}
     if errors:
-        raise StepsFailed(_output(reply), errors)
-    return _output(reply)
+        raise StepsFailed(out, errors)
+    return out
+
+
+def _column(tensor: Array | Quantized, column: int) -> Array | Quantized:
+    if isinstance(tensor, Quantized):
+        return Quantized(tensor.values[:, column], tensor.scale, tensor.shift)
+    return tensor[:, column]
 
 
 def _output(reply: Message) -> Any:

@@ -8,23 +8,36 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rnncell
+from rnnserve.models import arrays
 from rnnserve.models.capacity import exceeded
 from rnnserve.models.kinds import outline_of
 from rnnserve.support.resources.offload import LOOP_COST
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
+from rnnserve.wire.requests import OutputDType
+from rnnserve.wire.tensors import Array
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _MOST_SHAPES = 128  # fewer than the engine remembers
 
 
+MAIN_INPUT = "x"
+
+
+def input_key(name: str) -> str:
+    """A step holds its main input as x, whatever the model calls it, and others by their names."""
+    return "inputs.x" if name == MAIN_INPUT else name
+
+
 class FrameTypes(NamedTuple):
     """One frame of one stream, each as a numpy type that includes its shape."""
 
-    inputs: dict[str, np.dtype[Any]]
-    output_name: str
-    output: np.dtype[Any]
+    inputs: dict[str, np.dtype[Any]]  # by their keys: see `input_key`
+    vocabularies: dict[str, int]  # of those that hold ids, where the model says
+    output_name: str  # of the main output, in a reply
+    output: np.dtype[Any]  # which holds all outputs
+    further_outputs: tuple[tuple[str, rnncell.TensorSpec], ...]
     output_values: int
     work: int  # multiply-adds
 
@@ -50,11 +63,56 @@ class ServedModel:
     def frames(self) -> FrameTypes:
         """Refuses a model that cannot stream."""
         streams = self.model.stream_signature
-        signature = streams.frames
-        inputs = {name: _frame_type(spec) for name, spec in signature.inputs.items()}
-        name = signature.main_output
-        output = _frame_type(signature.outputs[name])
-        return FrameTypes(inputs, name, output, math.prod(output.shape), streams.cost(1, 1).work)
+        specs = {key: streams.frames.inputs[name] for key, name in self._input_names.items()}
+        (main_output, _), *further_outputs = streams.frames.outputs.items()
+        output = _frame_type(streams.output)
+        return FrameTypes(
+            inputs={key: _frame_type(spec) for key, spec in specs.items()},
+            vocabularies={
+                k: spec.vocabulary_size for k, spec in specs.items() if spec.vocabulary_size
+            },
+            output_name=main_output if self.outline.has_fixed_names else "out",
+            output=output,
+            further_outputs=tuple(further_outputs),
+            output_values=math.prod(output.shape),
+            work=streams.cost(1, 1).work,
+        )
+
+    @cached_property
+    def _input_names(self) -> dict[str, str]:
+        main, *further = self.model.stream_signature.frames.inputs
+        return {MAIN_INPUT: main} | {input_key(name): name for name in further}
+
+    def check_input_keys(self, keys: Collection[str]) -> None:
+        """Refuse a step's further inputs, unless they are those that the model takes."""
+        frames = self.model.stream_signature.frames
+        for name in frames.main_input, input_key(frames.main_input):
+            if name in keys and name not in self._input_names:
+                detail = f"{frames.main_input!r:.80} is the main input: give it as x"
+                raise Problem("invalid_request", detail)
+        frames.check_inputs([self._input_names.get(key, key) for key in keys])
+
+    def step(self, inputs: Mapping[str, Array], states: Array, lengths: list[int] | None) -> Array:
+        """`Model.step`, with the inputs by their keys."""
+        named = {name: inputs[key] for key, name in self._input_names.items()}
+        return self.model.step(named, states, lengths)
+
+    def named(self, out: Array, dtype: OutputDType = None) -> dict[str, Any]:
+        """A reply's members, for a result of `step` or for one stream's part of it."""
+        frames = self.frames
+        if not frames.further_outputs:
+            return {frames.output_name: arrays.narrowed(out, dtype)}
+        outputs = self.model.stream_signature.named_outputs(out)
+        narrowed = {name: arrays.narrowed(array, dtype) for name, array in outputs.items()}
+        main = narrowed.pop(next(iter(outputs)))
+        return {frames.output_name: main, "outputs": narrowed}
+
+    def named_states(self, row: Array) -> dict[str, Any]:
+        """A read's members, for one stream's state."""
+        streams = self.model.stream_signature
+        states = {name: view[0, ...] for name, view in streams.state_views(row[None]).items()}
+        fields = {field: states[name] for name, field in streams.state_fields.items()}
+        return {"states": states, **fields}
 
     def quick_cost(self, shapes: Shapes, outputs: Collection[str] | None) -> rnncell.Cost | None:
         """None where finding it takes too long for the event loop: then call `slow_cost`."""

@@ -10,10 +10,11 @@ from xxhash import xxh3_64_intdigest as digest
 
 from rnncell import as_indices
 from rnnserve.models import arrays
+from rnnserve.models.served import input_key
 from rnnserve.streams.pending import PendingStep
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.problems import Problem
-from rnnserve.wire.requests import OutputDType, Step, StepMany
+from rnnserve.wire.requests import OutputDType, Step, StepMany, WithFrames
 from rnnserve.wire.tensors import DTYPES, Array
 
 _SEEDS = {"float16": 1, "bfloat16": 2}
@@ -24,7 +25,7 @@ def for_one(cell: str, requester: Requester, request: Step, id: str) -> PendingS
     x = _main_input(request.x, "T")
     inputs = {"x": x[:, None]}
     data = x.tobytes()
-    for name, tensor in sorted(request.named_tensors().items()):
+    for name, tensor in _further_inputs(request):
         inputs[name] = _further_input(name, tensor, x.shape[:1])[:, None]
         data += inputs[name].tobytes()
     return PendingStep(
@@ -53,7 +54,7 @@ def for_many(cell: str, requester: Requester, request: StepMany) -> PendingStep:
 
     inputs = {}
     inputs["x"], chunks = _real_steps(x, lengths)
-    for name, tensor in sorted(request.named_tensors().items()):
+    for name, tensor in _further_inputs(request):
         inputs[name], more = _real_steps(_further_input(name, tensor, x.shape[:2]), lengths)
         chunks = list(map(bytes.__add__, chunks, more))
     return PendingStep(
@@ -70,6 +71,12 @@ def for_many(cell: str, requester: Requester, request: StepMany) -> PendingStep:
         digests=list(map(digest, chunks, repeat(_seed(request.output_dtype)))),
         reached=[None] * count,
     )
+
+
+def _further_inputs(request: WithFrames) -> list[tuple[str, Any]]:
+    """By their keys, in an order that does not depend on the message's."""
+    inputs = request.further_inputs()
+    return [(input_key(name), inputs[name]) for name in sorted(inputs)] if inputs else []
 
 
 def _seed(dtype: OutputDType) -> int:
@@ -105,6 +112,8 @@ def _main_input(tensor: Any, axes: str) -> Array:
 
 def _further_input(name: str, tensor: Any, leading: tuple[int, ...]) -> Array:
     """With x's `leading` axes and then a width, which may be left out where it is 1."""
+    if isinstance(tensor, np.ndarray) and tensor.dtype.kind == "b":
+        tensor = tensor.astype(np.float32)
     array = arrays.floats(f"{name:.80}", tensor)
     if not leading[0] and not array.size:
         return array.reshape(*leading, 0)

@@ -73,9 +73,7 @@ class Streams:
         """The members of `replies.StreamInfo`, with the states."""
         record, served = await self._with_model(cell, id, caller, epoch)
         rows = record_layout(served).table([record])["state"]
-        views = served.model.stream_signature.state_views(rows)
-        states = {last: views[first][0] for first, last in served.model.signature.states.items()}
-        return {**_describe(id, records.header(record)), **states}
+        return {**_describe(id, records.header(record)), **served.named_states(rows[0])}
 
     async def close(
         self, cell: str, id: str, caller: Caller, epoch: int | str | None = None

@@ -7,7 +7,6 @@ import ml_dtypes
 import msgspec
 import numpy as np
 
-from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.problems import Problem
@@ -54,14 +53,13 @@ class PendingStep(msgspec.Struct, eq=False):
 
 def reply(step: PendingStep, served: ServedModel) -> dict[str, Any]:
     """The members of `replies.SteppedMany`, or of `replies.Stepped` if its stream succeeded."""
-    name = served.frames.output_name
     out = _whole_output(step, served.frames.output)
     if not step.is_many:
-        return {name: arrays.narrowed(out[:, 0], step.output_dtype), "seq": step.reached[0]}
+        return served.named(out[:, 0], step.output_dtype) | {"seq": step.reached[0]}
     for index in step.errors:
         step.reached[index] = None
     return {
-        name: arrays.narrowed(out, step.output_dtype),
+        **served.named(out, step.output_dtype),
         "seq": step.reached,
         "errors": {str(index): step.errors[index].details() for index in sorted(step.errors)},
     }

@@ -98,7 +98,7 @@ class BackwardReply(TypedDict):
 
 @with_config(ConfigDict(extra="allow"))
 class StreamInfo(TypedDict):
-    """`expires_at` is in seconds since 1970. A read adds the states, by their outputs' names."""
+    """`expires_at` is in seconds since 1970. A read adds `states`, and a cell's `h_n` and `c_n`."""
 
     id: str
     seq: int
@@ -107,6 +107,7 @@ class StreamInfo(TypedDict):
     owner: str
     ttl: float
     expires_at: float
+    states: NotRequired[dict[str, Tensor]]
 
 
 class StreamPage(TypedDict):
@@ -119,6 +120,7 @@ class StreamPage(TypedDict):
 class Stepped(TypedDict):
     y: NotRequired[Tensor]
     out: NotRequired[Tensor]
+    outputs: NotRequired[dict[str, Tensor]]
     seq: int
 
 
@@ -127,6 +129,7 @@ class SteppedMany(TypedDict):
 
     y: NotRequired[Tensor]
     out: NotRequired[Tensor]
+    outputs: NotRequired[dict[str, Tensor]]
     seq: list[int | None]
     errors: dict[str, ProblemDetails]
 

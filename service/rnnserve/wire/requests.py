@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rnnserve.wire import tensors
+from rnnserve.wire.problems import Problem
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 MAX_STREAMS_PER_STEP = 16_384
@@ -110,6 +111,12 @@ class WithTensors(StrictMessage):
         return {name: each for name, each in named.items() if each is not None} if named else {}
 
 
+def _merged(by_name: dict[str, Any], in_map: dict[str, Any]) -> dict[str, Any]:
+    for name in by_name.keys() & in_map.keys():
+        raise Problem("invalid_request", f"{name!r:.80} is given twice")
+    return by_name | in_map
+
+
 class WithInput(WithTensors):
     x: Tensor
 
@@ -151,33 +158,53 @@ class Backward(WithInput):
 
 
 class OpenStream(WithTensors):
-    """The first states go by their inputs' names, without a batch axis. They are zero if absent."""
+    """States that are not given are zero. A cell's `h0` and `c0` may also go by name."""
 
+    states: dict[str, Tensor] | None = Field(
+        None, max_length=MAX_TENSORS, description="By their inputs' names, as a read gives them."
+    )
     fork_of: Name | None = Field(None, description="Begin with this stream's state and version.")
     fork_epoch: Epoch | None = Field(None, description="Refuse unless `fork_of` has this epoch.")
     version: Version | None = Field(None, description="The current version if absent.")
     ttl: float | None = Field(None, strict=True, gt=0, le=1e9, description="Idle seconds.")
     epoch: Epoch | None = Field(None, description="Give one to make the request safe to repeat.")
 
+    def named_tensors(self) -> dict[str, Any]:
+        return (
+            _merged(super().named_tensors(), self.states)
+            if self.states
+            else super().named_tensors()
+        )
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if self.fork_of is not None and self.named_tensors():
+        if self.fork_of is not None and (self.states or self.named_tensors()):
             raise ValueError("give either fork_of or a state, not both")
         if self.fork_of is None and self.fork_epoch is not None:
             raise ValueError("fork_epoch needs fork_of")
         return self
 
 
-class Step(WithInput):
-    """The model's other inputs for each frame go by name."""
+class WithFrames(WithInput):
+    """A cell's further input, `attention`, may also go by name."""
 
+    inputs: dict[str, ExactTensor] | None = Field(
+        None, max_length=MAX_TENSORS, description="The model's further inputs, each shaped as x is."
+    )
+
+    def further_inputs(self) -> dict[str, Any]:
+        named = self.named_tensors()
+        return _merged(named, self.inputs) if self.inputs else named
+
+
+class Step(WithFrames):
     x: Tensor = Field(description="(T, C); (T) ids with an embedding.")
     seq: Seq = Field(description="1 for the first step, then one more each time.")
     epoch: Epoch | None = None
     output_dtype: OutputDType = None
 
 
-class StepMany(WithInput):
+class StepMany(WithFrames):
     streams: PerStream[Name] = Field(min_length=1)
     x: Tensor = Field(description="(T, S, C); (T, S) ids with an embedding.")
     seq: PerStream[Seq] | Literal["any"]

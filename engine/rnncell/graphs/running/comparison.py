@@ -29,7 +29,7 @@ def disagreement(
 ) -> str | None:
     """None if both give the same on the first drawn input that the graph takes."""
     cause = "its results were not finite"
-    for drawn in _drawn_inputs(inputs):
+    for drawn in drawn_inputs(inputs):
         try:
             expected = reference(drawn | constants, outputs)
         except Error as error:
@@ -45,17 +45,17 @@ def disagreement(
         except Error as error:
             return f"its slot program refused an input that ONNX Runtime takes: {error}"
         for name, ours, theirs in zip(outputs, results, expected, strict=True):
-            difference = _difference(ours, theirs)
-            if not difference <= tolerance:
+            gap = difference(ours, theirs)
+            if not gap <= tolerance:
                 return (
                     f"on a drawn input, its slot program differs from ONNX Runtime in "
-                    f"{name!r:.200}, by {difference:.1e} of the largest value"
+                    f"{name!r:.200}, by {gap:.1e} of the largest value"
                 )
         return None
     return f"no drawn input could test its slot program against ONNX Runtime: {cause}"
 
 
-def _drawn_inputs(inputs: Mapping[str, TracedTensor]) -> Iterator[Feeds]:
+def drawn_inputs(inputs: Mapping[str, TracedTensor]) -> Iterator[Feeds]:
     """From the most telling to those that almost any graph takes: as magnitudes, ids or lengths."""
     random = np.random.default_rng(0)
     for lowest_real, integers in ((-1.0, (1, 5)), (0.1, (1, 5)), (0.1, (1, 2)), (0.1, (0, 1))):
@@ -72,7 +72,7 @@ def _drawn_inputs(inputs: Mapping[str, TracedTensor]) -> Iterator[Feeds]:
         yield drawn
 
 
-def _difference(ours: Array, theirs: Array) -> float:
+def difference(ours: Array, theirs: Array) -> float:
     if ours.shape != theirs.shape:
         return np.inf
     if theirs.dtype.kind != "f":

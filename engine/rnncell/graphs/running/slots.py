@@ -1,7 +1,7 @@
 """Runs a graph as a slot program, for the calls that have its shapes and constants."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy import empty, ndarray
@@ -15,6 +15,7 @@ from rnncell.model.number_types import converted
 from rnncell.model.signature import Array, Cost
 
 _FLOAT32 = np.dtype(np.float32)
+_MANY_RUNS = 2**20  # enough for the form that runs many at once
 
 _Inputs = list[tuple[str, tuple[int, ...], Array | None]]
 _Outputs = list[tuple[str, tuple[int, ...]]]
@@ -28,16 +29,19 @@ class SlotGraph:
         self,
         traced: Traced,
         constants: Feeds,
-        states: Collection[str],
+        states: Mapping[str, str],
         threads: int,
     ) -> None:
         with compiling():
             compile_kernels()
-        self._runner = SlotRunner(traced.program)
+        self.runner = SlotRunner(
+            traced.program, states if _keep_their_shapes(states, traced) else {}
+        )
+        self.checks = traced.checks
         self._traced = traced
         self._constants = constants
         self._threads = threads
-        self.nbytes = self._runner.nbytes
+        self.nbytes = self.runner.nbytes
         self.shapes: Shapes = {name: tensor.shape for name, tensor in traced.inputs.items()}
 
         # For `run_plain`: each input's shape, and the zeros that stand in for it if it is a state.
@@ -91,7 +95,7 @@ class SlotGraph:
         outputs = {}
         for name, shape in results:
             outputs[name] = empty(shape, _FLOAT32)
-        self._runner.run((*arrays, *outputs.values()), runs, self._threads)
+        self.runner.run((*arrays, *outputs.values()), runs, self._threads)
         return outputs
 
     def _others_are_constants(self, inputs: Mapping[str, object]) -> bool:
@@ -127,7 +131,7 @@ class SlotGraph:
         results = {name: empty((runs, *shape), _FLOAT32) for name, shape in self._plain_outputs}
         failures = [empty((runs, len(traced.checks)), _FLOAT32)] if traced.checks else []
         if runs:
-            self._runner.run((*inputs, *results.values(), *failures), runs, self._threads)
+            self.runner.run((*inputs, *results.values(), *failures), runs, self._threads)
         wanted = [_from_slots(results[name], traced.outputs[name].dtype) for name in outputs]
         if failures:
             for run in np.flatnonzero(failures[0].any(axis=1)):
@@ -141,11 +145,20 @@ class SlotGraph:
                     array[run] = result
         return wanted
 
+    def most_scratch_bytes(self) -> int:
+        """Of one thread, however many runs a call has."""
+        return self.runner.scratch_bytes(_MANY_RUNS, threads=1)
+
     def cost(self) -> Cost:
         values = sum(math.prod(shape) for _, shape in self._plain_outputs)
         elements = values + sum(map(math.prod, self.shapes.values()))
-        nbytes = self._runner.scratch_bytes(1, 1) + 12 * elements  # as slots, and in their own type
-        return Cost(1, 1, self._runner.multiply_adds + elements, nbytes, values)
+        nbytes = self.runner.scratch_bytes(1, 1) + 12 * elements  # as slots, and in their own type
+        return Cost(1, 1, self.runner.multiply_adds + elements, nbytes, values)
+
+
+def _keep_their_shapes(states: Mapping[str, str], traced: Traced) -> bool:
+    """A state that grows, as a cache of keys does, cannot be stepped in place."""
+    return all(traced.inputs[n].shape == traced.outputs[out].shape for n, out in states.items())
 
 
 def _as_slots(array: Array) -> Array:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import takewhile
 
-from rnncell.errors import TensorError, UnsupportedError
+from rnncell.errors import TensorError, UnknownTensorError, UnsupportedError
 from rnncell.model.calls.arguments import MASKS_ITS_PADDING
 from rnncell.model.descriptor import Descriptor
+from rnncell.model.layers import RESHAPING, Layer, Pool
 from rnncell.model.layouts import BATCH_AXES, OPEN_AXES, layout, sizes_of
 from rnncell.model.signature import Array, Cost, Signature, StreamSignature, TensorSpec
 from rnncell.model.tensors import (
@@ -135,7 +137,21 @@ class CellStreamSignature(StreamSignature):
         layers = rows.reshape(len(rows), self.descriptor.num_layers, -1).swapaxes(0, 1)
         return {name: layers[:, :, columns] for name, columns in self.columns.items()}
 
-    def from_batch_of_one(self, name: str, tensor: Array) -> Array:
+    def frames_from_batch_of_one(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        for name in inputs.keys() - self.frames.inputs.keys():
+            raise UnknownTensorError(f"a sequence takes no {name}: send only the real steps")
+        frames = {name: self._of_one_stream(name, tensor) for name, tensor in inputs.items()}
+        for name, chunk in frames.items():
+            frame = self.frames.inputs[name].shape
+            if len(chunk) and chunk.shape[1:] != frame:
+                got = inputs[name].shape
+                raise TensorError(f"{name} must hold {frame[0]} numbers a step, got shape {got}")
+        return frames
+
+    def state_from_batch_of_one(self, name: str, tensor: Array) -> Array:
+        return self._of_one_stream(name, tensor)
+
+    def _of_one_stream(self, name: str, tensor: Array) -> Array:
         axes = self.axes[name]
         if name == "attention" and tensor.ndim == len(axes) - 1:
             tensor = tensor[..., None]
@@ -149,6 +165,8 @@ class CellStreamSignature(StreamSignature):
 
     def to_batch_of_one(self, name: str, tensor: Array) -> Array:
         form = self.descriptor.activation_format
+        if name in self.frames.outputs and self.descriptor.pools:
+            return tensor[-1:]
         if form == "tnc" or name not in self.frames.outputs:
             return tensor[:, None]
         if form == "ntc":
@@ -177,13 +195,14 @@ def _without_batch(axes: tuple[str, ...], shape: tuple[int, ...]) -> tuple[int, 
 def stream_signature(descriptor: Descriptor, costs: CellCosts) -> CellStreamSignature:
     _check_can_stream(descriptor)
     whole = signature(descriptor)
-    time_major = signature(descriptor.replace(activation_format="tnc"))
+    stepped = stream_descriptor(descriptor)
+    time_major = signature(stepped)
 
     def frame(spec: TensorSpec) -> TensorSpec:
         return replace(spec, shape=spec.shape[2:])
 
     inputs = {n: frame(spec) for n, spec in time_major.inputs.items() if "T" in spec.shape}
-    outputs = {whole.main_output: frame(time_major.outputs[whole.main_output])}
+    outputs = {whole.main_output: frame(time_major.outputs[time_major.main_output])}
 
     columns, width = {}, 0
     for name in _STATES_IN_ROW:
@@ -193,7 +212,8 @@ def stream_signature(descriptor: Descriptor, costs: CellCosts) -> CellStreamSign
     return CellStreamSignature(
         frames=Signature(inputs, outputs, states={}, absent_inputs=whole.absent_inputs),
         state_size=descriptor.num_layers * width,
-        output_ends_state=not descriptor.output_layers,
+        output_ends_state=not stepped.output_layers,
+        state_fields=whole.states,
         descriptor=descriptor,
         costs=costs,
         columns={name: columns[name] for name in whole.states},
@@ -201,11 +221,32 @@ def stream_signature(descriptor: Descriptor, costs: CellCosts) -> CellStreamSign
     )
 
 
+def stream_descriptor(descriptor: Descriptor) -> Descriptor:
+    """The cell that steps batches of streams. It reads the same packed weights.
+
+    A head on the last step runs on every step, since each is the last so far.
+    """
+    return descriptor.replace(
+        activation_format="tnc",
+        max_batch=None,
+        needs_lengths=False,
+        output_layers=[each for each in descriptor.output_layers if not _takes_last_step(each)],
+    )
+
+
+def _takes_last_step(layer: Layer) -> bool:
+    return layer.type in ("last_step", "final_states")
+
+
 def _check_can_stream(descriptor: Descriptor) -> None:
+    layers = descriptor.output_layers
+    before_pool = takewhile(lambda layer: not isinstance(layer, Pool), layers)
     if descriptor.direction != "forward":
         cause = f"its direction is {descriptor.direction!r}"
-    elif descriptor.pools:
-        cause = "it pools over time"
+    elif stream_descriptor(descriptor).pools:
+        cause = "it pools over time by the mean"
+    elif descriptor.pools and any(layer.type in RESHAPING for layer in before_pool):
+        cause = "it reshapes its frames before it pools over time"  # which packs it otherwise
     else:
         return
     raise UnsupportedError(

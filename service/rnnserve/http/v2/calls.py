@@ -3,12 +3,11 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 import rnncell
 from rnnserve.http.v2.messages import InferCall, InferResult
+from rnnserve.models import arrays
 from rnnserve.service import Service
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.encodings import validate
@@ -48,6 +47,11 @@ async def _forward(
     return InferResult(outputs, {"version": served.version})
 
 
+def _has_sizes_of(spec: rnncell.TensorSpec, tensor: Array) -> bool:
+    sizes = zip(spec.shape, tensor.shape, strict=False)
+    return all(isinstance(size, str) or size == given for size, given in sizes)
+
+
 class _SequenceStep:
     """One request of a sequence. All that it does, it does to one stream."""
 
@@ -72,7 +76,10 @@ class _SequenceStep:
         given = self._call.parameters
         self._check()
         request = self._as_step()
-        states = [name for name in self._signature.states.values() if name in self._call.outputs]
+        asked = self._call.outputs.keys() - self._streams.frames.outputs.keys()
+        states = {
+            name: output for name, output in self._signature.states.items() if output in asked
+        }
         is_new = False
         if given.sequence_start:
             request.epoch, is_new = await self._start()
@@ -113,40 +120,35 @@ class _SequenceStep:
         if signature.main_input not in call.inputs:
             raise Problem("invalid_request", f"the input {signature.main_input} is missing")
         for name in call.inputs:
-            if name in self._streams.frames.inputs:
-                continue
             if name not in signature.inputs:
                 raise signature.refusal_of(name, signature.inputs)
-            if name not in signature.states:
-                detail = f"a sequence takes no {name}: send only the real steps"
-                raise Problem("invalid_request", detail)
-            if not given.sequence_start:
+            if name in signature.states and not given.sequence_start:
                 states = " and ".join(signature.states)
                 raise Problem("invalid_request", f"only a sequence's first request takes {states}")
 
-    def _of_one_stream(self, names: Collection[str]) -> dict[str, Any]:
-        """Those of these inputs that the request has, without their batch axis."""
-        inputs = self._call.inputs
-        return {n: self._streams.from_batch_of_one(n, inputs[n]) for n in names if n in inputs}
-
     def _as_step(self) -> Step:
         given = self._call.parameters
-        fields = self._of_one_stream(self._streams.frames.inputs)
-        fields["seq"] = given.seq
-        fields["output_dtype"] = given.output_dtype
+        states = self._signature.states
+        frames = self._streams.frames_from_batch_of_one(
+            {name: tensor for name, tensor in self._call.inputs.items() if name not in states}
+        )
+        x = frames.pop(self._streams.frames.main_input)
+        fields = {"x": x, "inputs": frames, "seq": given.seq, "output_dtype": given.output_dtype}
         return validate(Step, fields)
 
     async def _step(self, request: Step) -> tuple[dict[str, Array], int]:
         """The outputs, and the `seq` that the stream has reached."""
         steps = self._service.steps
-        reply = await steps.reply(
-            await steps.submit(self._name, self._id, request, self._requester)
-        )
-        seq = reply.pop("seq")
-        main = self._signature.main_output
-        # The stream's version may be older than the model's current one, and name it otherwise.
-        outputs = {name: self._streams.to_batch_of_one(main, out) for name, out in reply.items()}
-        return outputs, seq
+        pending = await steps.submit(self._name, self._id, request, self._requester)
+        reply = await steps.reply(pending)
+        assert pending.served
+        streams = pending.served.model.stream_signature
+        if streams.frames.outputs == self._streams.frames.outputs:
+            streams = self._streams  # a stream on an older version answers in the current format
+        main = reply[pending.served.frames.output_name]
+        outputs = {streams.frames.main_output: main, **reply.get("outputs", {})}
+        outputs = {name: streams.to_batch_of_one(name, out) for name, out in outputs.items()}
+        return outputs, reply["seq"]
 
     async def _start(self) -> tuple[str, bool]:
         """The stream's epoch, and whether it is new: this request may repeat its opening one.
@@ -156,8 +158,12 @@ class _SequenceStep:
         """
         streams = self._service.streams
         epoch = _EPOCH_PREFIX + secrets.token_hex(8)
-        states = self._of_one_stream(self._signature.states)
-        request = validate(OpenStream, states | {"epoch": epoch})
+        states = {
+            name: self._streams.state_from_batch_of_one(name, tensor)
+            for name, tensor in self._call.inputs.items()
+            if name in self._signature.states
+        }
+        request = validate(OpenStream, {"states": states, "epoch": epoch})
         try:
             await streams.open(self._name, self._id, request, self._caller)
         except Problem as problem:
@@ -169,20 +175,35 @@ class _SequenceStep:
                 raise
             if self._call.parameters.seq != "any":
                 return live, False
-            # A request that would be refused must replace nothing.
-            await _forward(self._service, self._name, self._call, self._requester)
+            await self._try_out()
             await self._close(live)
             await streams.open(self._name, self._id, request, self._caller)
         return epoch, True
 
+    async def _try_out(self) -> None:
+        """A request that would be refused must replace nothing."""
+        inputs = self._call.inputs
+        main = self._signature.main_input
+        if _has_sizes_of(self._signature.inputs[main], inputs[main]):
+            await _forward(self._service, self._name, self._call, self._requester)
+            return
+        for name, tensor in inputs.items():  # a graph of a fixed length cannot run this chunk whole
+            if not arrays.is_finite(tensor):
+                raise arrays.not_finite(name)
+
     async def _read_states(
-        self, names: list[str], epoch: int | str | None, seq: int
+        self, states: dict[str, str], epoch: int | str | None, seq: int
     ) -> dict[str, Array]:
         info = await self._service.streams.read(self._name, self._id, self._caller, epoch)
         if info["seq"] != seq:
             detail = f"step {seq} was taken, but so was another before its state could be read"
             raise Problem("seq_conflict", detail)
-        return {n: self._streams.to_batch_of_one(n, info[n]) for n in names if n in info}
+        held = info["states"]
+        return {
+            output: self._streams.to_batch_of_one(output, held[name])
+            for name, output in states.items()
+            if name in held
+        }
 
     async def _close(self, epoch: int | str | None) -> None:
         with suppress(Problem):  # its ttl will end it; the step's own outcome matters more

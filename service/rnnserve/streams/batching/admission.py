@@ -21,13 +21,17 @@ def admit(served: ServedModel, step: PendingStep) -> None:
         step.served = served
         return
     served.check_limits(served.model.stream_signature.cost(step.steps, len(step.ids)))
-    frames = served.frames
-    if (first.frames.output_name, first.frames.output) != (frames.output_name, frames.output):
+    if _reply_form(first) != _reply_form(served):
         raise Problem(
             "version_conflict",
             f"version {served.version} gives outputs of another shape than the request's other "
             "streams do: step its streams in a request of their own",
         )
+
+
+def _reply_form(served: ServedModel) -> tuple[object, ...]:
+    frames = served.frames
+    return frames.output_name, frames.output, frames.further_outputs
 
 
 def reserve(served: ServedModel, step: PendingStep) -> None:
@@ -43,7 +47,7 @@ def reserve(served: ServedModel, step: PendingStep) -> None:
 def _check_inputs(served: ServedModel, step: PendingStep) -> None:
     frames = served.frames.inputs
     if step.inputs.keys() != frames.keys():
-        served.model.stream_signature.frames.check_inputs(step.inputs)
+        served.check_input_keys(step.inputs)
     if not step.steps:  # nested lists cannot show the width of an empty chunk
         return
     for name, frame in frames.items():

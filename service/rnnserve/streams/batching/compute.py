@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rnncell import FrameError
 from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
 from rnnserve.streams.batching.batch import Batch
@@ -25,15 +26,16 @@ def advance(served: ServedModel, batch: Batch, clock: Callable[[], float]) -> li
 
     # Bad rows run all the same: the engine keeps rows apart.
     inputs = {}
-    for name, spec in served.model.stream_signature.frames.inputs.items():
-        array = batch.gather(name, served.frames.inputs[name])
-        if spec.vocabulary_size is not None:
-            is_unknown = (array < 0) | (array >= spec.vocabulary_size)
+    for name, frame in served.frames.inputs.items():
+        array = batch.gather(name, frame)
+        vocabulary_size = served.frames.vocabularies.get(name)
+        if vocabulary_size is not None:
+            is_unknown = (array < 0) | (array >= vocabulary_size)
             if is_unknown.any():
-                detail = f"{name} must hold ids from 0 to {spec.vocabulary_size - 1}"
+                detail = f"{name} must hold ids from 0 to {vocabulary_size - 1}"
                 fail(is_unknown, Problem("invalid_tensor", detail))
                 array = np.where(is_unknown, 0, array)
-        elif not arrays.is_modest(array):
+        elif array.dtype.kind == "f" and not arrays.is_modest(array):
             fail(~np.isfinite(array), arrays.not_finite(name))
         inputs[name] = array
 
@@ -41,7 +43,13 @@ def advance(served: ServedModel, batch: Batch, clock: Callable[[], float]) -> li
     table = layout.table(batch.records)
     states = table["state"]
     is_ragged = batch.lengths.count(batch.steps) < len(batch.lengths)
-    out = served.model.step(inputs, states, batch.lengths if is_ragged else None)
+    try:
+        out = served.step(inputs, states, batch.lengths if is_ragged else None)
+    except FrameError as error:
+        out = error.out
+        for row, cause in error.causes.items():
+            batch.fail([row], Problem("invalid_tensor", cause))
+            failed.append(row)
 
     if not arrays.is_modest(states):
         fail(~np.isfinite(states[None]), arrays.overflowed("the state"))
