@@ -98,6 +98,17 @@ def test_regions_are_named_aligned_and_add_up(variant):
         assert size == regions[-1].offset + regions[-1].nbytes + 64  # it may start anywhere
 
 
+def test_asking_for_the_sizes_of_a_huge_call_takes_little_memory():
+    cell = factories.cell(factories.descriptor())
+    tracemalloc.start()
+    try:
+        cell.scratch_size("backward", 2**20, 2**20)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**21
+
+
 def test_inference_scratch_does_not_grow_with_the_steps():
     cell = rnncell.Cell(factories.descriptor("lstm", 64, 64, num_layers=2))
     long, longer = (cell.scratch_size("forward", steps=steps, batch=2) for steps in (10**4, 10**6))

@@ -1,6 +1,7 @@
 """Builds one time loop: reserves its rows and appends its ops."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
@@ -72,7 +73,7 @@ class TimeLoopBuilder:
             reverse=reverse,
             backward=context.backward,
             pooled=pooled,
-            starts=[0] * (min(self._steps, self.capacity) + 3),
+            starts=self._reserve_starts(),
         )
         self._pipeline_cut = None if pooled else schedule.pipeline_cut
         self._sections = 0  # that have begun
@@ -91,9 +92,13 @@ class TimeLoopBuilder:
         self.copy(row_ops.run_copy, rows, double_buffer, rows.stride // 4)
         self.struct.is_stage = True
         self._first_stage = self.struct
-        self.struct = replace(self.struct, ops=[], starts=self.struct.starts.copy())
         self._suffix = "_second_stage"
+        self.struct = replace(self.struct, ops=[], starts=self._reserve_starts())
         return double_buffer
+
+    def _reserve_starts(self) -> Any:
+        """The loop fills this list itself. In the image, it would make planning grow with T."""
+        return self.reserve("step_starts*", 8 * (min(self._steps, self.capacity) + 3))
 
     def level(self, *others: "TimeLoopBuilder") -> Level:
         """The finished loop, with those that run beside it."""
