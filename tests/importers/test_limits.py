@@ -86,6 +86,33 @@ def test_onnx_tensors_that_grow_with_the_input(tmp_path, nodes):
     assert_refused_without_allocating(graph(tmp_path, f"{nodes}  out = LSTM(a, W, R)"))
 
 
+def fixed_chain(folder, steps, moves=0):
+    nodes = "".join(f"x{number + 1} = Identity(x{number})  " for number in range(moves))
+    text = f"(float[{steps}, 64, 4] x0) => (out) {{ {nodes} out = LSTM(x{moves}, W, R) }}"
+    return save(folder, text, recurrent_weights())
+
+
+def test_a_small_chain_is_a_cell_at_real_fixed_sizes(tmp_path):
+    assert rnncell.inspect(fixed_chain(tmp_path, steps=1000)).graph is None
+
+
+def test_a_small_chain_is_not_traced_at_huge_fixed_sizes(tmp_path):
+    path = fixed_chain(tmp_path, steps=50_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(rnncell.ModelFileError, match="elements in one tensor"):
+            rnncell.load(path, dtype="float32")  # which asks for a cell
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * MIB
+
+
+def test_tracing_ends_however_many_nodes_repeat_a_large_tensor(tmp_path):
+    with pytest.raises(rnncell.ModelFileError, match="elements in all"):
+        rnncell.load(fixed_chain(tmp_path, steps=10_000, moves=300), dtype="float32")
+
+
 def test_onnx_functions_that_double_at_each_level(tmp_path):
     text = '<ir_version: 10, opset_import: ["": 20, "f": 1]> g (float[1] x) => (y) { y = f.F30(x) }'
     for level in range(31):

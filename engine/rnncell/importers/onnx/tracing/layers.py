@@ -7,7 +7,7 @@ import numpy as np
 
 from rnncell.errors import ModelFileError
 from rnncell.importers.onnx.tracing.call import NodeCall
-from rnncell.importers.onnx.tracing.tags import TagTracker, check_tag_count
+from rnncell.importers.onnx.tracing.tags import TagTracker
 from rnncell.importers.source import Array
 
 
@@ -41,7 +41,7 @@ def _per_feature(
 ) -> Array:
     """A layer with one number for each feature, which must be the same in every row."""
     tags, constant = np.broadcast_arrays(tags, constant)
-    check_tag_count(tags.size)
+    tracker.limits.check_tensor(tags.size)
     rows, features = tracker.place(tags)
     table = np.empty((tracker.current.rows, tracker.current.width))
     table[rows, features] = constant

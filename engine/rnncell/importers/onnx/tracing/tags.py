@@ -14,14 +14,38 @@ from rnncell.errors import ModelFileError
 from rnncell.importers.drafts.chain import LayerChain
 from rnncell.importers.source import Array
 
-_MAX_TAGS = 2**25  # in one tensor: 256 MiB
+# In one tensor. Wide layers have large weights, so only a large file needs many tags.
+_TAGS_OF_ANY_FILE = 2**21
+_TAGS_PER_FILE_BYTE = 256
+_MOST_TAGS = 2**25  # 256 MiB
+
+# How many tensors of the largest size a trace may hold, and may make in all.
+_TENSORS_AT_ONCE = 4
+_TENSORS_IN_ALL = 128
 
 
-def check_tag_count(count: int, tensors: int = 1) -> None:
-    if count > tensors * _MAX_TAGS:
+class TagLimits:
+    """Bounds a trace's memory and time, which grow with the sizes that the graph fixes."""
+
+    def __init__(self, file_bytes: int) -> None:
+        self._in_tensor = min(_TAGS_OF_ANY_FILE + _TAGS_PER_FILE_BYTE * file_bytes, _MOST_TAGS)
+        self._made = 0
+
+    def check_tensor(self, count: int) -> None:
+        _check(count, self._in_tensor, "in one tensor")
+
+    def add_tensor(self, count: int, held: int) -> None:
+        """`held` is the number of tags in all the tensors that are still needed."""
+        self._made += count
+        _check(held, _TENSORS_AT_ONCE * self._in_tensor, "at once")
+        _check(self._made, _TENSORS_IN_ALL * self._in_tensor, "in all")
+
+
+def _check(count: int, limit: int, where: str) -> None:
+    if count > limit:
         raise ModelFileError(
-            f"at the graph's fixed sizes it computes {count} elements at once; the limit is "
-            f"{tensors * _MAX_TAGS}: export it with smaller or open sizes, as a cell takes any"
+            f"at the graph's fixed sizes it computes {count} elements {where}; the limit for this "
+            f"file is {limit}: export it with smaller or open sizes, as a cell takes any"
         )
 
 
@@ -74,10 +98,11 @@ def keeps_axes(rows: Array, batch: int) -> bool:
 class TagTracker:
     """The chain of layers found so far, and the tags of what its last one gives."""
 
-    def __init__(self, steps: int, batch: int, chain: LayerChain) -> None:
+    def __init__(self, steps: int, batch: int, chain: LayerChain, limits: TagLimits) -> None:
         self.steps = steps
         self.batch = batch
         self.chain = chain
+        self.limits = limits
         self._unused_tag = 0
         self.current = self._new_range(steps * batch, chain.x_size)  # x, until a layer comes
         self.lengths: Array | None = None  # where the recurrent layers take them
@@ -126,7 +151,7 @@ class TagTracker:
         return tags
 
     def _new_range(self, rows: int, width: int) -> TagRange:
-        check_tag_count(rows * width)
+        self.limits.check_tensor(rows * width)
         new = TagRange(self._unused_tag, rows, width)
         self._unused_tag += rows * width
         return new

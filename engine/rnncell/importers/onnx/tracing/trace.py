@@ -23,10 +23,8 @@ from rnncell.importers.onnx.tracing.call import NodeCall
 from rnncell.importers.onnx.tracing.layers import LAYERS, embedding
 from rnncell.importers.onnx.tracing.outputs import check_outputs
 from rnncell.importers.onnx.tracing.stack import RecurrentNodes
-from rnncell.importers.onnx.tracing.tags import TagTracker, check_tag_count
+from rnncell.importers.onnx.tracing.tags import TagLimits, TagTracker
 from rnncell.importers.source import Array, Arrays, Draft
-
-_TENSORS_AT_ONCE = 4  # of the largest size that a trace may hold
 
 
 class InputRoles(NamedTuple):
@@ -66,7 +64,8 @@ class Trace:
 
         frame_shape = [size or 0 for size in inputs.x.dims[len(axes) :]]
         chain = LayerChain(math.prod(frame_shape), graph.budget.file_bytes)
-        self._tracker = TagTracker(sizes.steps, sizes.batch, chain)
+        self._limits = TagLimits(graph.budget.file_bytes)
+        self._tracker = TagTracker(sizes.steps, sizes.batch, chain, self._limits)
         self._tag_x(axes, frame_shape)
         state_tags = self._tag_states()
         lengths = None
@@ -117,7 +116,7 @@ class Trace:
     def _store(self, name: str, tags: Array) -> None:
         self._tagged[name] = tags
         held = sum(each.size for each in self._tagged.values())
-        check_tag_count(held, tensors=_TENSORS_AT_ONCE)
+        self._limits.add_tensor(tags.size, held)
 
     def _run_node(self, node: Node) -> None:
         self.nodes_run += 1
@@ -201,7 +200,9 @@ class Trace:
             moves.check_slice(call)
         if call.node.op == "Split" and self._has_open_sizes:
             moves.check_split(call)
-        results = list(evaluate(call.node, operands, call.opset, check_tag_count).values())
+        results = list(
+            evaluate(call.node, operands, call.opset, self._limits.check_tensor).values()
+        )
         if any(tags.size == 0 for tags in results):  # which a longer input might fill
             raise ModelFileError(moves.TAKES_A_PART)
         return results
