@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from rnnserve.http import request as http_request
 from rnnserve.support import machine
 from rnnserve.support.resources import budget
 from rnnserve.support.resources.budget import MemoryBudget, Reservation
@@ -91,6 +92,31 @@ async def test_a_request_waits_briefly_and_the_key_that_holds_least_goes_first(m
     anns, bobs = await outcomes
     assert (anns.code, bobs) == ("overloaded", None)
     assert shared.used == 110 * MIB
+
+
+@pytest.mark.anyio
+async def test_only_so_many_wait_for_memory_and_another_key_still_may():
+    shared = new_budget()
+    ending = holding(shared, "ann", 150 * MIB)
+    owners = 1000 * ["ann"] + ["bob"]
+    waits = [asyncio.create_task(Reservation(shared, owner).add(MIB)) for owner in owners]
+    await asyncio.sleep(0)
+    refusals = [wait.exception().code for wait in waits if wait.done()]
+    assert refusals == (1000 - 128) * ["overloaded"]
+    ending.release()
+    await asyncio.gather(*waits[:128], waits[-1])
+
+
+@pytest.mark.parametrize("path", ["/v1/cells", "/metrics"])
+def test_a_large_answer_to_a_query_needs_room(start_app, monkeypatch, path):
+    monkeypatch.setattr(http_request, "UNCOUNTED_BYTES", 100)
+    api = start_app(max_memory_bytes=160 * MIB)
+    api.serve("a")
+    assert api.http.get(path).status_code == 200
+    shared = api.http.app_state["service"].budget
+    Reservation(shared, "").keep(160 * MIB)  # as replies do that nobody reads
+    refused(api.http.get(path), 503, "overloaded", "max_memory_bytes")
+    assert api.http.get("/readyz").status_code == 200
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

@@ -92,6 +92,18 @@ def forward(service, caller):
     return asyncio.create_task(call)
 
 
+async def test_a_keys_queries_run_one_at_a_time_and_beside_another_keys(service):
+    async def ask(caller):
+        async with service.offload.query(caller.name):
+            pass
+
+    async with service.offload.query(ANN.name):
+        anns = asyncio.create_task(ask(ANN))
+        await asyncio.create_task(ask(BOB))
+        assert not anns.done()
+    await anns
+
+
 async def test_one_key_may_fill_the_step_queue_and_another_still_gets_its_share(service):
     anns = [await submit(service, ANN) for _ in range(2000)]
     with pytest.raises(Problem, match="max_queued_steps"):

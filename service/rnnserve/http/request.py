@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.types import Receive, Scope
 
-from rnnserve.http.connections.connection import CONNECTION, Connection
+from rnnserve.http.connections.connection import CONNECTION, UNCOUNTED_BYTES, Connection
 from rnnserve.http.reply import Body, Reply
 from rnnserve.service import Service
 from rnnserve.support.keys import Caller
@@ -149,6 +149,8 @@ class HttpRequest:
     def reply_with(self, body: Body, media_type: str, status: int = 200) -> Reply:
         """From here on, the request holds no memory but its reply's."""
         reply = Reply(body, media_type, status)
+        if self.method == "GET" and reply.size > max(self.memory.size, UNCOUNTED_BYTES):
+            self.memory.add_now(reply.size - self.memory.size)  # a query's size is known only now
         self.memory.keep(reply.size)
         return reply
 

@@ -146,7 +146,8 @@ async def put_cell(
 
 @described(response_model=replies.CellList)
 async def list_cells(request: Admitted) -> Response:
-    return await request.reply({"cells": await request.service.catalogue.show_all()})
+    async with request.service.offload.query(request.caller.name):
+        return await request.reply({"cells": await request.service.catalogue.show_all()})
 
 
 @described(response_model=replies.CellInfo)
@@ -160,7 +161,9 @@ async def list_layouts(
 ) -> Response:
     """Every tensor's layout. Sequences, states and memory sizes need `steps` and `batch`."""
     cell = as_cell(await request.service.catalogue.interface(name), "layouts")
-    return await request.reply(await asyncio.to_thread(layouts.describe_all, cell, steps, batch))
+    async with request.service.offload.query(request.caller.name):
+        reply = await asyncio.to_thread(layouts.describe_all, cell, steps, batch)
+    return await request.reply(reply)
 
 
 @described(response_model=replies.LayoutInfo)
@@ -168,9 +171,9 @@ async def show_layout(
     request: Admitted, name: CellName, tensor: TensorName, steps: Size = None, batch: Size = None
 ) -> Response:
     cell = as_cell(await request.service.catalogue.interface(name), "layouts")
-    return await request.reply(
-        await asyncio.to_thread(layouts.describe, cell, tensor, steps, batch)
-    )
+    async with request.service.offload.query(request.caller.name):
+        reply = await asyncio.to_thread(layouts.describe, cell, tensor, steps, batch)
+    return await request.reply(reply)
 
 
 @described(status_code=204)

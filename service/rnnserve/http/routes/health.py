@@ -27,4 +27,5 @@ async def ready(request: Admitted) -> dict[str, str]:
 @described(response_class=PlainTextResponse)
 async def metrics(request: Admitted) -> Response:
     """The figures of all workers, for Prometheus."""
-    return Response(await request.service.report(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async with request.service.offload.query(request.caller.name):
+        return request.reply_with(await request.service.report(), CONTENT_TYPE_PLAIN_0_0_4)

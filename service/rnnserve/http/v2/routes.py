@@ -66,10 +66,12 @@ async def repository_index(request: Admitted) -> Response:
     if type(only_ready) is not bool:
         raise Problem("invalid_request", 'expected no body, or one such as {"ready": true}')
     ready, waiting = {"state": "READY"}, {"state": "UNAVAILABLE", "reason": "it has no weights"}
+    async with request.service.offload.query(request.caller.name):
+        cells = await request.service.catalogue.show_all()
     return _reply(
         [
             {"name": cell["name"], "version": VERSION} | (ready if cell["version"] else waiting)
-            for cell in await request.service.catalogue.show_all()
+            for cell in cells
             if cell["version"] or not only_ready
         ]
     )

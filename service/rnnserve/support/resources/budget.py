@@ -9,6 +9,7 @@ from rnnserve.support.settings import KIB, Settings
 from rnnserve.wire.problems import Problem
 
 PATIENCE = 1.0  # seconds for which a request waits for memory
+_MOST_WAITERS = 128  # since every release looks at all of them
 
 _LARGE = 512 * KIB  # a larger request leaves the last part of the budget to the small ones
 _SMALL_PART = 16
@@ -32,6 +33,7 @@ class MemoryBudget:
         self._by_owner: dict[str, int] = defaultdict(int)
         self._large_bodies = 0
         self._waiters: list[_Waiter] = []
+        self._waiting = shares.QueueShares(_MOST_WAITERS)
 
     def set_weights(self, size: int) -> None:
         """Stored models are always loaded, so requests keep some room whatever those take."""
@@ -108,12 +110,17 @@ class Reservation:
         if self.try_add(size):
             return
         self.check(size)
+        budget = self._budget
+        if not budget._waiting.has_room_for(self.owner):
+            raise _short_of_memory()
         waiter = _Waiter(self, size, asyncio.get_running_loop().create_future())
-        self._budget._waiters.append(waiter)
+        budget._waiters.append(waiter)
+        budget._waiting.take(self.owner)
         try:
             await asyncio.wait([waiter.granted], timeout=PATIENCE)
         finally:
-            self._budget._waiters.remove(waiter)
+            budget._waiters.remove(waiter)
+            budget._waiting.give_back(self.owner)
         if not waiter.granted.done():
             raise _short_of_memory()
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, TypeVar
 
 from anyio import to_process
@@ -43,6 +43,7 @@ class Offload:
         self._executor = ThreadPoolExecutor(most_threads, "rnnserve-job")
         self._processes = FairSemaphore(max(2, threads))
         self._loop_time = FairSemaphore(1)
+        self._queries = FairSemaphore(1)
         self._queue = QueueShares(max_jobs)
         # Or a new process would import any Python file that lies in the working directory.
         os.environ["PYTHONSAFEPATH"] = "1"
@@ -84,6 +85,10 @@ class Offload:
             for _ in range(_POLLS_BETWEEN_JOBS if self.jobs > 1 else 1):
                 await asyncio.sleep(0)
             return function(*args)
+
+    def query(self, owner: str) -> AbstractAsyncContextManager[None]:
+        """Held for a listing or the like. Its thread takes the GIL, so one runs at a time."""
+        return self._queries.held_by(owner)
 
     async def close(self) -> None:
         """The loop goes on meanwhile, so that the last replies and closes leave."""
