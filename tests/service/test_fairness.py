@@ -1,6 +1,7 @@
 """Keys share the queues and the threads, and work whose caller has gone is dropped."""
 
 import asyncio
+import gc
 import threading
 
 import numpy as np
@@ -178,6 +179,18 @@ async def test_forwards_whose_callers_go_leave_the_queue_or_stop(service, engine
     assert service.offload.jobs == 0
     assert set(engine.outcomes) == {"stopped"}
     assert len(engine.outcomes) <= rnncell.get_num_threads()
+
+
+async def test_a_stopped_call_is_no_error_in_the_log(service, engine, caplog):
+    call = forward(service, ANN)
+    await engine.has_begun()
+    call.cancel()
+    await asyncio.wait([call])
+    del call
+    await asyncio.sleep(0)
+    gc.collect()  # asyncio reports an exception that nobody took when its future is freed
+    assert engine.outcomes == ["stopped"]
+    assert not [record for record in caplog.records if record.name == "asyncio"]
 
 
 async def test_a_key_that_fills_the_job_queue_holds_up_neither_another_key_nor_a_step(

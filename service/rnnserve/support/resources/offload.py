@@ -115,6 +115,7 @@ class Offload:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
             cancellation.cancel()
+            running.add_done_callback(asyncio.Future.exception)  # or asyncio would log it
             # Until it has stopped, it still holds its thread and its memory.
             await asyncio.wait([running], timeout=_STOPPING_SECONDS)
             raise
