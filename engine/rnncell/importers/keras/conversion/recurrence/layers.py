@@ -15,10 +15,10 @@ from rnncell.importers.keras.conversion.recurrence.cells import (
 )
 from rnncell.importers.keras.conversion.recurrence.masking import RealSteps
 from rnncell.importers.keras.conversion.recurrence.nodes import (
-    Sweep,
-    SweepResult,
+    KerasScan,
+    ScanResult,
     fit_one_node,
-    run_sweeps,
+    run_scans,
 )
 
 
@@ -35,17 +35,17 @@ class _RecurrentLayer:
     def state_count(self) -> int:
         return sum(cell.state_count for cell in self.cells)
 
-    def sweeps(self, states: list[KerasTensor]) -> list[Sweep]:
+    def scans(self, states: list[KerasTensor]) -> list[KerasScan]:
         """`states` are those of all its cells, bottom first, or none."""
         if states and len(states) != self.state_count:
             raise ModelFileError(f"it has {self.state_count} states, and is given {len(states)}")
-        sweeps = []
+        scans = []
         for cell in self.cells:
-            sweeps.append(Sweep(cell, self.go_backwards, states[: cell.state_count]))
+            scans.append(KerasScan(cell, self.go_backwards, states[: cell.state_count]))
             states = states[cell.state_count :]
-        return sweeps
+        return scans
 
-    def output(self, top: SweepResult, real: RealSteps | None, flipped: bool) -> KerasTensor:
+    def output(self, top: ScanResult, real: RealSteps | None, flipped: bool) -> KerasTensor:
         """Batch-first. Keras gives steps in the order that it took them, unless `flipped`."""
         how = (self.go_backwards, self.zero_output_for_mask)
         if not self.return_sequences:
@@ -104,10 +104,10 @@ def _time_major(x: KerasTensor, real: RealSteps | None) -> KerasTensor:
     return real.packed(x) if real else x
 
 
-def _run_stack(sweeps: list[Sweep], x: KerasTensor, real: RealSteps | None) -> list[SweepResult]:
-    results: list[SweepResult] = []
-    for sweep in sweeps:
-        results += run_sweeps([sweep], results[-1].y if results else x, real)
+def _run_stack(scans: list[KerasScan], x: KerasTensor, real: RealSteps | None) -> list[ScanResult]:
+    results: list[ScanResult] = []
+    for scan in scans:
+        results += run_scans([scan], results[-1].y if results else x, real)
     return results
 
 
@@ -115,7 +115,7 @@ def _result(
     call: LayerCall,
     layer: _RecurrentLayer,
     outputs: list[KerasTensor],
-    results: list[SweepResult],
+    results: list[ScanResult],
     mask: KerasTensor | None,
 ) -> Result:
     if mask and layer.return_sequences and not call.is_since(versions.RECURRENT_LAYERS_DROP_MASKS):
@@ -133,7 +133,7 @@ def _recurrent(
     x, states = _sequence_and_states(sequences, initial_state)
     layer = _read_layer(call, x)
     real = _real_steps(call, layer, x, states, mask)
-    results = _run_stack(layer.sweeps(states), _time_major(x, real), real)
+    results = _run_stack(layer.scans(states), _time_major(x, real), real)
     y = layer.output(results[-1], real, flipped=False)
     return _result(call, layer, [y], results, call.mask_of(x, mask))
 
@@ -161,14 +161,14 @@ def _bidirectional(
     real = _real_steps(call, forward, x, states, mask)
     steps = _time_major(x, real)
     half = len(states) // 2
-    forward_sweeps = forward.sweeps(states[:half])
-    backward_sweeps = backward.sweeps(states[half:])
-    sweeps = forward_sweeps + backward_sweeps
-    if len(sweeps) == 2 and fit_one_node(*sweeps):
-        results = run_sweeps(sweeps, steps, real)
+    forward_scans = forward.scans(states[:half])
+    backward_scans = backward.scans(states[half:])
+    scans = forward_scans + backward_scans
+    if len(scans) == 2 and fit_one_node(*scans):
+        results = run_scans(scans, steps, real)
     else:
-        results = _run_stack(forward_sweeps, steps, real) + _run_stack(backward_sweeps, steps, real)
-    y_forward = forward.output(results[len(forward_sweeps) - 1], real, flipped=False)
+        results = _run_stack(forward_scans, steps, real) + _run_stack(backward_scans, steps, real)
+    y_forward = forward.output(results[len(forward_scans) - 1], real, flipped=False)
     y_backward = backward.output(results[-1], real, flipped=True)
     outputs = _merged(call, y_forward, y_backward)
     return _result(call, forward, outputs, results, call.mask_of(x, mask))

@@ -1,4 +1,4 @@
-"""Runs cells over time: as ONNX's LSTM, GRU or RNN where that can, and otherwise as a Scan."""
+"""Runs cells over time: as ONNX's LSTM, GRU or RNN where that can, and otherwise as a Scan node."""
 
 from typing import NamedTuple
 
@@ -32,29 +32,29 @@ _NODE_ACTIVATIONS = {
 }
 
 
-class Sweep(NamedTuple):
-    """A cell's way over the sequence."""
+class KerasScan(NamedTuple):
+    """One recurrent layer in one direction."""
 
     cell: KerasCell
     is_reverse: bool
     states: list[KerasTensor]  # the initial ones, each (batch, units); none for zeros
 
 
-class SweepResult(NamedTuple):
+class ScanResult(NamedTuple):
     y: KerasTensor  # (steps, batch, units), in the order of the input's steps
     states: list[KerasTensor]
 
 
-def fit_one_node(forward: Sweep, backward: Sweep) -> bool:
+def fit_one_node(forward: KerasScan, backward: KerasScan) -> bool:
     is_pair = backward.is_reverse and not forward.is_reverse
     return is_pair and forward.cell.form == backward.cell.form and _has_node(forward.cell)
 
 
-def run_sweeps(sweeps: list[Sweep], x: KerasTensor, real: RealSteps | None) -> list[SweepResult]:
-    """One sweep, or two that fit one node. With `real`, x has each row's real steps first."""
-    if _has_node(sweeps[0].cell):
-        return _recurrent_node(sweeps, x, real)
-    return [_scan(sweep, x, real) for sweep in sweeps]
+def run_scans(scans: list[KerasScan], x: KerasTensor, real: RealSteps | None) -> list[ScanResult]:
+    """One scan, or two that fit one node. With `real`, x has each row's real steps first."""
+    if _has_node(scans[0].cell):
+        return _recurrent_node(scans, x, real)
+    return [_scan_node(scan, x, real) for scan in scans]
 
 
 def _activations(cell: KerasCell) -> list[str]:
@@ -67,15 +67,15 @@ def _has_node(cell: KerasCell) -> bool:
     return all(name in _NODE_ACTIVATIONS for name in _activations(cell))
 
 
-def _attributes(sweeps: list[Sweep]) -> Fields:
-    cell = sweeps[0].cell
+def _attributes(scans: list[KerasScan]) -> Fields:
+    cell = scans[0].cell
     attributes: Fields = {"hidden_size": cell.units}
-    if sweeps[-1].is_reverse:
-        attributes["direction"] = "bidirectional" if len(sweeps) == 2 else "reverse"
+    if scans[-1].is_reverse:
+        attributes["direction"] = "bidirectional" if len(scans) == 2 else "reverse"
     if cell.kind == "gru":
         attributes["linear_before_reset"] = int(cell.reset_after)
     if cell.activation != "tanh" or cell.gate_activation not in ("sigmoid", None):
-        functions = [_NODE_ACTIVATIONS[name] for name in _activations(cell)] * len(sweeps)
+        functions = [_NODE_ACTIVATIONS[name] for name in _activations(cell)] * len(scans)
         attributes["activations"] = [each.name for each in functions]
         for parameter in ("alpha", "beta"):
             values = [value for each in functions for value in getattr(each, parameter)]
@@ -85,9 +85,9 @@ def _attributes(sweeps: list[Sweep]) -> Fields:
 
 
 def _recurrent_node(
-    sweeps: list[Sweep], x: KerasTensor, real: RealSteps | None
-) -> list[SweepResult]:
-    cells = [sweep.cell for sweep in sweeps]
+    scans: list[KerasScan], x: KerasTensor, real: RealSteps | None
+) -> list[ScanResult]:
+    cells = [scan.cell for scan in scans]
     kind = cells[0].kind
 
     def in_onnx_order(array: Array) -> Array:
@@ -98,14 +98,14 @@ def _recurrent_node(
     b = np.stack([in_onnx_order(cell.biases).ravel() for cell in cells])
     initial_states = [
         concatenate([state.unsqueeze(0) for state in of_directions], 0)
-        for of_directions in zip(*(sweep.states for sweep in sweeps), strict=True)
+        for of_directions in zip(*(scan.states for scan in scans), strict=True)
     ]
     lengths = real.lengths if real else None
     y, *states = x.builder.node_with_outputs(
         1 + cells[0].state_count,
         kind.upper(),
         *(x, w, r, b, lengths, *initial_states),
-        **_attributes(sweeps),
+        **_attributes(scans),
     )
     if real and initial_states:  # ONNX leaves open what becomes of an empty row's state
         states = [
@@ -114,21 +114,19 @@ def _recurrent_node(
         ]
 
     def of_direction(tensor: KerasTensor, axis: int, index: int) -> KerasTensor:
-        return (
-            tensor.squeeze(axis) if len(sweeps) == 1 else tensor.apply("Gather", index, axis=axis)
-        )
+        return tensor.squeeze(axis) if len(scans) == 1 else tensor.apply("Gather", index, axis=axis)
 
     return [
-        SweepResult(of_direction(y, 1, index), [of_direction(each, 0, index) for each in states])
-        for index in range(len(sweeps))
+        ScanResult(of_direction(y, 1, index), [of_direction(each, 0, index) for each in states])
+        for index in range(len(scans))
     ]
 
 
-def _scan(sweep: Sweep, x: KerasTensor, real: RealSteps | None) -> SweepResult:
-    cell = sweep.cell
+def _scan_node(scan: KerasScan, x: KerasTensor, real: RealSteps | None) -> ScanResult:
+    cell = scan.cell
     projected = x @ cell.kernel + cell.biases[0]
     scanned = [projected, real.is_packed_step] if real else [projected]
-    initial_states = sweep.states or [_zero_state(x, cell.units)] * cell.state_count
+    initial_states = scan.states or [_zero_state(x, cell.units)] * cell.state_count
 
     body = x.builder.subgraph()
     scope = body.scope
@@ -141,7 +139,7 @@ def _scan(sweep: Sweep, x: KerasTensor, real: RealSteps | None) -> SweepResult:
         new_states = [is_real.where(new, old) for new, old in zip(new_states, states, strict=True)]
     outputs = [body.output(f"{scope}/result", each) for each in (*new_states, new_states[0])]
 
-    direction = int(sweep.is_reverse)
+    direction = int(scan.is_reverse)
     *final_states, y = x.builder.node_with_outputs(
         len(outputs),
         "Scan",
@@ -153,7 +151,7 @@ def _scan(sweep: Sweep, x: KerasTensor, real: RealSteps | None) -> SweepResult:
     )
     steps, batch, _ = x.shape
     final_states = [state.shaped((batch, cell.units)) for state in final_states]
-    return SweepResult(y.shaped((steps, batch, cell.units)), final_states)
+    return ScanResult(y.shaped((steps, batch, cell.units)), final_states)
 
 
 def _zero_state(x: KerasTensor, units: int) -> KerasTensor:
