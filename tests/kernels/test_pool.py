@@ -1,5 +1,7 @@
 """Any kernel's parts run on the pool: each exactly once, and some of them on the workers."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -75,3 +77,24 @@ def test_a_part_runs_once_when_the_caller_and_a_worker_race_for_it(threads):
     for _ in until_workers_help():
         for patience_ns in range(0, 3000, 3):
             run(threads, patience_ns)
+
+
+@Entry
+def leave_this_core() -> int:
+    """Returns whether the thread is then on another."""
+    core = system.current_core()
+    system.leave_core(core)
+    return system.current_core() != core
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_thread_leaves_its_core_only_for_one_that_its_affinity_allows(count):
+    before = os.sched_getaffinity(0)
+    allowed = set(sorted(before)[:count])
+    os.sched_setaffinity(0, allowed)
+    try:
+        moves = sum(leave_this_core.run() for _ in range(20))
+        assert os.sched_getaffinity(0) == allowed
+    finally:
+        os.sched_setaffinity(0, before)
+    assert moves > 10 if len(allowed) > 1 else moves == 0  # the system may move it back at once

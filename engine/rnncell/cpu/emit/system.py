@@ -1,5 +1,6 @@
 """Templates that reach the processor and the C library: time, waiting, float modes."""
 
+import sys
 import time
 
 from llvmlite import ir
@@ -8,6 +9,9 @@ from numba.core import cgutils
 from rnncell.cpu.emit.host import TARGET
 from rnncell.cpu.emit.intrinsics import emitted
 from rnncell.cpu.emit.vector import I32, I64, Emitter, Word
+
+_HAS_AFFINITY = sys.platform == "linux"
+_CORES_IN_MASK = 1024  # as in the C library's cpu_set_t
 
 
 @emitted
@@ -21,6 +25,35 @@ def pause(emit: Emitter) -> None:
 @emitted
 def yield_core(emit: Emitter) -> None:
     emit.call("sched_yield", I32)
+
+
+@emitted
+def current_core(emit: Emitter) -> Word:
+    """Negative where the system does not tell."""
+    if not _HAS_AFFINITY:
+        return emit.word(-1)
+    return Word(emit, emit.builder.sext(emit.call("sched_getcpu", I32), I64))
+
+
+@emitted
+def leave_core(emit: Emitter, core: Word) -> None:
+    """Move this thread to another core, if its affinity allows one. The affinity stays the same."""
+    if not _HAS_AFFINITY:
+        return
+    builder = emit.builder
+    mask_type = ir.IntType(_CORES_IN_MASK)
+    allowed = cgutils.alloca_once(builder, mask_type)
+    others = cgutils.alloca_once(builder, mask_type)
+
+    def affinity(function: str, mask: ir.Value) -> ir.Value:
+        return emit.call(function, I32, I32(0), I64(_CORES_IN_MASK // 8), mask)
+
+    status = affinity("sched_getaffinity", allowed)
+    with builder.if_then(builder.icmp_signed("==", status, I32(0))):
+        bit = builder.shl(mask_type(1), builder.zext(core.value, mask_type))
+        builder.store(builder.and_(builder.load(allowed), builder.not_(bit)), others)
+        affinity("sched_setaffinity", others)  # an empty mask is refused, and changes nothing
+        affinity("sched_setaffinity", allowed)
 
 
 @emitted

@@ -64,6 +64,7 @@ class WorkerFlags(Struct):
     resting: Atomic
     dismissed: Atomic
     semaphore: int
+    callers_core: Atomic  # when it last set `wanted`
 
 
 @inlined

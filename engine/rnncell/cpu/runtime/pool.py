@@ -57,6 +57,7 @@ def acquire(pool: int, wanted: int) -> int:
         flags = flags_of(pool, workers + 1)
         if flags.resting:
             break
+        flags.callers_core = system.current_core()
         flags.wanted = 1
         wake(flags)
         workers += 1

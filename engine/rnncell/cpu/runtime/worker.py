@@ -55,6 +55,17 @@ def wake(flags: WorkerFlags) -> None:
         system.signal(flags.semaphore)
 
 
+@inlined
+def _avoid_callers_core(flags: WorkerFlags) -> None:
+    """Linux may wake a worker on its caller's core, although another is idle.
+
+    There the worker would yield and rest, so it would never be waiting when the load is balanced.
+    """
+    core = system.current_core()
+    if flags.wanted and core >= 0 and core == flags.callers_core:
+        system.leave_core(core)
+
+
 @Entry
 def serve(pool: int, worker: int) -> None:
     system.set_float_mode(system.KERNEL_FLOAT_MODE)
@@ -63,6 +74,7 @@ def serve(pool: int, worker: int) -> None:
     needed_at = yielded_at = rested_at = system.nanoseconds()
     rest_us = _SHORTEST_REST_US
     while not flags.dismissed:
+        _avoid_callers_core(flags)
         ran_a_part = _poll(mailbox)
         now = system.nanoseconds()
         if ran_a_part or flags.wanted:
