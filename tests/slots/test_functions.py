@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from rnncell.cpu.emit.host import CPU
 from rnncell.cpu.slots.building.builder import ARITY, ProgramBuilder
 from rnncell.cpu.slots.runner import SlotRunner
 from tests.slots.reference import function_named
@@ -24,8 +23,6 @@ ERRORS = {
     **dict.fromkeys(["sin", "cos"], (1e-6, 2e-8)),
     "power": (2e-5, 0),  # exp(y log x): log's error grows with the result's exponent
 }
-if not CPU.fused:  # the cells' sigmoid rounds x / log(2), which reaches 126, once more
-    ERRORS["sigmoid"] = (3e-6 + 2**-18 * np.log(2), 0)
 
 
 def through_kernel(function, operands):

@@ -15,6 +15,13 @@ _ROUNDER = 1.5 * 2**23 + 127
 _REACH = 87.0
 # (2**r - 1) / r for |r| <= 1/2, lowest power first: a minimax fit, within 5e-7 of its value.
 _SERIES = (0.693147143, 0.240223511, 0.0555050029, 0.00966626484, 0.00133335386)
+_SHORT_LOG_2 = 355 / 512  # near log(2), and so short that its multiples are exact
+
+
+def reduced(x: Vec, minus_n: Vec, factor: float = 1) -> Vec:
+    """x - n * log(2) / factor, in two steps of which the first is exact."""
+    nearly = minus_n.fma(_SHORT_LOG_2 / factor, x)
+    return minus_n.fma((math.log(2) - _SHORT_LOG_2) / factor, nearly)
 
 
 def _exp_parts(x: Vec, factor: float = 1) -> tuple[Vec, Vec]:
@@ -23,7 +30,11 @@ def _exp_parts(x: Vec, factor: float = 1) -> tuple[Vec, Vec]:
     to_base_2 = factor / math.log(2)
     x = x.at_least(-_REACH / factor).at_most(_REACH / factor)
     rounded = x.fma(to_base_2, _ROUNDER)
-    r = x.fma(to_base_2, _ROUNDER - rounded)
+    minus_n = _ROUNDER - rounded
+    if emit.cpu.fused:
+        r = x.fma(to_base_2, minus_n)
+    else:  # the product would be rounded before n is taken off, and lose up to seven bits
+        r = reduced(x, minus_n, factor) * to_base_2
     c0, c1, c2, c3, c4 = _SERIES
     square = r * r
     # Estrin's order: at batch 1, a step waits for each of these in sequence.

@@ -16,7 +16,6 @@ _SQRT_HALF_BITS = 0x3F3504F3
 _FRACTION_BITS = 23
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _EXP_REACH = 100.0  # past it, exp is 0 or infinite
-_SHORT_LOG_2 = 355 / 512  # near log(2), and so short that its multiples are exact
 # Up to here, float64 finds an angle's remainder to float32's precision.
 _LARGEST_REDUCED_ANGLE = 1e8
 # Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7 of erf.
@@ -57,8 +56,7 @@ def exp(x: Vec) -> Vec:
     builder = emit.builder
     x = x.at_least(-_EXP_REACH).at_most(_EXP_REACH)
     rounded = x.fma(1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    rest = n.fma(_SHORT_LOG_2 - math.log(2), n.fma(-_SHORT_LOG_2, x))
+    rest = activations.reduced(x, _ROUNDER - rounded)
     result = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
     # 2**n comes in two factors, so that the result overflows and underflows where it should.
     exponent = builder.sub(rounded.bits, emit.vec(_ROUNDER).bits)
