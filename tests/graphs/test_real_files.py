@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 from safetensors.numpy import load_file
 
 import rnncell
@@ -86,45 +88,79 @@ STREAMING = {
     "fastenhancer/fspen.spec.onnx": (None, spectra),
     "fastenhancer/fastenhancer_b.onnx": (None, lambda x: frames(x, 512, 256)[:, None]),
 }
-# These take logarithms or roots of nearly empty frequency bins. ONNX Runtime's own results move by
-# more than 2e-5 when the last bit of each sample changes, so that movement is their measure.
-ILL_CONDITIONED = ("silero_vad/silero_vad_v4.onnx", "fastenhancer/fastenhancer_b.onnx")
+# These take logarithms or roots of a spectrum, whose emptiest bins are mostly rounding error. So no
+# float32 run is within 2e-5 of a float64 one, ONNX Runtime's included. They are cut at this tensor.
+SPECTRA = {
+    "silero_vad/silero_vad_v4.onnx": "forward_transform",
+    "fastenhancer/fastenhancer_b.onnx": "_fft_r2c",
+}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("file", STREAMING)
-def test_a_published_model_over_speech_with_its_states_carried(shared, file):
+def published(shared, file):
+    """The graph, and its inputs for each frame of some speech, apart from the states."""
     descriptor, framed = STREAMING[file]
-    path = shared / "models" / file
-    graph = rnncell.Graph(path, descriptor, threads=1)
+    graph = rnncell.Graph(shared / "models" / file, descriptor, threads=1)
     assert graph.description.runs_on == "slot program", graph.description.why
     constants = {name: np.array(value) for name, value in graph.descriptor.constants.items()}
     assert len(graph.states) == len(graph.inputs) - len(constants) - 1
-
     samples = load_file(shared / "models/silero_vad/case.safetensors")["pcm"] / 32768
     inputs = framed(samples)[:300].astype(np.float32)
-    ours = carried(graph, graph.run, inputs, constants)
-    theirs = carried(graph, oracle(path), inputs, constants)
-    if file not in ILL_CONDITIONED:
-        assert_same(ours, theirs)
-        return
-    nudged = np.nextafter(
-        inputs, np.random.default_rng(0).choice(np.float32([-9, 9]), inputs.shape)
-    )
-    moved = carried(graph, oracle(path), nudged, constants)
-    for name, expected in theirs.items():
-        movement = np.abs(moved[name] - expected).max() / np.abs(expected).max(initial=1)
-        # Each side rounds in its own way, so they may lie twice that apart.
-        assert_same({name: ours[name]}, {name: expected}, max(2e-5, 2 * movement))
+    return graph, [{graph.signature.main_input: x} | constants for x in inputs]
 
 
-def carried(graph, run, inputs, constants):
+@pytest.mark.slow
+@pytest.mark.parametrize("file", sorted(STREAMING.keys() - SPECTRA.keys()))
+def test_a_published_model_over_speech_with_its_states_carried(shared, file):
+    graph, calls = published(shared, file)
+    theirs = carried(graph, oracle(shared / "models" / file), calls)
+    assert_same(carried(graph, graph.run, calls), theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "spectrum"), SPECTRA.items())
+def test_an_ill_conditioned_model_up_to_its_spectrum_and_from_there_on(shared, file, spectrum):
+    graph, calls = published(shared, file)
+    showing, taking = cut(onnx.load(shared / "models" / file), spectrum)
+    probe = rnncell.Graph.from_bytes(showing, graph.descriptor, threads=1)
+    assert probe.description.runs_on == "slot program"
+    probed = carried(graph, probe.run, calls)
+    our_spectra = probed.pop(spectrum)
+    ours = carried(graph, graph.run, calls)
+    assert_same(probed, ours, tolerance=0)  # so these are the spectra of the file as it is
+
+    their_spectra = carried(graph, oracle(showing), calls)[spectrum]
+    assert_same({spectrum: our_spectra}, {spectrum: their_spectra})
+    calls = [call | {spectrum: each} for call, each in zip(calls, our_spectra, strict=True)]
+    assert_same(ours, carried(graph, oracle(taking), calls))
+
+
+def cut(model, name):
+    """The model with a tensor as a further output, and with that tensor as an input instead."""
+    graph = model.graph
+    last = graph.node[-1]
+    if last.op_type == "If":  # Silero's choice of a rate, where 16 kHz is the first branch
+        branch = helper.get_node_attr_value(last, "then_branch")
+        graph.ClearField("node")
+        graph.node.extend(branch.node)
+        graph.initializer.extend(branch.initializer)
+        for inner, outer in zip(branch.output, graph.output, strict=True):
+            graph.node.append(helper.make_node("Identity", [inner.name], [outer.name]))
+    tensor = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+    graph.output.append(tensor)
+    showing = model.SerializeToString()
+    graph.output.pop()
+    graph.input.append(tensor)
+    graph.node.remove(next(node for node in graph.node if name in node.output))
+    return showing, model.SerializeToString()
+
+
+def carried(graph, run, calls):
     """Each output over all frames, with the states carried from zero."""
-    outputs = {name: np.zeros_like(a) for name, a in graph.forward(inputs[0]).outputs.items()}
+    first = graph.forward(calls[0][graph.signature.main_input])
+    outputs = {name: np.zeros_like(array) for name, array in first.outputs.items()}
     history = []
-    for x in inputs:
-        states = {name: outputs[last] for name, last in graph.states.items()}
-        outputs = run({graph.signature.main_input: x} | constants | states)
+    for inputs in calls:
+        outputs = run(inputs | {name: outputs[last] for name, last in graph.states.items()})
         history.append(outputs)
     return {name: np.stack([each[name] for each in history]) for name in outputs}
 
