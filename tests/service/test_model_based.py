@@ -44,6 +44,7 @@ class History:
         self.start_app, self.descriptor, self.streams = start_app, descriptor, {}
         self.output = "out" if descriptor.output_layers else "y"
         self.api = start_app()
+        self.latest_versions = []
         self.swap(None)
 
     def chunk(self, *streams):
@@ -51,14 +52,16 @@ class History:
         return self.numbers.standard_normal((steps, *streams, 3), np.float32)
 
     def swap(self, _):
-        self.cell = self.api.serve("a", self.descriptor, seed=self.random.randrange(4))
+        self.cell = self.api.serve("a", self.descriptor, seed=self.random.randrange(8))
+        earlier = [each for each in self.latest_versions if each != self.cell.version]
+        self.latest_versions = [*earlier[-4:], self.cell.version]
 
     def restart(self, _):
         self.api = self.start_app()
 
     def collect(self, _):
         sweep(self.api)
-        used = {self.cell.version, *(stream.cell.version for stream in self.streams.values())}
+        used = {*self.latest_versions, *(stream.cell.version for stream in self.streams.values())}
         assert set(ok(self.api.get("a"))["versions"]) == used
 
     def open(self, id):

@@ -50,7 +50,7 @@ async def test_only_a_version_still_in_use_counts_as_damaged(data_dir, monkeypat
             if not is_swept:
                 return None
             await first.streams.close("a", "s", ANYONE)
-            await first.expire()
+            await store.drop_spares([(name, version)])
             return await read_version(name, version)
 
         monkeypatch.setattr(store, "read_version", read_too_late)

@@ -23,7 +23,10 @@ def check_room(
     retired: Sequence[Outline],
     settings: Settings,
 ) -> None:
-    """`record` may replace a stored model. `retired` are the older versions that are kept."""
+    """`record` may replace a stored model. `retired` are the older versions that streams keep.
+
+    Spare versions do not count, since they give way.
+    """
     cells = [record, *(cell for cell in stored if cell.name != record.name)]
     if len(cells) > max(settings.max_cells, len(stored)):
         raise exceeded(f"there are {len(stored)} cells already", "max_cells", settings)

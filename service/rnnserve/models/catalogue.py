@@ -2,27 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from itertools import compress
+from typing import Any, NamedTuple
 
 import rnncell
 from rnnserve.models.capacity import check_room, check_servable
 from rnnserve.models.kinds import Outline, from_stored, outline_of
 from rnnserve.models.kinds.files import FileReader
-from rnnserve.models.loaded import LoadedModels, VersionKey
+from rnnserve.models.loaded import LoadedModels
 from rnnserve.models.served import ServedModel, as_cell
+from rnnserve.models.versions import history, writing
+from rnnserve.models.versions.descriptions import describe, report_release
+from rnnserve.models.versions.loader import VersionLoader, again_if_removed
 from rnnserve.stores.base import Store
-from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.cells import CellRecord, History, HistoryEntry, Inventory, VersionKey
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.replies import CellInfo
 
-log = logging.getLogger(__name__)
+__all__ = ["Catalogue", "again_if_removed", "cell_not_found"]
 
-Arguments = ParamSpec("Arguments")
-Outcome = TypeVar("Outcome")
+log = logging.getLogger(__name__)
 
 _UNBUILT = "?"  # in place of a version, to ask for room before the weights take any
 
@@ -36,30 +38,20 @@ def cell_not_found(name: str) -> Problem:
     return Problem("cell_not_found", f"there is no cell named {name!r}")
 
 
-class _VersionMissing(Problem):
-    """The store has removed it as unused, or has lost it."""
+def _check_current(record: CellRecord, expected: str | None) -> None:
+    if expected not in (None, record.version):
+        raise Problem(
+            "version_conflict",
+            f"the current version of {record.name!r} is {record.version}, not {expected!r}",
+            {"version": record.version},
+        )
 
 
-def again_if_removed(
-    use: Callable[Arguments, Coroutine[Any, Any, Outcome]],
-) -> Callable[Arguments, Coroutine[Any, Any, Outcome]]:
-    """For what learns of a version from the store and then loads it. It may be removed between.
-
-    A version that the store still names, and still lacks, is damage.
-    """
-
-    @wraps(use)
-    async def repeated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
-        missed = None
-        while True:
-            try:
-                return await use(*args, **kwargs)
-            except _VersionMissing as missing:
-                if missing.facts["version"] == missed:
-                    raise
-                missed = missing.facts["version"]
-
-    return repeated
+def _check_stored(inventory: Inventory, version: str) -> None:
+    record = inventory.record
+    if version not in inventory.versions:
+        detail = f"{record.name!r} has no stored version {version!r}"
+        raise Problem("version_conflict", detail, {"version": record.version})
 
 
 class Catalogue:
@@ -68,7 +60,7 @@ class Catalogue:
         self._loaded = loaded
         self._settings = settings
         self._files = FileReader(settings)
-        self._loading: dict[VersionKey, asyncio.Task[ServedModel]] = {}
+        self._loader = VersionLoader(store, loaded, self._files)
         self._reported: set[VersionKey] = set()  # as unusable, in the log
         self._refreshed: int | None = None  # the store's revision that the models reflect
         self._uncompiled: list[CellRecord] = []  # cells that are waiting for their weights
@@ -83,7 +75,7 @@ class Catalogue:
             await self._check_room(record)
             if not await self._store.create_cell(record):
                 raise Problem("cell_exists", f"a cell named {name!r} exists already")
-        return await self._installed(record, None)
+        return await self._installed(Inventory.absent(name), record, None)
 
     async def put(
         self,
@@ -91,8 +83,10 @@ class Catalogue:
         data: bytes,
         descriptor: Mapping[str, Any] | None = None,
         graph: bool = False,
+        key: str | None = None,
     ) -> tuple[CellInfo, bool]:
         """Create or replace a model from a saved one or an ONNX file. Says whether it is new."""
+        await self._loader.unload_spares()
         async with self._loaded.room_to_build(len(data)) as memory:
             outline, data, contents = await self._files.upload(data, descriptor, graph)
             check_servable(outline, self._settings)
@@ -102,29 +96,53 @@ class Catalogue:
             if contents:
                 await memory.add(max(0, outline.held_bytes - memory.size))
                 served = await self._loaded.build(name, outline, contents)
-            is_new, file_versions = await self._predecessor(name)
-            version = served.version if served else None
-            record = record._replace(version=version, file_versions=file_versions)
-            async with self._storing:
-                await self._check_room(record, listing)
-                await self._store.replace_cell(record, data if served else None)
-            return await self._installed(record, served), is_new
+            is_new = await self._is_free(name)
+            record = record._replace(version=served.version if served else None)
+            while True:  # again, if another change came between
+                earlier = await writing.inventory_to_replace(self._store, name)
+                record = record._replace(file_versions=earlier.record.file_versions)
+                entries = history.after_release(earlier, self._entry(served, key))
+                if await self._write(earlier, record, entries, data if served else None, listing):
+                    return await self._installed(earlier, record, served, key), is_new
 
-    async def set_weights(self, name: str, arrays: Mapping[str, object]) -> CellInfo:
-        earlier = await self.record(name)
-        outline = outline_of(as_cell(await self._interface(earlier), "weights to set"))
-        listing = await self._check_room(earlier._replace(version=_UNBUILT))
+    async def set_weights(
+        self, name: str, arrays: Mapping[str, object], key: str | None = None
+    ) -> CellInfo:
+        first = await self.record(name)
+        outline = outline_of(as_cell(await self._interface(first), "weights to set"))
+        await self._loader.unload_spares()
+        listing = await self._check_room(first._replace(version=_UNBUILT))
         async with self._loaded.room_to_build(outline.weight_bytes):
             served = await self._loaded.build(name, outline, arrays)
             data = await asyncio.to_thread(served.model.to_bytes)
-            record = earlier._replace(version=served.version)
-            async with self._storing:
-                await self._check_room(record, listing)
-                is_stored = await self._store.replace_cell(record, data, same_descriptor=True)
-            if not is_stored:
-                detail = f"{name!r} was replaced or deleted during the upload"
-                raise Problem("version_conflict", detail)
-            return await self._installed(record, served)
+            while True:  # again, if another change came between
+                earlier = await writing.inventory_to_replace(self._store, name)
+                if earlier.record.descriptor != first.descriptor:
+                    detail = f"{name!r} was replaced or deleted during the upload"
+                    raise Problem("version_conflict", detail)
+                record = earlier.record._replace(version=served.version)
+                entries = history.after_release(earlier, self._entry(served, key))
+                if await self._write(earlier, record, entries, data, listing):
+                    return await self._installed(earlier, record, served, key)
+
+    @again_if_removed
+    async def roll_back(self, name: str, version: str | None, key: str | None = None) -> CellInfo:
+        """Make `version` current, or else the one before. It is loaded first, so it works."""
+        await self._loader.unload_idle()
+        while True:  # again, if another change came between
+            earlier = await self._inventory(name)
+            current = earlier.record.version
+            target = history.previous(history.of(earlier), current) if version is None else version
+            if target is None:
+                detail = f"{name!r} has no earlier version to roll back to"
+                raise Problem("version_conflict", detail, {"version": current})
+            _check_stored(earlier, target)
+            served = await self.model(name, target)
+            check_servable(served.outline, self._settings)
+            record = earlier.record._replace(descriptor=served.outline.stored, version=target)
+            entries = history.after_rollback(earlier, target, served.outline.weight_bytes)
+            if await self._write(earlier, record, entries, saved=None):
+                return await self._installed(earlier, record, served, key)
 
     async def delete(self, name: str) -> None:
         if not await self._store.delete_cell(name):
@@ -146,14 +164,11 @@ class Catalogue:
         return await self._interface(await self.record(name))
 
     async def show(self, name: str) -> CellInfo:
-        return await self._describe(await self.record(name))
+        return self._described(await self._inventory(name))
 
     async def show_all(self) -> list[CellInfo]:
-        cells = await self._store.list_cells()
-        versions = await self._store.list_all_versions()
-        return await asyncio.to_thread(
-            lambda: [self._described(cell, versions.get(cell.name, [])) for cell in cells]
-        )
+        inventories = await self._store.list_inventories()
+        return await asyncio.to_thread(lambda: list(map(self._described, inventories)))
 
     @again_if_removed
     async def current(self, name: str, expected: str | None = None) -> ServedModel:
@@ -161,26 +176,35 @@ class Catalogue:
         record = await self.record(name)
         if record.version is None:
             raise Problem("no_weights", f"{name!r} has no weights yet: upload them first")
-        if expected not in (None, record.version):
-            raise Problem(
-                "version_conflict",
-                f"the current version of {name!r} is {record.version}, not {expected!r}",
-                {"version": record.version},
-            )
+        _check_current(record, expected)
         return await self.model(name, record.version)
+
+    @again_if_removed
+    async def stored(
+        self, name: str, version: str | None, expected: str | None = None
+    ) -> ServedModel:
+        """The version that a caller names, or else the current one. That must be `expected`."""
+        if version is None:
+            return await self.current(name, expected)
+        inventory = await self._inventory(name)
+        _check_current(inventory.record, expected)
+        _check_stored(inventory, version)
+        entry = history.entry_of(inventory.history, version)
+        if entry is None or version == inventory.record.version or version in inventory.in_use:
+            return await self.model(name, version)
+        return await self._loader.load_spare(name, entry)
 
     async def model(self, name: str, version: str) -> ServedModel:
         """Any version that the store still holds. Its callers need `again_if_removed`."""
         if served := self._loaded.get(name, version):
             return served
-        key = name, version
-        if key not in self._loading:
-            self._loading[key] = asyncio.create_task(self._load(name, version))
-            self._loading[key].add_done_callback(lambda _: self._loading.pop(key))
-        return await asyncio.shield(self._loading[key])
+        served = await self._loader.load(name, version)
+        self.names.add(name)
+        return served
 
     async def refresh(self) -> None:
         """Load what other workers stored, before it is asked for, and drop what they removed."""
+        await self._loader.unload_idle()
         revision = await self._store.revision()
         if revision == self._refreshed:
             return
@@ -210,15 +234,17 @@ class Catalogue:
             await asyncio.sleep(0)
 
     async def unload_unused(self, name: str) -> None:
-        loaded = self._loaded.versions(name)
-        for version in set(loaded).difference(await self._store.list_versions(name)):
-            self._loaded.remove(name, version)
+        await self._loader.unload_unused(name)
 
     async def close(self) -> None:
-        tasks = list(self._loading.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._loader.close()
+
+    async def _inventory(self, name: str) -> Inventory:
+        inventory = await self._store.read_inventory(name)
+        if inventory is None:
+            raise cell_not_found(name)
+        self.names.add(name)
+        return inventory
 
     async def _interface(self, record: CellRecord) -> rnncell.Model:
         weightless = from_stored(record.descriptor).weightless
@@ -239,22 +265,42 @@ class Catalogue:
                 self._reported.add(key)
                 log.error("%s", problem)
 
-    async def _predecessor(self, name: str) -> tuple[bool, tuple[str, ...]]:
-        """Whether the name is free, and the versions that came from its operator's files."""
+    async def _is_free(self, name: str) -> bool:
         try:
-            earlier = await self._store.read_cell(name)
+            return await self._store.read_cell(name) is None
         except Problem as problem:
             if problem.code != "cell_damaged":
                 raise
-            return False, ()
-        return (True, ()) if earlier is None else (False, earlier.file_versions)
+            return False
+
+    def _entry(self, served: ServedModel | None, key: str | None) -> HistoryEntry | None:
+        if served is None:
+            return None
+        now = self._store.now()
+        return HistoryEntry(served.version, served.outline.weight_bytes, now, key or None)
+
+    async def _write(
+        self,
+        earlier: Inventory,
+        record: CellRecord,
+        entries: History,
+        saved: bytes | None,
+        listing: _Listing | None = None,
+    ) -> bool:
+        async with self._storing:
+            await self._check_room(record, listing)
+            return await writing.make_current(
+                self._store, self._settings, earlier, record, entries, saved
+            )
 
     async def _check_room(self, record: CellRecord, listing: _Listing | None = None) -> _Listing:
         """The listing of a request's first check serves its second, if nothing came between."""
         revision = await self._store.revision()
         if listing is None or listing.revision != revision:
             listing = _Listing(revision, await self._store.list_cells())
-        retired = [served.outline for served in self._retired(listing.cells).values()]
+        older = self._retired([record, *listing.cells])
+        in_use = await self._store.are_in_use(list(older)) if older else []
+        retired = [served.outline for served in compress(older.values(), in_use)]
         check_room(record, listing.cells, retired, self._settings)
         return listing
 
@@ -262,37 +308,27 @@ class Catalogue:
         """The loaded versions that are no cell's current one."""
         return self._loaded.other_than({(cell.name, cell.version) for cell in cells})
 
-    async def _load(self, name: str, version: str) -> ServedModel:
-        data = await self._store.read_version(name, version)
-        if data is None:
-            detail = f"{name!r} cannot be loaded: its weights are missing"
-            raise _VersionMissing("cell_damaged", detail, {"version": version})
-        record = await self._store.read_cell(name)
-        known = from_stored(record.descriptor) if record and record.version == version else None
-        try:
-            async with self._loaded.room_to_build(len(data), is_stored=True):
-                outline, _, contents = await self._files.stored(data, known)
-                served = await self._loaded.build(name, outline, contents or {})
-        except rnncell.Error as error:
-            code = "unsupported" if isinstance(error, rnncell.UnsupportedError) else "cell_damaged"
-            raise Problem(code, f"{name!r} cannot be loaded: {error}") from None
+    async def _installed(
+        self,
+        earlier: Inventory,
+        record: CellRecord,
+        served: ServedModel | None,
+        key: str | None = None,
+    ) -> CellInfo:
+        """Serve what was just stored, and describe it."""
+        name = record.name
         self.names.add(name)
-        self._loaded.add(name, served)
-        self._refreshed = None  # it may have been removed while it was loaded
-        return served
-
-    async def _installed(self, record: CellRecord, served: ServedModel | None) -> CellInfo:
-        self.names.add(record.name)
         if served:
-            self._loaded.add(record.name, served)
-        await self.unload_unused(record.name)
-        return await self._describe(record)
+            self._loaded.add(name, served)
+        await self.unload_unused(name)
+        inventory = await self._store.read_inventory(name) or Inventory.absent(name)
+        info = self._described(inventory._replace(record=record))  # another may have followed
+        if warning := report_release(earlier, record, key):
+            info["warnings"] = [*info["warnings"], warning]
+        return info
 
-    async def _describe(self, record: CellRecord) -> CellInfo:
-        return self._described(record, await self._store.list_versions(record.name))
-
-    def _described(self, record: CellRecord, versions: list[str]) -> CellInfo:
+    def _described(self, inventory: Inventory) -> CellInfo:
         # A loaded graph knows how it runs here. The record tells how it ran where it was stored.
+        record = inventory.record
         served = self._loaded.get(record.name, record.version) if record.version else None
-        outline = served.outline if served else from_stored(record.descriptor)
-        return outline.described(record.name, record.version, versions)
+        return describe(inventory, served.outline if served else from_stored(record.descriptor))

@@ -28,7 +28,10 @@ class Inference:
 
     async def forward(self, name: str, request: Forward, requester: Requester) -> dict[str, Any]:
         """The members of `replies.Outputs`."""
-        served = await self._catalogue.current(name, request.version)
+        if request.use_version is None:
+            served = await self._catalogue.current(name, request.version)
+        else:
+            served = await self._catalogue.stored(name, request.use_version, request.version)
         inputs = _inputs(request, served.model.signature)
         wanted = request.outputs
         has_map = request.inputs is not None

@@ -12,11 +12,11 @@ import rnncell.graphs.planning
 import rnncell.importers.onnx.whole
 from rnnserve.models.compiler import Compiler
 from rnnserve.models.kinds import Outline
+from rnnserve.models.kinds.cells import FORMS_KEPT
 from rnnserve.models.served import ServedModel, as_cell
-from rnnserve.support.resources.budget import MemoryBudget, Reservation
+from rnnserve.stores.cells import VersionKey
+from rnnserve.support.resources.budget import MemoryBudget, Reservation, weights_limit
 from rnnserve.support.settings import Settings
-
-VersionKey = tuple[str, str]  # a model's name and one of its versions
 
 _BUILDS = "(builds)"  # the owner of their memory, which is no key's name
 _COPIES_TO_BUILD = 3  # of the weights: as given, packed, and one in between
@@ -28,8 +28,8 @@ class LoadedModels:
         self._settings = settings
         self._compiler = Compiler(settings.device)
         self._models: dict[VersionKey, ServedModel] = {}
-        self._latest: dict[str, ServedModel] = {}  # of each name, the one loaded last
-        self._nbytes = 0
+        self._latest: dict[str, ServedModel] = {}  # of each name, the current one if loaded
+        self.nbytes = 0
 
     def get(self, name: str, version: str) -> ServedModel | None:
         return self._models.get((name, version))
@@ -43,11 +43,20 @@ class LoadedModels:
     def versions(self, name: str) -> list[str]:
         return [version for each, version in self._models if each == name]
 
-    def add(self, name: str, served: ServedModel) -> None:
+    def add(self, name: str, served: ServedModel, *, is_current: bool = True) -> None:
         self.remove(name, served.version)
         self._models[name, served.version] = served
-        self._latest[name] = served
+        if is_current or name not in self._latest:
+            self._latest[name] = served
         self._count(served.nbytes)
+
+    def prefer(self, name: str, version: str) -> None:
+        """Make it the `latest`, if it is loaded."""
+        if served := self.get(name, version):
+            self._latest[name] = served
+
+    def has_room_for(self, weight_bytes: int) -> bool:
+        return self.nbytes + FORMS_KEPT * weight_bytes <= weights_limit(self._budget.limit)
 
     def remove(self, name: str, version: str) -> None:
         served = self._models.pop((name, version), None)
@@ -106,5 +115,5 @@ class LoadedModels:
         return ServedModel(model, nbytes, self._settings)
 
     def _count(self, more_bytes: int) -> None:
-        self._nbytes += more_bytes
-        self._budget.set_weights(self._nbytes)
+        self.nbytes += more_bytes
+        self._budget.set_weights(self.nbytes)

@@ -35,9 +35,23 @@ class SignatureInfo(TypedDict):
     states: dict[str, str]
 
 
-class CellInfo(TypedDict):
-    """`versions` lists the current version and those that live streams still use.
+class VersionInfo(TypedDict):
+    """`created_at` is in seconds since 1970. A version came by a `key` or from a `file`."""
 
+    version: str
+    created_at: float | None
+    key: str | None
+    file: str | None
+    weight_bytes: int
+    current: bool
+    rolled_back: bool
+    in_use: bool
+
+
+class CellInfo(TypedDict):
+    """`versions` lists all that are stored, and `history` the last five, with the latest first.
+
+    `previous` is the version that a rollback would make current.
     `type` is `cell` or `graph`. A graph says what it `runs_on`, and `why`.
     """
 
@@ -50,6 +64,8 @@ class CellInfo(TypedDict):
     why: NotRequired[str]
     version: str | None
     versions: list[str]
+    previous: str | None
+    history: list[VersionInfo]
 
 
 class CellList(TypedDict):

@@ -141,6 +141,7 @@ class Forward(WithTensors):
     )
     output_dtype: OutputDType = Field(None, description="Of the outputs that are no states.")
     version: Version | None = Field(None, description="Refuse unless this is the current version.")
+    use_version: Version | None = Field(None, description="Run on this stored version.")
 
     @model_validator(mode="after")
     def _has_input(self) -> Self:
@@ -155,6 +156,10 @@ class Backward(WithInput):
     version: Version = Field(description="The version that the gradients are meant for.")
     kind: Literal["all", "data", "weights"] = "all"
     naming: Naming = "native"
+
+
+class Rollback(StrictMessage):
+    version: Version | None = Field(None, description="Any stored one. The one before if absent.")
 
 
 class OpenStream(WithTensors):

@@ -3,7 +3,7 @@
 import pytest
 
 from rnnserve.stores import open_store, records
-from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.cells import CellRecord, HistoryEntry, Inventory
 from rnnserve.stores.streams import REMEMBER_EXPIRED
 from rnnserve.support.settings import Settings
 from tests.service.stores.samples import NOW, ONE, TWO, record
@@ -29,15 +29,42 @@ async def test_cells(store):
     bare = CellRecord("b", "{ }")
     assert [await store.create_cell(bare) for _ in range(2)] == [True, False]
     assert await store.list_cells() == [CellRecord("a", "{}", ONE), bare]
-    for name in "b", "absent":
-        assert not await store.replace_cell(CellRecord(name, "{}", TWO), b"2", same_descriptor=True)
-    assert await store.read_cell("b") == bare
 
     filled = CellRecord("b", "{ }", TWO, file_versions=(TWO, ONE))
-    assert await store.replace_cell(filled, b"two", same_descriptor=True)
+    assert await store.replace_cell(filled, b"two")
     assert (await store.read_cell("b"), await store.read_version("b", TWO)) == (filled, b"two")
     assert [await store.delete_cell("b") for _ in range(2)] == [True, False]
     assert (await store.read_cell("b"), await store.read_version("b", TWO)) == (None, None)
+
+
+async def test_a_cell_is_replaced_only_if_it_is_as_expected(store):
+    first = await store.read_inventory("a")
+    second = CellRecord("a", "{}", TWO)
+    history = HistoryEntry(ONE, 3), HistoryEntry(TWO, 3, NOW + 0.1, key="ops")
+    stale = (
+        Inventory.absent("a"),
+        first._replace(record=second),
+        first._replace(history=history),
+    )
+    for expected in stale:
+        assert not await store.replace_cell(second, b"two", history, expected=expected)
+    assert not await store.replace_cell(second, None, history)  # which is not stored
+    assert await store.read_inventory("a") == first
+
+    assert await store.replace_cell(second, b"two", history, expected=first)
+    assert await store.read_inventory("a") == Inventory(second, history, [ONE, TWO], set())
+    await store.delete_cell("a")
+    assert not await store.replace_cell(second, b"two", expected=first)
+    assert await store.replace_cell(second, b"two", expected=Inventory.absent("a"))
+
+
+async def test_the_history_keeps_spares_until_they_are_dropped(store):
+    history = HistoryEntry(ONE, 3), HistoryEntry(TWO, 3)
+    await store.replace_cell(CellRecord("a", "{}", TWO), b"two", history)
+    await store.expire(NOW)
+    assert await store.read_version("a", ONE) == b"one"
+    await store.drop_spares([("a", ONE), ("a", TWO), ("a", ONE), ("absent", ONE)])
+    assert await store.list_versions("a") == [TWO]
 
 
 async def test_the_revision_follows_cells_and_versions_and_no_step(store):
@@ -87,7 +114,9 @@ async def test_a_version_stays_while_a_stream_uses_it(store):
     await store.expire(NOW)
     assert await store.list_versions("a") == [ONE, TWO]
     await store.create_cell(CellRecord("b", "{}"))
-    assert await store.list_all_versions() == {"a": [ONE, TWO], "b": []}
+    listed = [(each.versions, each.in_use) for each in await store.list_inventories()]
+    assert listed == [([ONE, TWO], {ONE}), ([], set())]
+    assert await store.are_in_use([("a", ONE), ("a", TWO), ("c", ONE)]) == [True, False, False]
     await store.expire(NOW + 10)
     assert await store.list_versions("a") == [TWO]
     assert await store.open_stream("a", "r", record(), NOW) == "no_version"

@@ -113,3 +113,35 @@ def test_a_second_server_does_not_change_what_the_first_answers(start_server, tm
     assert ok(first.api.get("a"))["version"] == FIRST.version
     first.kill()
     assert ok(start_server(files[1]).api.get("a"))["version"] == SECOND.version
+
+
+def roll_back(settings):
+    return in_a_worker(settings, lambda catalogue: catalogue.roll_back("a", None))["version"]
+
+
+def check_that_a_rollback_outlasts_a_restart(settings):
+    for cell in FIRST, SECOND, THIRD:
+        serve(settings, cell, replace=True)
+    for cell in SECOND, FIRST:
+        assert roll_back(settings) == cell.version
+        assert serve(settings, THIRD) == cell.version
+    assert [serve(settings, cell) for cell in (FIRST, THIRD)] == [FIRST.version] * 2
+    assert serve(settings, THIRD, replace=True) == THIRD.version
+
+
+def test_a_rollback_outlasts_a_restart_of_a_lone_server(settings):
+    check_that_a_rollback_outlasts_a_restart(settings)
+
+
+def test_a_rollback_outlasts_a_restart_beside_others(shared_settings):
+    check_that_a_rollback_outlasts_a_restart(shared_settings)
+
+
+def test_a_lone_server_takes_a_new_file_after_a_rollback(settings):
+    for cell in FIRST, SECOND:
+        serve(settings, cell)
+    roll_back(settings)
+    with startup.prepared(settings, {"a": THIRD}, {"a": "third.onnx"}):
+        info = in_a_worker(settings, lambda catalogue: catalogue.show("a"))
+    assert (info["version"], info["previous"]) == (THIRD.version, FIRST.version)
+    assert (info["history"][0]["file"], info["history"][0]["key"]) == ("third.onnx", None)

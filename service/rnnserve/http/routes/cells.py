@@ -19,7 +19,7 @@ from rnnserve.support.settings import MIB
 from rnnserve.wire import encodings, replies
 from rnnserve.wire.encodings import JSON, MSGPACK
 from rnnserve.wire.problems import Problem
-from rnnserve.wire.requests import Name, NamedWeights, Naming
+from rnnserve.wire.requests import Name, NamedWeights, Naming, Rollback
 
 Size = Annotated[int | None, Query(ge=0, le=2**24)]
 DescriptorText = Annotated[str | None, Query(description="For an ONNX file or a graph, in JSON.")]
@@ -99,7 +99,7 @@ async def upload_weights(request: Admitted, name: CellName) -> Response:
     cell = as_cell(await catalogue.interface(name), "weights to set")
     tensors = await _read_weights(request, outline_of(cell).weight_bytes)
     weights = {key: arrays.for_engine(tensor) for key, tensor in tensors.items()}
-    return await request.reply(await catalogue.set_weights(name, weights))
+    return await request.reply(await catalogue.set_weights(name, weights, request.caller.name))
 
 
 @described(response_model=NamedWeights, responses={200: {"content": FILE}})
@@ -140,8 +140,19 @@ async def put_cell(
     """
     fields = None if descriptor is None else _descriptor_fields(descriptor)
     data = await request.body(_file_limit(request))
-    info, is_new = await request.service.catalogue.put(name, data, fields, graph)
+    catalogue = request.service.catalogue
+    info, is_new = await catalogue.put(name, data, fields, graph, request.caller.name)
     return await request.reply(info, 201 if is_new else 200)
+
+
+@described(response_model=replies.CellInfo, openapi_extra=takes(Rollback, examples.ROLLBACK))
+async def roll_back(request: Admitted, name: CellName) -> Response:
+    """Make the version before the current one current, or the one that is named."""
+    message = await request.read(Rollback)
+    catalogue = request.service.catalogue
+    return await request.reply(
+        await catalogue.roll_back(name, message.version, request.caller.name)
+    )
 
 
 @described(response_model=replies.CellList)

@@ -19,3 +19,4 @@ OPEN_STREAM = {"ttl": 600}
 STEP = {"x": [[1.0, 0.5]], "seq": 1}
 STEP_MANY = {"streams": ["first"], "x": [[[-0.5, 2.0]]], "seq": [2]}
 NEW_TOKEN = {"model": "example", "ttl": 600}
+ROLLBACK = {"version": BACKWARD["version"]}

@@ -88,6 +88,9 @@ SECTIONS = {
     "closing streams": [
         Route("DELETE", _STREAM, streams.close_stream, "close_stream", INFERENCE, COMMITS),
     ],
+    "releases": [
+        Route("POST", f"{_CELL}/rollback", cells.roll_back, "rollback", ADMIN, COMMITS, audit=True),
+    ],
     "destroying cells": [
         Route("DELETE", _CELL, cells.delete_cell, "delete_cell", ADMIN, COMMITS, audit=True),
     ],

@@ -1,11 +1,11 @@
 """What the service asks of every kind of model."""
 
 from abc import ABC, abstractmethod
-from typing import Any, cast
+from typing import Any
 
 import rnncell
 from rnnserve.support.settings import Settings
-from rnnserve.wire.replies import CellInfo, SpecInfo
+from rnnserve.wire.replies import SpecInfo
 
 
 class Outline(ABC):
@@ -28,10 +28,10 @@ class Outline(ABC):
         """A model that answers queries and cannot run, for a kind that has one."""
         return None
 
-    def described(self, name: str, version: str | None, versions: list[str]) -> CellInfo:
+    def described(self) -> dict[str, Any]:
+        """The members of `replies.CellInfo`, but for the name and the versions."""
         signature = self.signature
-        info = {
-            "name": name,
+        return {
             "type": self.type,
             "signature": {
                 "inputs": {key: _spec_info(spec) for key, spec in signature.inputs.items()},
@@ -39,10 +39,7 @@ class Outline(ABC):
                 "states": dict(signature.states),
             },
             **self.details(),
-            "version": version,
-            "versions": versions,
         }
-        return cast(CellInfo, info)
 
     @abstractmethod
     def details(self) -> dict[str, Any]:

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from rnncell.model.weights.files import flush, write_atomically
-from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.cells import CellRecord, History, history_fields, history_from_fields
 from rnnserve.stores.embedded.folders import make_folder
 from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # format 1 is the same, but has no history
 _RECORD = "cell.json"
 _WEIGHTS = ".safetensors"
 _REVISION_BYTES = 8
@@ -39,16 +39,18 @@ def _checksum(fields: dict[str, Any]) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _parse(data: bytes) -> CellRecord:
+def _parse(data: bytes) -> tuple[CellRecord, History]:
     fields = json.loads(data)
     format = fields.pop("format")
-    if format != FORMAT:
-        raise ValueError(f"it is in format {format}, and this release reads format {FORMAT}")
+    if format not in (1, FORMAT):
+        raise ValueError(f"it is in format {format}, and this release reads up to format {FORMAT}")
     checksum = fields.pop("checksum")
     record = CellRecord.from_fields(fields)
-    if checksum != _checksum(record.fields()):
+    history = [] if format == 1 else fields["history"]
+    covered = record.fields() if format == 1 else record.fields() | {"history": history}
+    if checksum != _checksum(covered):
         raise ValueError("its checksum does not match its contents")
-    return record
+    return record, history_from_fields(history)
 
 
 class CellFiles:
@@ -96,7 +98,10 @@ class CellFiles:
         files = _entries(self._folder(name))
         return sorted(file.removesuffix(_WEIGHTS) for file in files if file.endswith(_WEIGHTS))
 
-    def read(self, name: str) -> CellRecord | None:
+    def has_version(self, name: str, version: str) -> bool:
+        return self.weights_path(name, version).exists()
+
+    def read(self, name: str) -> tuple[CellRecord, History] | None:
         try:
             with FileIO(self._record_path(name)) as file:
                 return _parse(file.readall())
@@ -105,7 +110,7 @@ class CellFiles:
         except (*_UNREADABLE, ValueError, TypeError, KeyError, AttributeError) as error:
             raise Problem("cell_damaged", f"the record of {name!r} is damaged: {error}") from None
 
-    def read_all(self) -> list[CellRecord]:
+    def read_all(self) -> list[tuple[CellRecord, History]]:
         """The records that are intact."""
         records = []
         for name in self.names():
@@ -125,14 +130,14 @@ class CellFiles:
         except _UNREADABLE as error:
             raise Problem("cell_damaged", f"{name!r} cannot be loaded: {error}") from None
 
-    def write(self, record: CellRecord, saved: bytes | None) -> None:
+    def write(self, record: CellRecord, saved: bytes | None, history: History = ()) -> None:
         """The record goes last, so a crash leaves the earlier version current."""
         self._revise()  # so that expiry removes what a failure leaves
         Path(self._folder(record.name)).mkdir(exist_ok=True)
         flush(self.root)
         if saved is not None and record.version is not None:
             write_atomically(self.weights_path(record.name, record.version), saved)
-        fields = record.fields()
+        fields = record.fields() | {"history": history_fields(history)}
         text = json.dumps({"format": FORMAT, **fields, "checksum": _checksum(fields)})
         write_atomically(Path(self._record_path(record.name)), text.encode())
         self._revise()

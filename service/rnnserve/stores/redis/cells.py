@@ -3,9 +3,19 @@
 import asyncio
 import json
 import secrets
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
-from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.cells import (
+    CellRecord,
+    History,
+    Inventory,
+    VersionKey,
+    history_fields,
+    history_from_fields,
+)
 from rnnserve.stores.redis.link import Link
 from rnnserve.stores.redis.scripts import GROWING, NOT_GROWING, PREFIX, key
 from rnnserve.support.settings import MIB
@@ -25,6 +35,20 @@ def _parsed(data: bytes) -> CellRecord:
     return CellRecord.from_fields(json.loads(data))
 
 
+def _dumped_history(history: History) -> str:
+    return json.dumps(history_fields(history))
+
+
+def _inventory(reply: list[Any]) -> Inventory:
+    record, history, versions, in_use = reply
+    return Inventory(
+        _parsed(record),
+        history_from_fields(json.loads(history)),
+        sorted(map(bytes.decode, versions)),
+        set(map(bytes.decode, in_use)),
+    )
+
+
 class RedisCells:
     _link: Link
 
@@ -36,17 +60,25 @@ class RedisCells:
         return bool(await self._link.run(GROWING, *arguments, changes=True))
 
     async def replace_cell(
-        self, record: CellRecord, saved: bytes | None, *, same_descriptor: bool = False
+        self,
+        record: CellRecord,
+        saved: bytes | None,
+        history: History = (),
+        *,
+        expected: Inventory | None = None,
     ) -> bool:
-        upload, data = secrets.token_hex(16), saved or b""
-        starts = range(0, len(data), PART)
-        for start in starts:  # nobody sees them yet, and they expire if the rest never comes
-            await self._link.run(GROWING, "add_part", upload, data[start : start + PART])
-        arguments = record.name, _dumped(record), int(same_descriptor), upload, len(starts)
+        upload = secrets.token_hex(16)
+        parts = await self._send_parts(upload, saved or b"")
+        arguments = [record.name, _dumped(record), _dumped_history(history), upload, str(parts)]
+        if expected:
+            arguments += _dumped(expected.record), _dumped_history(expected.history)
         outcome: bytes = await self._link.run(NOT_GROWING, "replace_cell", *arguments, changes=True)
         if outcome == b"incomplete":
             raise Problem("store_unavailable", "the store lost a part of the upload: send it again")
         return outcome == b"replaced"
+
+    async def drop_spares(self, versions: Sequence[VersionKey]) -> None:
+        await self._link.run(NOT_GROWING, "drop_spares", json.dumps(versions))
 
     async def read_cell(self, name: str) -> CellRecord | None:
         data = await self._link.call("HGET", _CELLS, name)
@@ -54,6 +86,14 @@ class RedisCells:
 
     async def list_cells(self) -> list[CellRecord]:
         return sorted(map(_parsed, await self._link.call("HVALS", _CELLS)))
+
+    async def read_inventory(self, name: str) -> Inventory | None:
+        reply = await self._link.run(NOT_GROWING, "read_inventory", name)
+        return _inventory(reply) if reply else None
+
+    async def list_inventories(self) -> list[Inventory]:
+        replies = await self._link.run(NOT_GROWING, "list_inventories")
+        return sorted(map(_inventory, replies), key=lambda inventory: inventory.record.name)
 
     async def delete_cell(self, name: str) -> bool:
         return bool(await self._link.run(NOT_GROWING, "delete_cell", name, changes=True))
@@ -74,6 +114,19 @@ class RedisCells:
     async def list_versions(self, name: str) -> list[str]:
         return sorted(map(bytes.decode, await self._link.call("HKEYS", key("versions", name))))
 
-    async def list_all_versions(self) -> dict[str, list[str]]:
-        found = await self._link.run(NOT_GROWING, "list_all_versions")
-        return {name.decode(): sorted(map(bytes.decode, versions)) for name, versions in found}
+    async def are_in_use(self, versions: Sequence[VersionKey]) -> list[bool]:
+        found = await self._link.run(NOT_GROWING, "are_in_use", json.dumps(versions))
+        return list(map(bool, found))
+
+    async def _send_parts(self, upload: str, data: bytes) -> int:
+        """Returns their number. Nobody sees them yet, and they expire if the rest never comes."""
+        starts = range(0, len(data), PART)
+        try:
+            for start in starts:
+                await self._link.run(GROWING, "add_part", upload, data[start : start + PART])
+        except Problem as problem:
+            if problem.code == "storage_full":  # so that the parts do not keep it full
+                with suppress(Problem):
+                    await self._link.call("DEL", key("saved", upload))
+            raise
+        return len(starts)
