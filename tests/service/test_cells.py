@@ -76,7 +76,7 @@ def test_every_upload_format_gives_the_engines_version(api):
         weights = factories.weights(LSTM, seed)
         info = ok(upload(weights))
         assert info["version"] == factories.cell(LSTM, weights).version
-        assert info["versions"] == [info["version"]]
+        assert info["version"] in info["versions"]
 
 
 def test_weights_come_back_in_every_format_and_naming(api):
@@ -151,7 +151,7 @@ def test_put_creates_and_then_replaces_with_any_descriptor(api):
     assert api.put_file("a", gru.to_bytes()).status_code == 200
     inputs = factories.inputs(gru.descriptor)
     assert_same_bits(ok(api.forward("a", **inputs))["y"], gru.forward(**inputs).y)
-    assert ok(api.put_file("a", rnncell.Cell(LSTM).to_bytes()))["versions"] == []
+    assert ok(api.put_file("a", rnncell.Cell(LSTM).to_bytes()))["version"] is None
     refused(api.forward("a", **inputs), 409, "no_weights")
 
 

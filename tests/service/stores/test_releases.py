@@ -186,13 +186,13 @@ def large_cells(count):
 
 def test_spares_give_way_on_a_full_disk(disk, start_app):
     api = start_app(data_dir=disk.folder / "data")
-    cells = large_cells(4)
-    for cell in cells[:3]:
+    cells = large_cells(5)
+    for cell in cells[:4]:
         ok(api.put_file("a", cell.to_bytes()))
     disk.fill()
-    ok(api.put_file("a", cells[3].to_bytes()))
+    ok(api.put_file("a", cells[4].to_bytes()))
     disk.fill()
-    assert ok(roll_back(api))["version"] == cells[2].version
+    assert ok(roll_back(api))["version"] == cells[3].version
 
 
 def test_spares_give_way_in_a_full_redis(redis, start_app):
