@@ -121,6 +121,7 @@ def test_an_inference_key_neither_changes_cells_nor_learns_their_weights(api):
     using(api, "ann-1")
     statuses = {name: api.http.request(*call).status_code for name, call in operations(api).items()}
     assert {name for name, status in statuses.items() if status == 403} == {
+        "rollback",
         *("create_cell", "put_cell", "delete_cell"),
         *("upload_weights", "download_weights", "backward"),
     }

@@ -48,7 +48,7 @@ def test_the_rules_for_files_hold_for_graphs(data_dir):
     first, second = (rnncell.Graph.from_bytes(graphs.smoother(rate)) for rate in (0.1, 0.2))
     assert [serve(settings, each) for each in (first, second)] == [first.version, second.version]
 
-    (stored,) = data_dir.glob("cells/*/*.safetensors")
+    (stored,) = data_dir.glob(f"cells/*/{second.version}.safetensors")
     stored.write_bytes(stored.read_bytes()[:-4] + b"oops")
     with pytest.raises(Problem, match="checksum"):
         in_a_worker(settings, lambda catalogue: catalogue.current("a"))

@@ -100,8 +100,10 @@ def test_live_streams_and_their_forks_keep_their_weights(api, data_dir):
 
     api.delete("a/streams/fork"), api.delete("a/streams/pinned")
     sweep(api)
-    assert ok(api.get("a"))["versions"] == [new.version]
-    assert len(list(data_dir.glob("cells/*/*"))) == 2
+    for seed in range(2, 6):  # so that it is no longer among the last five
+        api.serve("a", seed=seed)
+    assert old.version not in ok(api.get("a"))["versions"]
+    assert len(list(data_dir.glob("cells/*/*.safetensors"))) == 5
     refused(api.open("a", "x", version=old.version), 409, "version_conflict")
 
 

@@ -96,7 +96,7 @@ async def test_round_trips_do_not_grow_with_the_cells(store, wire):
     shown = [await service.catalogue.show(name) for name in names]
     wire.round_trips = 0
     assert (await store.count_streams(), wire.round_trips) == (dict.fromkeys(names, 0), 1)
-    assert (await service.catalogue.show_all(), wire.round_trips) == (shown, 3)
+    assert (await service.catalogue.show_all(), wire.round_trips) == (shown, 2)
 
 
 async def test_every_replica_serves_new_weights_once_the_put_returns(redis):
