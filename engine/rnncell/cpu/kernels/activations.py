@@ -31,10 +31,8 @@ def _exp_parts(x: Vec, factor: float = 1) -> tuple[Vec, Vec]:
     x = x.at_least(-_REACH / factor).at_most(_REACH / factor)
     rounded = x.fma(to_base_2, _ROUNDER)
     minus_n = _ROUNDER - rounded
-    if emit.cpu.fused:
-        r = x.fma(to_base_2, minus_n)
-    else:  # the product would be rounded before n is taken off, and lose up to seven bits
-        r = reduced(x, minus_n, factor) * to_base_2
+    # Without FMA, x * to_base_2 would be rounded before n is taken off, and lose seven bits.
+    r = x.fma(to_base_2, minus_n) if emit.cpu.fused else reduced(x, minus_n, factor) * to_base_2
     c0, c1, c2, c3, c4 = _SERIES
     square = r * r
     # Estrin's order: at batch 1, a step waits for each of these in sequence.
