@@ -21,11 +21,14 @@ from rnncell.errors import (
     UnsupportedError,
 )
 from rnncell.graph import Graph
+from rnncell.graphs.audio.shipped import suggested_descriptor
 from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
 from rnncell.graphs.saved import is_saved_graph
-from rnncell.loading import Report, Upload, inspect, load, read, read_upload
+from rnncell.loading import Report, Upload, inspect, join, load, read, read_joined, read_upload
+from rnncell.model.audio.descriptor import Audio
+from rnncell.model.audio.samples import as_samples
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.layouts import Layout
 from rnncell.model.number_types import Quantization, Quantized, as_float32, as_indices, narrow
@@ -53,6 +56,7 @@ else:
 
 
 __all__ = [
+    "Audio",
     "Binding",
     "BlockingWarning",
     "Cancellation",
@@ -89,6 +93,7 @@ __all__ = [
     "Weights",
     "as_float32",
     "as_indices",
+    "as_samples",
     "available_cpus",
     "dump_saved",
     "get_num_threads",
@@ -96,15 +101,18 @@ __all__ = [
     "is_compiled",
     "is_saved_cell",
     "is_saved_graph",
+    "join",
     "load",
     "load_cached",
     "narrow",
     "parse_saved",
     "precompile",
     "read",
+    "read_joined",
     "read_upload",
     "set_num_threads",
     "step_tensors",
+    "suggested_descriptor",
     "weight_shapes",
     "write_atomically",
 ]

@@ -1,6 +1,6 @@
 """The engine's refusals. Each says what was expected and what came."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from pydantic import ValidationError
@@ -37,12 +37,14 @@ class FrameError(TensorError):
     """Some streams of a step had a bad frame, and did not move. The others did.
 
     `causes` has a message for each such stream's row. `out` is the result, with zeros for them.
+    `ended` lists those among the rows whose audio had ended before.
     """
 
-    def __init__(self, causes: dict[int, str], out: Any) -> None:
-        super().__init__(causes, out)  # so that it can be pickled
+    def __init__(self, causes: dict[int, str], out: Any, ended: Collection[int] = ()) -> None:
+        super().__init__(causes, out, ended)  # so that it can be pickled
         self.causes = causes
         self.out = out
+        self.ended = ended
 
     def __str__(self) -> str:
         row, cause = next(iter(self.causes.items()))

@@ -26,6 +26,8 @@ from rnncell.model.weights.files import write_atomically
 from rnncell.stream import LocalStream
 
 if TYPE_CHECKING:
+    from rnncell.graphs.audio.stepping import SampleStepper
+    from rnncell.graphs.planning import GraphPlan
     from rnncell.graphs.streaming.stepping import GraphStepper
     from rnncell.importers.onnx.whole import GraphFile
 
@@ -74,6 +76,7 @@ class Graph:
         return graph
 
     def _build(self, file: "GraphFile", threads: int | None, limits: GraphLimits) -> None:
+        from rnncell.graphs.audio.planning import AudioPlan
         from rnncell.graphs.planning import CellOffer, GraphPlan
         from rnncell.importers.onnx.whole import recurrent_cells
 
@@ -88,26 +91,34 @@ class Graph:
                 for name, (descriptor, arrays) in recurrent_cells(file.model).items()
             }
 
-        self._plan = GraphPlan(
-            file.model, file.onnx_bytes, file.descriptor, self.threads, limits, offers
-        )
-        self._stepper: GraphStepper | None = None
-        self.description: GraphDescription = self._with_streams(self._plan.description)
+        contents = (file.model, file.onnx_bytes, file.descriptor)
+        self._plan: GraphPlan | AudioPlan
+        self._stepper: GraphStepper | SampleStepper | None = None
+        self.description: GraphDescription
+        if file.descriptor.audio:
+            self._plan = AudioPlan(*contents, file.descriptor.audio, self.threads, limits)
+            self._stepper = self._plan.stepper
+            self.description = self._plan.description
+        else:
+            self._plan = GraphPlan(*contents, self.threads, limits, offers)
+            self.description = self._with_streams(self._plan)
         self.signature = self.description.signature
         self._all_outputs = list(self.description.outputs)
         slots = self._plan.slots
         self._plain = slots if slots and slots.is_plain else None
 
-    def _with_streams(self, description: GraphDescription) -> GraphDescription:
+    def _with_streams(self, plan: "GraphPlan") -> GraphDescription:
         from rnncell.graphs.streaming.frame_graph import NotStreamable
         from rnncell.graphs.streaming.planning import plan_streams
 
+        description = plan.description
         try:
-            self._stepper, frame = plan_streams(self._plan)
+            stepper, frame = plan_streams(plan)
         except NotStreamable as refusal:
             return description.model_copy(update={"why_no_stream": str(refusal)})
-        nbytes = description.nbytes + (0 if frame is self._plan else frame.description.nbytes)
-        stream = self._stepper.signature.description
+        nbytes = description.nbytes + (0 if frame is plan else frame.description.nbytes)
+        self._stepper = stepper
+        stream = stepper.signature.description
         return description.model_copy(update={"stream": stream, "nbytes": nbytes})
 
     @property

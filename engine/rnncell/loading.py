@@ -1,7 +1,7 @@
 """Models from files and uploads, and reports of what a file holds."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from rnncell.cell import Cell
 from rnncell.errors import DescriptorError, Error, ModelFileError, TensorError
 from rnncell.graph import Graph
+from rnncell.graphs import saved as saved_graphs
 from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import DEFAULT_LIMITS, UNSIZED_SECONDS, GraphLimits
-from rnncell.graphs.saved import is_saved_graph
 from rnncell.importers.choice import Choice
 from rnncell.importers.formats import format_name, open_source, reading, translating
 from rnncell.importers.kinds import AsGraph, Wishes, choose_kind
@@ -79,6 +79,42 @@ def read(
     with reading(path):
         file = whole.read_path(Path(path), wishes.fields)
     return file.descriptor, file.onnx_bytes
+
+
+def join(
+    models: Sequence[str | os.PathLike[str] | Graph],
+    descriptor: DescriptorLike | None = None,
+    *,
+    threads: int | None = None,
+    limits: GraphLimits = DEFAULT_LIMITS,
+) -> Graph:
+    """One graph of several files or graphs, in which each one's output feeds the next one."""
+    data = saved_graphs.dump(*read_joined(models, descriptor))
+    return Graph.from_bytes(data, None, threads, limits=limits)
+
+
+def read_joined(
+    models: Sequence[str | os.PathLike[str] | Graph], descriptor: DescriptorLike | None = None
+) -> tuple[GraphDescriptor, bytes]:
+    """What `join` makes its graph of, as `read` gives it. Nothing is compiled."""
+    from rnncell.graphs.audio.joining import joined  # here, since these import onnx
+    from rnncell.importers.onnx import whole
+
+    if not isinstance(models, list | tuple) or len(models) < 2:
+        raise ModelFileError(f"join takes a list of two models or more, got {models!r:.200}")
+    files = []
+    for each in models:
+        if isinstance(each, Graph):
+            files.append(whole.read_bytes(each.to_bytes(), {}))
+        elif isinstance(each, str | os.PathLike):
+            with reading(each):
+                files.append(whole.read_path(Path(each), {}))
+        else:
+            raise ModelFileError(f"join takes files and graphs, got a {type(each).__name__}")
+    wishes = whole.graph_descriptor(read_fields(descriptor))
+    with translating():
+        model, chosen = joined([(file.model, file.descriptor) for file in files], wishes)
+    return chosen, model.SerializeToString(deterministic=True)
 
 
 def _kind_of(path: str | os.PathLike[str], wishes: Wishes) -> Choice | AsGraph:
@@ -203,7 +239,7 @@ def read_upload(
 def _read_upload(data: bytes, wishes: Wishes, limits: GraphLimits) -> Upload:
     from rnncell.importers import onnx
 
-    name = "saved graph" if is_saved_graph(data) else "ONNX"
+    name = "saved graph" if saved_graphs.is_saved_graph(data) else "ONNX"
     kind = choose_kind(partial(onnx.read_bytes, data), name, wishes)
     if isinstance(kind, Choice):
         return Upload(saved.dump(kind.descriptor, Weights(kind.descriptor, kind.arrays)), None)

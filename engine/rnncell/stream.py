@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from rnncell.errors import TensorError, UnknownTensorError, listed
+from rnncell.model.audio.samples import ONLY_AUDIO_ENDS, as_samples
 from rnncell.model.number_types import as_array, as_float32, as_indices
 from rnncell.model.signature import Array, Model, TensorSpec
 
@@ -29,11 +30,18 @@ class LocalStream:
         self.out: Array | None = None  # the latest step's main output
         self.outputs: dict[str, Array] = {}  # and its further outputs
 
-    def step(self, x: object, inputs: Mapping[str, object] | None = None) -> Array:
+    def step(
+        self, x: object, inputs: Mapping[str, object] | None = None, *, end: bool = False
+    ) -> Array:
         """Advance by a chunk, (T, C) or (T) ids, and return its (T, K).
 
         `inputs` holds the model's further inputs, each (T, C). A refused chunk changes nothing.
+        An audio model takes any number of samples. With `end`, it gives all that it still owes.
         """
+        if self._signature.audio:
+            x = as_samples(x, end)
+        elif end:
+            raise TensorError(ONLY_AUDIO_ENDS)
         chunks = {self._main_input: _chunk("x", x, self._main_frame)}
         if inputs or self._has_further_inputs:
             self._add_further(chunks, inputs or {})

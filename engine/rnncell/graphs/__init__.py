@@ -4,6 +4,7 @@
     arguments   checks a call's inputs
     analysis/   what can be told without running a graph: its tensors, states and sizes
     tracing/    turns a graph into a slot program
+    audio/      makes a graph take and give samples, and joins graphs
     running/    the ways to run one
     planning    chooses among them
     streaming/  runs a graph a frame at a time

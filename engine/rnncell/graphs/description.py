@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from rnncell.errors import UnsupportedError
+from rnncell.graphs.audio.signature import audio_stream_signature
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.streaming.signature import StreamDescription, graph_stream_signature
 from rnncell.model.descriptor import Descriptor
@@ -40,7 +41,9 @@ class GraphDescription(BaseModel):
         """Raises UnsupportedError, with the cause, for a graph that cannot stream."""
         if self.stream is None:
             raise self.stream_refusal()
-        return graph_stream_signature(self.stream, self.states, self.descriptor.constants)
+        signature = graph_stream_signature(self.stream, self.states, self.descriptor.constants)
+        audio = self.descriptor.audio
+        return audio_stream_signature(signature, audio) if audio else signature
 
     def stream_refusal(self) -> UnsupportedError:
         return UnsupportedError(f"this graph cannot stream: {self.why_no_stream}")

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
+from rnncell.model.audio.descriptor import Audio
 from rnncell.model.fields import Count, Frozen, plain_value
 
 _Shape = tuple[Annotated[Count, BeforeValidator(plain_value)], ...]
@@ -23,6 +24,7 @@ class GraphDescriptor(Frozen):
     states: Annotated[dict[str, str], AfterValidator(_has_no_repeats)] | None = Field(
         default=None, description="Each state's input, and the output that continues it."
     )
+    audio: Audio | None = Field(default=None, description="Makes x and out samples.")
 
     def stated_fields(self) -> dict[str, Any]:
         """Those that are not at their defaults, so that a field added later changes nothing."""

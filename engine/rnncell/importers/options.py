@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rnncell.errors import DescriptorError
+from rnncell.errors import DescriptorError, listed
+from rnncell.graphs.audio.shipped import SHIPPED_DESCRIPTORS
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.importers.source import Fields
 from rnncell.model.descriptor import Descriptor
@@ -65,7 +66,7 @@ class LoadOptions(BaseModel):
 def read_fields(descriptor: DescriptorLike | None) -> Fields:
     """What a user's descriptor states, whichever way it is given."""
     if isinstance(descriptor, str | os.PathLike):
-        fields = _read_json(Path(descriptor))
+        fields = _shipped_or_read(os.fspath(descriptor))
     elif isinstance(descriptor, Descriptor):
         fields = descriptor.model_dump()
     elif isinstance(descriptor, GraphDescriptor):
@@ -82,6 +83,19 @@ def read_options(descriptor: DescriptorLike | None) -> LoadOptions:
         return LoadOptions.model_validate(read_fields(descriptor))
     except ValidationError as error:
         raise DescriptorError.summarizing(error) from None
+
+
+def _shipped_or_read(name: str) -> Any:
+    path = Path(name)
+    is_bare_word = name == path.stem
+    if not is_bare_word or os.path.isfile(name):  # noqa: PTH113, which raises on long names
+        return _read_json(path)
+    if name not in SHIPPED_DESCRIPTORS:
+        raise DescriptorError(
+            f"cannot read the descriptor {name:.200}: there is no such file, and the shipped "
+            f"descriptors are {listed(SHIPPED_DESCRIPTORS, most=20)}"
+        )
+    return SHIPPED_DESCRIPTORS[name].stated_fields()
 
 
 def _read_json(path: Path) -> Any:

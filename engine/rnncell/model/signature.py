@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rnncell.errors import TensorError, UnknownTensorError, listed
+from rnncell.model.audio.descriptor import Audio
 
 Array = NDArray[Any]
 
@@ -21,6 +22,7 @@ class TensorSpec:
     shape: tuple[int | str, ...]  # a name stands for a size that each call chooses
     is_optional: bool = False
     vocabulary_size: int | None = None  # of an input that holds ids
+    sample_rate: int | None = None  # of an input that holds audio
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class StreamSignature(ABC):
     state_size: int
     output_ends_state: bool  # whether the last numbers of a state are the latest output frame
     state_fields: Mapping[str, str]  # the states that are also read under a name of their own
+    # With audio, an input's frame is one sample, and a step gives more or fewer than it takes.
+    audio: Audio | None = field(default=None, kw_only=True)
 
     @cached_property
     def output(self) -> TensorSpec:
@@ -109,6 +113,10 @@ class StreamSignature(ABC):
             outputs[name] = np.ascontiguousarray(columns, spec.dtype)
             start = stop
         return outputs
+
+    def out_lengths(self, rows: Array) -> list[int] | None:
+        """How many frames the latest step of each of these states gave. None without audio."""
+        return None
 
     @abstractmethod
     def state_views(self, rows: Array) -> dict[str, Array]:

@@ -126,7 +126,10 @@ def _for_engine(signature: rnncell.Signature, tensors: Tensors) -> dict[str, Any
     converted: dict[str, Any] = {}
     for name, tensor in tensors.items():
         spec = signature.inputs.get(name)  # None for a gradient
-        converted[name] = arrays.as_input(name, tensor, spec.dtype if spec else "float32")
+        if spec and spec.sample_rate:  # the engine scales PCM by its type
+            converted[name] = arrays.for_engine(tensor)
+        else:
+            converted[name] = arrays.as_input(name, tensor, spec.dtype if spec else "float32")
     return converted
 
 

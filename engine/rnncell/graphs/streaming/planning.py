@@ -65,7 +65,7 @@ def plan_streams(whole: GraphPlan) -> StreamPlan:
                 f"{likeliest.cause}. To take a whole chunk for one frame, give its shape in a "
                 "descriptor's `shapes`"
             )
-        return _planned(framing.as_it_is({}), whole)
+        return plan_frame(framing.as_it_is({}), whole)
     if not (likeliest and likeliest.has_met_recurrence):
         for model in framing.opened():
             if plan := _with_an_open_axis(model, whole):
@@ -112,7 +112,7 @@ def _along(guess: TimeAxes, framing: Framing, whole: GraphPlan) -> StreamPlan | 
 
 
 def _checked(frame: FrameGraph, guess: TimeAxes, whole: GraphPlan) -> StreamPlan:
-    plan = _planned(frame, whole)
+    plan = plan_frame(frame, whole)
     steps = guess.length
     if guess.is_open:  # at another length than was traced, and one that fills every history
         steps = min(TRACED_STEPS + 4 + frame.history, _MOST_CHECKED_STEPS)
@@ -120,7 +120,7 @@ def _checked(frame: FrameGraph, guess: TimeAxes, whole: GraphPlan) -> StreamPlan
     return plan
 
 
-def _planned(frame: FrameGraph, whole: GraphPlan) -> StreamPlan:
+def plan_frame(frame: FrameGraph, whole: GraphPlan) -> StreamPlan:
     if set(frame.states.values()) >= whole.interface.outputs.keys():
         frame = _with_an_answer(frame, whole.description.signature.main_output)
     plan = _plan_of(frame, whole)

@@ -33,7 +33,7 @@ class GraphStepper(ABC):
         description = signature.description
         self._frame_shapes = {name: spec.shape for name, spec in signature.frames.inputs.items()}
         self._integer_inputs = {n: t for n, t in description.inputs.items() if not t.is_real}
-        self._may_fail = may_fail or bool(self._integer_inputs)
+        self.may_fail = may_fail or bool(self._integer_inputs)
         self._output_sizes = {name: tensor.size for name, tensor in description.outputs.items()}
         self._gives_integers = signature.output.dtype != "float32"
 
@@ -46,15 +46,15 @@ class GraphStepper(ABC):
     def step(
         self, inputs: Mapping[str, Array], states: Floats, lengths: Sequence[int] | None
     ) -> Array:
-        streams = _checked_count(states, self.signature.state_size)
+        streams = checked_count(states, self.signature.state_size)
         steps, chunks = self._checked_chunks(inputs, streams)
-        real_steps = None if lengths is None else _checked_lengths(lengths, steps, streams)
+        real_steps = None if lengths is None else checked_lengths(lengths, steps, streams)
         outputs = {}
         for name, size in self._output_sizes.items():
             outputs[name] = empty((steps, streams, size), _FLOAT32)
         if not steps or not streams:
             return self._joined(outputs)
-        if not self._may_fail and this_thread.block is None:
+        if not self.may_fail and this_thread.block is None:
             self._advance(chunks, outputs, states, real_steps, steps)
             return self._joined(outputs)
 
@@ -194,7 +194,7 @@ class RuntimeStepper(GraphStepper):
                 raise TensorError(f"{name!r:.260} holds an integer past {_LARGEST_INTEGER:,}")
 
 
-def _checked_count(states: Floats, state_size: int) -> int:
+def checked_count(states: Floats, state_size: int) -> int:
     """Compiled code writes to them, so nothing is converted."""
     if (
         type(states) is not ndarray
@@ -210,7 +210,7 @@ def _checked_count(states: Floats, state_size: int) -> int:
     return len(states)
 
 
-def _checked_lengths(lengths: Sequence[int], steps: int, streams: int) -> Array:
+def checked_lengths(lengths: Sequence[int], steps: int, streams: int) -> Array:
     array = as_indices("lengths", lengths)
     if array.shape != (streams,) or ((array < 0) | (array > steps)).any():
         raise TensorError(f"lengths must be {streams} integers from 0 to {steps}")

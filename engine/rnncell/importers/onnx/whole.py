@@ -51,7 +51,7 @@ def read_bytes(data: bytes, fields: Fields) -> GraphFile:
     if saved.is_saved_graph(data):
         stored, onnx_bytes = saved.parse(data)
         model = parse_model(onnx_bytes, None, SizeBudget(len(onnx_bytes)))
-        descriptor = _descriptor(stored.stated_fields() | fields)
+        descriptor = graph_descriptor(stored.stated_fields() | fields)
         return GraphFile("saved graph", model, onnx_bytes, descriptor)
     if not data.startswith(formats.ONNX_START):
         found = f"bytes that begin {data[:16]!r}" if data else "no bytes"
@@ -61,10 +61,10 @@ def read_bytes(data: bytes, fields: Fields) -> GraphFile:
 
 def _graph_file(format_name: str, model: onnx.ModelProto, fields: Fields) -> GraphFile:
     onnx_bytes = model.SerializeToString(deterministic=True)
-    return GraphFile(format_name, model, onnx_bytes, _descriptor(fields))
+    return GraphFile(format_name, model, onnx_bytes, graph_descriptor(fields))
 
 
-def _descriptor(fields: Fields) -> GraphDescriptor:
+def graph_descriptor(fields: Fields) -> GraphDescriptor:
     foreign = fields.keys() - GraphDescriptor.model_fields
     if foreign:
         raise DescriptorError(

@@ -9,6 +9,7 @@ from fastapi import Path, Query, Response
 from pydantic import BaseModel, SkipValidation
 
 from rnncell import Descriptor
+from rnncell.graphs.audio.shipped import SHIPPED_DESCRIPTORS
 from rnnserve.http.request import OCTET_STREAM, HttpRequest
 from rnnserve.http.routes import examples
 from rnnserve.http.routes.openapi import FILE, Admitted, CellName, described, takes
@@ -22,7 +23,7 @@ from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Name, NamedWeights, Naming, Rollback
 
 Size = Annotated[int | None, Query(ge=0, le=2**24)]
-DescriptorText = Annotated[str | None, Query(description="For an ONNX file or a graph, in JSON.")]
+DescriptorText = Annotated[str | None, Query(description="For a graph: JSON, or a shipped name.")]
 TensorName = Annotated[str, Path(openapi_examples={"w": {"value": "w"}})]
 
 
@@ -41,10 +42,13 @@ def _file_limit(request: HttpRequest) -> int:
 
 
 def _descriptor_fields(text: str) -> dict[str, Any]:
+    if text in SHIPPED_DESCRIPTORS:
+        return SHIPPED_DESCRIPTORS[text].stated_fields()
     try:
         fields = JSON.decode(text.encode())
     except Problem as problem:
-        raise Problem("invalid_descriptor", f"descriptor: {problem}") from None
+        detail = f"descriptor: {problem}. The shipped ones are {', '.join(SHIPPED_DESCRIPTORS)}"
+        raise Problem("invalid_descriptor", detail) from None
     if not isinstance(fields, dict):
         raise Problem("invalid_descriptor", f"descriptor must be a JSON object, got {text!r:.80}")
     return fields

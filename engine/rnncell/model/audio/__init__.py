@@ -1,0 +1,1 @@
+"""Models that take audio: the `audio` field of a descriptor, and samples."""
