@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from rnnserve.wire import tensors
-from rnnserve.wire.encodings import JSON, MSGPACK, json_pieces
+from rnnserve.wire.encodings import JSON, MSGPACK, json_pieces, msgpack_pieces
 from tests.service.api import packed
 
 SHAPES = arrays.array_shapes(min_side=1, max_side=3, max_dims=4)
@@ -46,6 +46,18 @@ def test_json_in_pieces_is_the_same_text(shape, most):
     pieces = list(json_pieces(message, most))
     assert b"".join(pieces) == JSON.encode(message)
     assert max(piece.count(b".") for piece in pieces) <= most
+
+
+def test_messagepack_in_pieces_is_the_same_message_and_copies_no_large_tensor():
+    large = np.arange(6000, dtype=np.float32).reshape(2, -1)
+    codes = tensors.Quantized(large.astype(np.uint8), 2.0)
+    outputs = {"large": large, "strided": large.T, "codes": codes, "small": large[:, :2]}
+    message = {"id": None, "outputs": outputs, "results": [{"seq": 1}], "version": "a"}
+    pieces = list(msgpack_pieces(message, 2000))
+    assert msgpack.unpackb(b"".join(pieces)) == msgpack.unpackb(MSGPACK.encode(message))
+    views = [np.asarray(piece) for piece in pieces if isinstance(piece, memoryview)]
+    assert len(views) == 3
+    assert np.shares_memory(views[0], large)
 
 
 def test_an_empty_tensor_counts_as_the_lists_that_json_writes():

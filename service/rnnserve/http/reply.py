@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from rnnserve.http.connections.connection import UNCOUNTED_BYTES
 
-Body = bytes | list[bytes | memoryview]  # pieces are sent in turn, and never joined
+Body = bytes | list[bytes | memoryview]  # pieces are sent in order, and never joined
 
 _SLICE_BYTES = 2**18
 

@@ -143,7 +143,7 @@ class HttpRequest:
 
     async def reply(self, message: Mapping[str, Any], status: int = 200) -> Reply:
         encoding = self.requester.encoding
-        body = await self.service.messages.encode(self.requester, encoding, message)
+        body = await self.service.messages.encode_in_pieces(self.requester, encoding, message)
         return self.reply_with(body, encoding.media_type, status)
 
     def reply_with(self, body: Body, media_type: str, status: int = 200) -> Reply:

@@ -17,8 +17,8 @@ _MOST_REMEMBERED = 4096
 class Compiler:
     def __init__(self, device: str) -> None:
         self._device = device
-        # Forward and backward take turns apart, so that serving never waits for training.
-        self._turns = {False: asyncio.Lock(), True: asyncio.Lock()}
+        # Forward and backward have a lock each, so that serving never waits for training.
+        self._locks = {False: asyncio.Lock(), True: asyncio.Lock()}
         # Asking the engine means planning the model, which takes milliseconds.
         self._prepared: set[tuple[str, bool]] = set()
 
@@ -39,10 +39,12 @@ class Compiler:
         load = partial(outline.load_cached, backward, self._device)
         if await asyncio.to_thread(load):  # another worker, or an earlier run, has compiled them
             return
-        async with self._turns[backward]:
+        async with self._locks[backward]:
             if await asyncio.to_thread(load):
                 return
-            command = [sys.executable, "-P", "-m", __name__, self._device, *["backward"] * backward]
+            command = [sys.executable, "-P", "-m", __name__, self._device]
+            if backward:
+                command.append("backward")
             process = await anyio.run_process(command, input=outline.stored.encode(), check=False)
             if process.returncode:  # this process then compiles by itself, which only costs time
                 log.warning("the compiler failed: %s", process.stderr.decode(errors="replace"))

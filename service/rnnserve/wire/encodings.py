@@ -15,6 +15,7 @@ from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import MAX_FIELDS, MAX_TENSORS, StrictMessage
 
 Message = TypeVar("Message", bound=BaseModel)
+Piece = bytes | memoryview
 
 PROBLEM_JSON = "application/problem+json"
 
@@ -73,10 +74,29 @@ def _decode_msgpack(body: bytes) -> Any:
 
 
 _MSGPACK_ENCODER = msgspec.msgpack.Encoder(enc_hook=tensors.to_map)
+# The first bytes of a map and of binary data whose lengths follow in four bytes.
+_MSGPACK_MAP = b"\xdf"
+_MSGPACK_BINARY = b"\xc6"
 
 
 def _encode_msgpack(message: Mapping[str, Any]) -> bytes:
     return _MSGPACK_ENCODER.encode(message)
+
+
+def msgpack_pieces(value: Any, most_values: int) -> Iterator[Piece]:
+    """A message, or a part of one. A tensor of over `most_values` gives a view of its data."""
+    if isinstance(value, memoryview):
+        yield _MSGPACK_BINARY + len(value).to_bytes(4)
+        yield value
+    elif type(value) is dict:
+        yield _MSGPACK_MAP + len(value).to_bytes(4)
+        for name, member in value.items():
+            yield _MSGPACK_ENCODER.encode(name)
+            yield from msgpack_pieces(member, most_values)
+    elif tensors.values_in([value]) > most_values:
+        yield from msgpack_pieces(tensors.to_map(value), most_values)
+    else:
+        yield _MSGPACK_ENCODER.encode(value)
 
 
 JSON = Encoding("application/json", _decode_json, _encode_json, bytes_per_value=32)

@@ -47,7 +47,9 @@ class Problem(Exception):
 
     def __init__(self, code: str, detail: str, facts: dict[str, Any] | None = None) -> None:
         super().__init__(code, detail, facts)
-        self.code, self.detail, self.facts = code, detail, facts or {}
+        self.code = code
+        self.detail = detail
+        self.facts = facts or {}
         self.status = STATUS_OF_CODE[code]
 
     def __str__(self) -> str:

@@ -30,8 +30,11 @@ class Quantized:  # no dataclass, which the encoders would write field by field
     """A uint8 or int8 array that stands for (values - shift) / scale."""
 
     def __init__(self, values: Array, scale: float, shift: float = 0.0) -> None:
-        self.values, self.scale, self.shift = values, scale, shift
-        self.shape, self.size = values.shape, values.size
+        self.values = values
+        self.scale = scale
+        self.shift = shift
+        self.shape = values.shape
+        self.size = values.size
 
 
 def decode(value: Any) -> Array | Quantized:

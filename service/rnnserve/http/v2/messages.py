@@ -5,14 +5,13 @@ import math
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-import orjson
 from msgspec import DecodeError, Meta, Struct, ValidationError, json
 
 from rnnserve.http.reply import Body
-from rnnserve.support.resources.messages import Messages
+from rnnserve.support.resources.messages import Messages, join_short
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import tensors
-from rnnserve.wire.encodings import JSON, Encoding
+from rnnserve.wire.encodings import JSON, Encoding, Piece
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import MAX_TENSORS
 from rnnserve.wire.tensors import Array
@@ -121,9 +120,13 @@ async def encode(
     messages: Messages, requester: Requester, name: str, call: InferCall, result: InferResult
 ) -> tuple[Body, int | None]:
     """The body and, if bytes follow its JSON, that JSON's length."""
-    outputs: list[Any] = []
-    binary: list[bytes | memoryview] = []
-    for key, array in result.outputs.items():
+    fields = {"model_name": name, "model_version": VERSION, "parameters": result.parameters}
+    if call.id is not None:
+        fields = {"id": call.id, **fields}
+    # The outputs are encoded apart and never joined, since copying them would stall the loop.
+    text: list[Piece] = [JSON.encode(fields).removesuffix(b"}"), b',"outputs":[']
+    binary: list[Piece] = []
+    for index, (key, array) in enumerate(result.outputs.items()):
         output: dict[str, Any] = {
             "name": key,
             "datatype": DATATYPE_OF[array.dtype],
@@ -131,24 +134,20 @@ async def encode(
         }
         if call.outputs.get(key, call.parameters.binary_data_output):
             output["parameters"] = {"binary_data_size": array.nbytes}
-            outputs.append(output)
             binary.append(array.ravel().view(np.uint8).data)
         else:
             output["data"] = array.ravel()
-            outputs.append(orjson.Fragment(await messages.encode(requester, JSON, output)))
-    reply = {
-        "model_name": name,
-        "model_version": VERSION,
-        "parameters": result.parameters,
-        "outputs": outputs,
-    }
-    text = JSON.encode(reply if call.id is None else {"id": call.id, **reply})
-    if not binary:
-        return text, None
-    pieces = [text, *binary]
-    if sum(map(len, binary)) <= _FEW_BYTES:
-        return b"".join(pieces), len(text)
-    return pieces, len(text)
+        if index:
+            text.append(b",")
+        encoded = await messages.encode_in_pieces(requester, JSON, output)
+        text.extend([encoded] if isinstance(encoded, bytes) else encoded)
+    text.append(b"]}")
+
+    json_length = sum(map(len, text)) if binary else None
+    pieces = text + binary
+    if sum(map(len, pieces)) <= _FEW_BYTES:
+        return b"".join(pieces), json_length
+    return join_short(pieces), json_length
 
 
 def _length(header: bytes, size: int) -> int:

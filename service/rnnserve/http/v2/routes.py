@@ -65,7 +65,8 @@ async def repository_index(request: Admitted) -> Response:
     only_ready = message.get("ready", False) if type(message) is dict else None
     if type(only_ready) is not bool:
         raise Problem("invalid_request", 'expected no body, or one such as {"ready": true}')
-    ready, waiting = {"state": "READY"}, {"state": "UNAVAILABLE", "reason": "it has no weights"}
+    ready = {"state": "READY"}
+    waiting = {"state": "UNAVAILABLE", "reason": "it has no weights"}
     async with request.service.offload.query(request.caller.name):
         cells = await request.service.catalogue.show_all()
     return _reply(

@@ -1,14 +1,15 @@
 """Parsing and encoding messages of any size, within the budget and without stalling the loop."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 from rnnserve.support.resources import parsing_cap
 from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import bulk, encodings
-from rnnserve.wire.encodings import MSGPACK, Encoding
+from rnnserve.wire.encodings import MSGPACK, Encoding, Piece
 from rnnserve.wire.tensors import values_in
 
 Parsed = TypeVar("Parsed")
@@ -23,6 +24,7 @@ _QUICK_JSON_VALUES = _LOOP_VALUES // 4
 _LOOP_MSGPACK_BYTES = LOOP_BODY_BYTES // 4
 _QUICK_MSGPACK_BYTES = _QUICK_JSON_BYTES // 4
 
+_SHORT_PIECE_BYTES = 2**16
 _COPIES_OF_BODY = 4  # on its way to another process, and as tensors on their way back
 
 
@@ -63,11 +65,14 @@ class Messages:
     async def _parse_in_process(
         self, requester: Requester, encoding: Encoding, body: bytes, parse: Callable[[], Parsed]
     ) -> Parsed:
-        owner, memory = requester.caller.name, requester.memory
+        owner = requester.caller.name
+        memory = requester.memory
         await memory.add(_COPIES_OF_BODY * len(body))
-        allowed, setting = memory.most_to_add, "max_memory_bytes"
+        allowed = memory.most_to_add
+        setting = "max_memory_bytes"
         if self._max_request_bytes is not None and self._max_request_bytes < allowed:
-            allowed, setting = self._max_request_bytes, "max_request_bytes"
+            allowed = self._max_request_bytes
+            setting = "max_request_bytes"
 
         if encoding is MSGPACK:  # whose lists cannot be counted without parsing it
             needed = min(allowed, parsing_cap.MOST_BYTES_OF_BYTE * len(body))
@@ -91,26 +96,51 @@ class Messages:
     async def encode(
         self, requester: Requester, encoding: Encoding, message: Mapping[str, Any]
     ) -> bytes:
-        """Whoever made a large message has reserved the memory that this takes."""
+        """In one piece, as a WebSocket needs it."""
+        pieces = await self.encode_in_pieces(requester, encoding, message)
+        if isinstance(pieces, bytes):
+            return pieces
+        cost = sum(map(len, pieces)) * COST_OF_VALUE // 4
+        return await self._offload.run(requester.caller.name, cost, b"".join, pieces)
+
+    async def encode_in_pieces(
+        self, requester: Requester, encoding: Encoding, message: Mapping[str, Any]
+    ) -> bytes | list[Piece]:
+        """Whoever made a large message has reserved the memory that this takes.
+
+        The pieces may be views of its tensors, which must not change until they have been sent.
+        """
         values = values_in(message.values())
         if values <= (_LOOP_VALUES if encoding is MSGPACK else _QUICK_JSON_VALUES):
             return encoding.encode(message)
         owner = requester.caller.name
-        if encoding is MSGPACK:
-            return await self._offload.run(owner, values * COST_OF_VALUE, encoding.encode, message)
-        pieces = encodings.json_pieces(message, _QUICK_JSON_VALUES)
-        encoded: list[bytes] = []
-        while await self._offload.between_polls(owner, _encode_some, pieces, encoded):
+        if encoding is MSGPACK:  # which copies only the tensors that are not contiguous
+            pieces = encodings.msgpack_pieces(message, _LOOP_VALUES)
+            return await self._offload.run(owner, values * COST_OF_VALUE, join_short, pieces)
+        texts = encodings.json_pieces(message, _QUICK_JSON_VALUES)
+        encoded: list[Piece] = []
+        while await self._offload.between_polls(owner, _encode_some, texts, encoded):
             pass
-        return await self._offload.run(owner, 4 * values * COST_OF_VALUE, b"".join, encoded)
+        return encoded
 
 
-def _encode_some(pieces: Iterator[bytes], encoded: list[bytes]) -> bool:
-    """Whether there may be more."""
+def join_short(pieces: Iterable[Piece]) -> list[Piece]:
+    """Joins the short pieces that are neighbours, since each piece is sent by itself."""
+    joined: list[Piece] = []
+    for is_short, group in groupby(pieces, lambda piece: len(piece) <= _SHORT_PIECE_BYTES):
+        neighbours = list(group)
+        joined.extend([b"".join(neighbours)] if is_short else neighbours)
+    return joined
+
+
+def _encode_some(texts: Iterator[bytes], encoded: list[Piece]) -> bool:
+    """Adds one piece. Says whether there may be more."""
+    taken = []
     size = 0
-    for piece in pieces:
-        encoded.append(piece)
-        size += len(piece)
+    for text in texts:
+        taken.append(text)
+        size += len(text)
         if size > LOOP_BODY_BYTES:
-            return True
-    return False
+            break
+    encoded.append(b"".join(taken))
+    return size > LOOP_BODY_BYTES
