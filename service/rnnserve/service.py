@@ -3,21 +3,22 @@
 import asyncio
 import logging
 import warnings
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sized
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import rnncell
 from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.inference import Inference
 from rnnserve.models.loaded import LoadedModels
+from rnnserve.status import StatusReports
 from rnnserve.stores import open_store
 from rnnserve.stores.base import StandbyStore, Store
 from rnnserve.streams.batching.runner import BatchRunner
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.live.registry import LiveStreams
 from rnnserve.streams.steps import StepQueue
-from rnnserve.support.metrics import Metrics
+from rnnserve.support.metrics import Metrics, WorkerUsage
 from rnnserve.support.resources.budget import MemoryBudget
 from rnnserve.support.resources.messages import Messages
 from rnnserve.support.resources.offload import Offload
@@ -31,7 +32,11 @@ CHORE_INTERVAL = 2.0  # seconds
 
 class Service:
     def __init__(
-        self, settings: Settings, store: Store, metrics_folder: Path | None = None
+        self,
+        settings: Settings,
+        store: Store,
+        metrics_folder: Path | None = None,
+        connections: Sized = (),
     ) -> None:
         self.settings = settings
         self.store = store
@@ -50,6 +55,8 @@ class Service:
         self.live = LiveStreams(
             store, self.catalogue, self.loaded, self.budget, self.offload, self.metrics, settings
         )
+        self._connections = connections
+        self.reports = StatusReports(store, self.metrics, self._usage, settings)
         self.ready = False  # until every stored cell that has weights has been loaded once
 
     async def refresh(self) -> None:
@@ -69,18 +76,22 @@ class Service:
 
     async def sample_queues(self) -> None:
         self.metrics.queues(self.steps.by_cell(), self.offload.jobs, self.live.by_cell())
+        self.reports.sample()
 
     async def report(self) -> bytes:
         """The metrics in Prometheus' text format."""
         await self.sample_queues()
-        streams = {}
-        with suppress(Problem):  # while the store is away, the rest matters all the more
-            streams = await self.store.count_streams()
-        return await asyncio.to_thread(self.metrics.text, streams)
+        return await self.reports.metrics_text()
+
+    def _usage(self) -> WorkerUsage:
+        budget = self.budget
+        return WorkerUsage(budget.limit, self.loaded.nbytes, budget.used, len(self._connections))
 
 
 @asynccontextmanager
-async def running(settings: Settings, metrics_folder: Path | None = None) -> AsyncIterator[Service]:
+async def running(
+    settings: Settings, metrics_folder: Path | None = None, connections: Sized = ()
+) -> AsyncIterator[Service]:
     """Several workers share their metrics through `metrics_folder`."""
     rnncell.set_num_threads(
         settings.threads or max(1, rnncell.available_cpus() // settings.workers)
@@ -88,12 +99,19 @@ async def running(settings: Settings, metrics_folder: Path | None = None) -> Asy
     warnings.simplefilter("ignore", rnncell.BlockingWarning)  # callers get them in replies
     async with AsyncExitStack() as stack:
         store = await stack.enter_async_context(open_store(settings))
-        service = Service(settings, store, metrics_folder)
+        service = Service(settings, store, metrics_folder, connections)
         stack.callback(service.metrics.close)
         stack.push_async_callback(service.offload.close)
         stack.push_async_callback(service.catalogue.close)
         stack.push_async_callback(service.steps.close)
-        for chore in service.refresh, service.compile_ahead, service.expire, service.sample_queues:
+        chores = (
+            service.refresh,
+            service.compile_ahead,
+            service.expire,
+            service.sample_queues,
+            service.reports.log_usage,
+        )
+        for chore in chores:
             stack.push_async_callback(_stop, asyncio.create_task(_repeat(chore)))
         yield service
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from socket import create_connection
 
@@ -116,13 +117,13 @@ def test_workers_figures_add_up_outlive_them_and_stay_bounded(tmp_path):
     successor = metrics.Metrics(tmp_path, cells)
     successor.batch("a", 2)
     successor.queues({}, 0, {})
-    found = samples(other.text({"a": 0}).decode())
+    found = samples(other.text(metrics.StoreFigures({"a": 0})).decode())
     assert (found["batch_size_sum", "a"], found["queued_steps", "a"]) == (6, 5)
     assert len(list(tmp_path.iterdir())) == 2
 
     for cell in cells - {"a"}:
         other.request(cell, "download_weights", 200, 0.1)
-    text = other.text({}).decode()
+    text = other.text(metrics.StoreFigures({})).decode()
     assert sum(map(float, re.findall(r"^rnnserve_requests_total.* (.*)", text, re.M))) == 10_000
     other.close(), successor.close()
 
@@ -197,6 +198,51 @@ def test_any_worker_reports_for_all(start_server):
     for _ in range(10):
         found = scrape(api)
         assert found["requests_total", "a", "open_stream", "201"] == found["streams", "a"] == 100
+
+
+@pytest.mark.parametrize("kind", ["embedded", "redis"])
+def test_metrics_and_status_show_versions_memory_and_the_stores_size(start_app, request, kind):
+    store = request.getfixturevalue("redis").url if kind == "redis" else kind
+    api = start_app(store=store, max_memory_bytes=2**30)
+    wide = factories.descriptor("lstm", 256, 256)
+    weight_bytes = 4 * (256 + 256 + 1) * 4 * 256
+    empty = scrape(api)
+    spare, in_use = (api.serve("a", wide, seed=seed).version for seed in range(2))
+    ok(api.open("a", "s"))
+    current = api.serve("a", wide, seed=2).version
+
+    found = scrape(api)
+    roles = {key[2]: key[3] for key in found if key[:2] == ("version_info", "a")}
+    assert roles == {"spare": spare, "in_use": in_use, "current": current}
+    assert 3 <= (found["store_bytes",] - empty["store_bytes",]) / weight_bytes < 6
+    assert round(found["memory_weights_bytes",] / weight_bytes) == 4  # two versions, in two forms
+    assert (found["memory_limit_bytes",], found["memory_requests_bytes",]) == (2**30, 0)
+
+    status = ok(api.http.get("/v1/status"))
+    weights = found["memory_weights_bytes",]
+    assert status["memory"] == {"limit": 2**30, "weights": weights, "requests": 0}
+    assert (status["store"]["kind"], status["streams"]) == (kind, {"a": 1})
+
+
+@pytest.mark.slow
+def test_memory_and_connections_add_up_over_workers_and_are_logged(start_server):
+    server = start_server("--workers", 2, max_memory_bytes=2**30)
+    api = server.api
+    version = api.serve("a").version
+    with ExitStack() as connections:
+        for _ in range(10):
+            connections.enter_context(create_connection(("127.0.0.1", server.port)))
+        wait_until(lambda: (now := scrape(api))["connections",] == 11 and now["workers",] == 2)
+    wait_until(lambda: scrape(api)["connections",] == 1)
+    assert scrape(api)["memory_limit_bytes",] == 2**31
+    server.stop()
+
+    lines = {
+        entry["message"]: entry for entry in map(json.loads, server.log.read_text().splitlines())
+    }
+    assert lines["made a version current"]["version"] == version
+    assert lines["usage"]["memory_limit"] == 2**30
+    assert lines["usage"]["store_bytes"] > 0
 
 
 def held_until(release):

@@ -1,4 +1,4 @@
-"""rnnserve push and rnnserve list: the commands that talk to a server."""
+"""rnnserve push and rnnserve list, and how a command reaches a server."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,10 +46,9 @@ def push(
     with failing_on(rnncell.Error):
         chosen, contents = rnncell.read(file, prefix, descriptor, dtype, graph=graph)
         data = saved_bytes(chosen, contents)
-    with _client(url, key) as client, _progress_bar(name) as progress:
+    with connected(url, key) as client, _progress_bar(name) as progress:
         info = client.push(name, data, progress)
-    for warning in info["warnings"]:
-        typer.echo(f"warning: {printable(warning)}", err=True)
+    print_warnings(info)
     typer.echo(f"pushed {name!r}: {len(data):,} bytes, version {info['version']}")
     if isinstance(chosen, rnncell.Descriptor):
         typer.echo(axes_note(chosen.activation_format))
@@ -57,9 +56,14 @@ def push(
         typer.echo(printable(f"It is a graph. Runs on: {info['runs_on']}, since {info['why']}"))
 
 
+def print_warnings(info: "CellInfo") -> None:
+    for warning in info["warnings"]:
+        typer.echo(f"warning: {printable(warning)}", err=True)
+
+
 def list_cells(url: Url = None, key: Key = None) -> None:
     """List the models on a running server."""
-    with _client(url, key) as client:
+    with connected(url, key) as client:
         cells = client.cells()
     print_table([("NAME", "MODEL", "DTYPE", "FORMAT", "VERSION"), *map(_row, cells)])
 
@@ -75,7 +79,7 @@ def _row(info: "CellInfo") -> tuple[str, ...]:
 
 
 @contextmanager
-def _client(url: str | None, key: str | None) -> Iterator["Client"]:
+def connected(url: str | None, key: str | None) -> Iterator["Client"]:
     from rnnserve.client import Client, Error
 
     # A person is waiting, and should hear at once that the server is away.

@@ -129,10 +129,13 @@ class Client:
             url, key, timeout=timeout, retry_for=retry_for, websocket=websocket
         )
 
+    status = _blocking(AsyncClient.status)
     cells = _blocking(AsyncClient.cells)
     cell = _blocking(AsyncClient.cell)
     create = _blocking(AsyncClient.create)
     push = _blocking(AsyncClient.push)
+    versions = _blocking(AsyncClient.versions)
+    rollback = _blocking(AsyncClient.rollback)
     delete = _blocking(AsyncClient.delete)
     set_weights = _blocking(AsyncClient.set_weights)
     weights = _blocking(AsyncClient.weights)

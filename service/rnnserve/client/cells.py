@@ -22,7 +22,14 @@ from rnnserve.wire.tensors import Array, Quantized
 
 if TYPE_CHECKING:
     import rnncell
-    from rnnserve.wire.replies import CellInfo, Layouts, StreamInfo, TokenInfo
+    from rnnserve.wire.replies import (
+        CellInfo,
+        Layouts,
+        ServerStatus,
+        StreamInfo,
+        TokenInfo,
+        VersionInfo,
+    )
 
 Tensor = ArrayLike | None
 
@@ -65,6 +72,11 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def status(self) -> "ServerStatus":
+        """The server's release, memory, connections, store and streams."""
+        status: ServerStatus = await self._call("GET", "/v1/status")
+        return status
+
     async def cells(self) -> list["CellInfo"]:
         cells: list[CellInfo] = (await self._call("GET", "/v1/cells"))["cells"]
         return cells
@@ -101,6 +113,17 @@ class AsyncClient:
         fields = None if descriptor is None else json.dumps(dict(descriptor))
         query = _query(descriptor=fields, graph=graph or None)
         info: CellInfo = await self._call("PUT", path(name) + query, Body(data, progress))
+        return info
+
+    async def versions(self, name: str) -> list["VersionInfo"]:
+        """The model's last five versions, with the latest first."""
+        return (await self.cell(name))["history"]
+
+    async def rollback(self, name: str, version: str | None = None) -> "CellInfo":
+        """Make the version before the current one current, or else this stored one."""
+        message = messages.given(version=version)
+        walks_back = version is None  # so a repeat would go back a second time
+        info: CellInfo = await self._call("POST", path(name, "rollback"), message, once=walks_back)
         return info
 
     async def delete(self, name: str) -> None:
@@ -141,20 +164,25 @@ class AsyncClient:
         outputs: Sequence[str] | None = None,
         output_dtype: OutputDType = None,
         version: str | None = None,
+        use_version: str | None = None,
     ) -> ForwardResult:
         """Run a batch of sequences on a cell, or run a graph once.
 
         `x` is the main input, and `inputs` holds any by the model's own names. `outputs` picks
-        among the model's outputs and a cell's gates.
+        among the model's outputs and a cell's gates. `version` must be the current version, and
+        `use_version` runs on any stored one.
         """
         message = messages.arrays(h0=h0, c0=c0, lengths=lengths, attention=attention)
-        if x is not None:
+        if x is not None and use_version is not None:  # which may be of another kind
+            message["x"] = messages.as_exact_tensor("x", x)
+        elif x is not None:
             message["x"] = await self._main_input(name, x)
         if inputs is not None:
             message["inputs"] = {
                 key: messages.as_exact_tensor(key, value) for key, value in inputs.items()
             }
-        message |= messages.given(outputs=outputs, output_dtype=output_dtype, version=version)
+        message |= messages.given(outputs=outputs, output_dtype=output_dtype)
+        message |= messages.given(version=version, use_version=use_version)
         return messages.result(await self._call("POST", path(name, "forward"), message))
 
     async def _main_input(self, name: str, x: ArrayLike) -> Array | Quantized:

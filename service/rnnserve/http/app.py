@@ -1,8 +1,7 @@
 """The ASGI application."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sized
 from contextlib import asynccontextmanager
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from rnnserve.support.failures import as_problem
 from rnnserve.support.settings import Settings
 from rnnserve.wire import encodings
 from rnnserve.wire.problems import Problem
+from rnnserve.wire.release import release
 from rnnserve.wire.replies import ProblemDetails
 
 _DESCRIPTION = """Recurrent networks (RNN, LSTM, GRU) over HTTP.
@@ -31,19 +31,14 @@ Steps also travel over a WebSocket at `/v1/cells/{name}/ws`, and Triton's and KS
 find the Open Inference Protocol at `/v2`."""
 
 
-def release() -> str:
-    try:
-        return version("rnnserve")
-    except PackageNotFoundError:  # run from a source tree
-        return "0"
-
-
-def create_app(settings: Settings, metrics_folder: Path | None = None) -> ASGIApp:
+def create_app(
+    settings: Settings, metrics_folder: Path | None = None, connections: Sized = ()
+) -> ASGIApp:
     """Plain ASGI, so middleware that wraps it covers every route."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Any]]:
-        async with running(settings, metrics_folder) as service:
+        async with running(settings, metrics_folder, connections) as service:
             yield {"service": service}
 
     fastapi = FastAPIOffline(

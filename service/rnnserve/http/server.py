@@ -58,16 +58,17 @@ def run(settings: Settings, listener: socket.socket) -> None:
     os.environ["PYTHONSAFEPATH"] = "1"  # child processes must not import from the working directory
     log.info("listening on %s port %d", *listener.getsockname()[:2])
     log_config = logs.configuration(settings.log_level)
+    pool = connection_pool(settings.max_connections)
     with suppress(KeyboardInterrupt):
         if settings.workers == 1:
-            config = configuration(settings, partial(_worker_app, settings, None), log_config)
+            make_app = partial(_worker_app, settings, None, pool)
+            config = configuration(settings, make_app, pool, log_config)
             uvicorn.Server(config).run([listener])
             return
         with tempfile.TemporaryDirectory(prefix="rnnserve-") as folder:
             # Workers get the settings, and with them the keys, through a pipe.
-            config = configuration(
-                settings, partial(_worker_app, settings, Path(folder)), log_config
-            )
+            make_app = partial(_worker_app, settings, Path(folder), pool)
+            config = configuration(settings, make_app, pool, log_config)
             on_hangup = signal.getsignal(signal.SIGHUP)
             supervisor = _Supervisor(config, [listener])
             signal.signal(signal.SIGHUP, on_hangup)  # the supervisor would restart its workers
@@ -107,10 +108,14 @@ def connection_pool(max_connections: int) -> ConnectionPool:
 
 
 def configuration(
-    settings: Settings, make_app: Callable[[], ASGIApp], log_config: dict[str, Any] | None = None
+    settings: Settings,
+    make_app: Callable[[], ASGIApp],
+    pool: ConnectionPool | None = None,
+    log_config: dict[str, Any] | None = None,
 ) -> uvicorn.Config:
     """Each worker gets a copy of it, and so a pool of its own."""
-    pool = connection_pool(settings.max_connections)
+    if pool is None:
+        pool = connection_pool(settings.max_connections)
     return uvicorn.Config(
         make_app,
         factory=True,
@@ -134,12 +139,12 @@ def configuration(
     )
 
 
-def _worker_app(settings: Settings, metrics_folder: Path | None) -> ASGIApp:
+def _worker_app(settings: Settings, metrics_folder: Path | None, pool: ConnectionPool) -> ASGIApp:
     supervisor = multiprocessing.parent_process()
     if supervisor is not None:
         _stop_at_hangup()  # a terminal sends it to every process
         threading.Thread(target=_stop_after, args=[supervisor], daemon=True).start()
-    app = create_app(settings, metrics_folder)
+    app = create_app(settings, metrics_folder, pool)
     sys.setswitchinterval(0.00025)  # seconds for which a thread keeps the GIL from the event loop
     # glibc keeps freed memory up to twice the largest block that it has unmapped (mallopt(3)).
     # Until then each large request faults its pages in afresh, for up to a third of its time.

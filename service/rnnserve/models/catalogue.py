@@ -190,7 +190,7 @@ class Catalogue:
         _check_current(inventory.record, expected)
         _check_stored(inventory, version)
         entry = history.entry_of(inventory.history, version)
-        if entry is None or version == inventory.record.version or version in inventory.in_use:
+        if entry is None or inventory.role_of(version) != "spare":
             return await self.model(name, version)
         return await self._loader.load_spare(name, entry)
 

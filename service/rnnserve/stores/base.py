@@ -21,4 +21,7 @@ class StandbyStore(Problem):
 
 class Store(CellStore, StreamStore, Protocol):
     async def expire(self, now: float) -> None:
-        """Remove expired streams, and the versions that are neither current nor in use."""
+        """Remove expired streams, and the versions that nothing keeps."""
+
+    async def size(self) -> int | None:
+        """The bytes that it takes, on the disk or in Redis' memory. None if it does not tell."""

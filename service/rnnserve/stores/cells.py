@@ -5,7 +5,7 @@ One that only the history keeps is a *spare*.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 VersionKey = tuple[str, str]  # a cell's name and one of its versions
 
@@ -69,6 +69,11 @@ class Inventory(NamedTuple):
     @property
     def is_absent(self) -> bool:
         return not self.record.descriptor
+
+    def role_of(self, version: str) -> Literal["current", "in_use", "spare"]:
+        if version == self.record.version:
+            return "current"
+        return "in_use" if version in self.in_use else "spare"
 
 
 class CellStore(Protocol):

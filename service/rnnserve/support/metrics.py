@@ -5,15 +5,17 @@ Each series is a row of `Counters`, whose first label says what it is:
     request CELL ROUTE STATUS   a histogram of seconds
     batch CELL                  a histogram of streams
     steps CELL, live CELL, jobs a gauge, in the row's first number
+    usage                       the gauges of a `WorkerUsage`
 
 A histogram's row has a count for each bound, then one for larger values. It ends with the sum.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from prometheus_client import CollectorRegistry, generate_latest
@@ -38,6 +40,31 @@ _RUN_A_MODEL = {"forward", "backward", "step", "step_many", "socket_step", "live
 
 # Kept for the series without a cell, of which there is at most one for each route and status.
 _RESERVED_ROWS = 1024
+
+
+_USAGE = "usage", ""
+
+
+class WorkerUsage(NamedTuple):
+    """Of one worker, or the sum of all. Memory is in bytes."""
+
+    memory_limit: int
+    memory_weights: int
+    memory_requests: int
+    connections: int
+    workers: int = 1
+
+    @classmethod
+    def from_row(cls, row: Array) -> Self:
+        return cls(*map(int, row[: len(cls._fields)]))
+
+
+class StoreFigures(NamedTuple):
+    """The same for all that share the store."""
+
+    streams: Mapping[str, int]  # of each cell
+    versions: Sequence[tuple[str, str, str]] = ()  # a cell, a version, and its role
+    nbytes: int | None = None
 
 
 class Metrics:
@@ -67,8 +94,24 @@ class Metrics:
                 self._row((kind, cell))[0] += count
         self._row(("jobs", ""))[0] = jobs
 
-    def text(self, streams: Mapping[str, int]) -> bytes:
-        """All workers' figures, with the open streams of each cell, which the store counts."""
+    def usage(self, usage: WorkerUsage) -> None:
+        row = self._row(_USAGE)
+        for position, number in enumerate(usage):
+            row[position] = number
+
+    def total_usage(self) -> WorkerUsage:
+        return WorkerUsage.from_row(self._totals()[_USAGE])
+
+    def text(self, store: StoreFigures) -> bytes:
+        """All workers' figures, and the store's."""
+        registry = CollectorRegistry()
+        registry.register(_Snapshot(self._totals(), store))
+        return generate_latest(registry)
+
+    def close(self) -> None:
+        self._counters.close()
+
+    def _totals(self) -> dict[Labels, Array]:
         totals: dict[Labels, Array] = defaultdict(lambda: np.zeros(WIDTH))
         for labels, numbers in self._counters.of_all_workers():
             totals[labels] += numbers
@@ -77,12 +120,7 @@ class Metrics:
                 if route not in _RUN_A_MODEL:
                     cell = ""
                 totals["latency", cell, route] += numbers
-        registry = CollectorRegistry()
-        registry.register(_Snapshot(totals, streams))
-        return generate_latest(registry)
-
-    def close(self) -> None:
-        self._counters.close()
+        return totals
 
     def _row(self, labels: Labels) -> Row:
         """The series' row. An unknown cell, or a new one when rows run out, counts as no cell."""
@@ -99,11 +137,36 @@ class Metrics:
 class _Snapshot:
     """A Prometheus collector of totals that were read already."""
 
-    def __init__(self, totals: Mapping[Labels, Array], streams: Mapping[str, int]) -> None:
+    def __init__(self, totals: Mapping[Labels, Array], store: StoreFigures) -> None:
         self._totals = totals
-        self._streams = streams
+        self._store = store
 
     def collect(self) -> Iterable[Metric]:
+        return *self._traffic(), *self._usage(), *self._contents_of_store()
+
+    def _usage(self) -> Iterable[Metric]:
+        usage = WorkerUsage.from_row(self._totals[_USAGE])
+        gauges = (
+            ("memory_limit_bytes", "The workers' memory budgets.", usage.memory_limit),
+            ("memory_weights_bytes", "Held by loaded versions.", usage.memory_weights),
+            ("memory_requests_bytes", "Reserved by requests.", usage.memory_requests),
+            ("connections", "Open connections, WebSockets included.", usage.connections),
+            ("workers", "Worker processes.", usage.workers),
+        )
+        return [GaugeMetricFamily(f"rnnserve_{name}", text, value) for name, text, value in gauges]
+
+    def _contents_of_store(self) -> Iterable[Metric]:
+        versions = GaugeMetricFamily(
+            "rnnserve_version_info",
+            "1 for each stored version.",
+            labels=["cell", "version", "role"],
+        )
+        for labels in self._store.versions:
+            versions.add_metric(labels, 1)
+        size = GaugeMetricFamily("rnnserve_store_bytes", "The store's size.", self._store.nbytes)
+        return versions, size
+
+    def _traffic(self) -> Iterable[Metric]:
         by_cell = ["cell"]
         by_route = ["cell", "route"]
         requests = CounterMetricFamily(
@@ -131,7 +194,7 @@ class _Snapshot:
                     live.add_metric(labels, row[0])
                 case "jobs":
                     jobs.add_metric([], row[0])
-        for cell, count in self._streams.items():
+        for cell, count in self._store.streams.items():
             queued = self._totals.get(("steps", cell))
             steps.add_metric([cell], 0 if queued is None else queued[0])
             streams.add_metric([cell], count)

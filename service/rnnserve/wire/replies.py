@@ -72,6 +72,33 @@ class CellList(TypedDict):
     cells: list[CellInfo]
 
 
+class MemoryInfo(TypedDict):
+    """In bytes. `limit` is the budget, which loaded weights and requests share."""
+
+    limit: int
+    weights: int
+    requests: int
+
+
+class StoreInfo(TypedDict):
+    """`kind` is `embedded` or `redis`. `bytes` is null where a store does not tell."""
+
+    kind: str
+    bytes: int | None
+
+
+class ServerStatus(TypedDict):
+    """Of all workers of one server. `streams` counts each model's stored streams."""
+
+    release: str
+    ready: bool
+    workers: int
+    connections: int
+    memory: MemoryInfo
+    store: StoreInfo
+    streams: dict[str, int]
+
+
 class LayoutInfo(TypedDict):
     name: str
     shape: list[int]

@@ -27,13 +27,12 @@ class ConnectionPool:
         self._key_of: dict[PoolMember, str] = {}
         self._by_key: dict[str, dict[PoolMember, None]] = defaultdict(dict)  # the oldest first
 
-    @property
-    def size(self) -> int:
+    def __len__(self) -> int:
         return len(self._anonymous) + len(self._key_of)
 
     def add(self, connection: PoolMember) -> None:
         self._anonymous[connection] = monotonic()
-        if self.size > self._limit + self._spare:
+        if len(self) > self._limit + self._spare:
             self._evict(next(iter(self._anonymous)))
 
     def remove(self, connection: PoolMember) -> None:
@@ -65,7 +64,7 @@ class ConnectionPool:
         return True
 
     def _evict_stale_anonymous(self) -> None:
-        if self.size > self._limit and self._anonymous:
+        if len(self) > self._limit and self._anonymous:
             oldest, arrival = next(iter(self._anonymous.items()))
             if monotonic() - arrival > _GRACE:
                 self._evict(oldest)

@@ -1,10 +1,11 @@
-"""Probes, which need no key, and metrics."""
+"""Probes, which need no key, metrics, and the server's status."""
 
 from fastapi import Response
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rnnserve.http.routes.openapi import Admitted, described
+from rnnserve.wire import replies
 from rnnserve.wire.problems import Problem
 
 
@@ -29,3 +30,11 @@ async def metrics(request: Admitted) -> Response:
     """The figures of all workers, for Prometheus."""
     async with request.service.offload.query(request.caller.name):
         return request.reply_with(await request.service.report(), CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@described(response_model=replies.ServerStatus)
+async def status(request: Admitted) -> Response:
+    """The server's memory, connections, store and streams, over all its workers."""
+    service = request.service
+    async with service.offload.query(request.caller.name):
+        return await request.reply(await service.reports.status(ready=service.ready))

@@ -98,6 +98,7 @@ SECTIONS = {
         Route("GET", "/healthz", health.live, "live", PUBLIC, READS),
         Route("GET", "/readyz", health.ready, "ready", PUBLIC, READS),
         Route("GET", "/metrics", health.metrics, "metrics", INFERENCE, READS),
+        Route("GET", "/v1/status", health.status, "status", INFERENCE, READS),
     ],
 }
 

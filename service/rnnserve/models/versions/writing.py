@@ -95,7 +95,7 @@ def _spares(inventories: Sequence[Inventory]) -> list[_Spare]:
         entries = history.of(inventory)
         previous = history.previous(entries, record.version)
         for entry in entries:
-            if entry.version != record.version and entry.version not in inventory.in_use:
+            if inventory.role_of(entry.version) == "spare":
                 key = record.name, entry.version
                 is_previous = entry.version == previous
                 spares.append(_Spare(is_previous, entry.created_at or 0, key, entry.weight_bytes))

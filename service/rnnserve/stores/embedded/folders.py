@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rnncell.model.weights.files import flush
@@ -51,3 +51,13 @@ class Presence:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+def disk_usage(folder: Path) -> int:
+    """The bytes that its files take on the disk. A sparse file takes less than its length."""
+    blocks = 0
+    for parent, _, files in os.walk(folder):
+        for file in files:
+            with suppress(FileNotFoundError):  # it was removed meanwhile
+                blocks += Path(parent, file).lstat().st_blocks
+    return 512 * blocks

@@ -10,7 +10,7 @@ from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.stores.embedded.cells import EmbeddedCells
 from rnnserve.stores.embedded.database.stream_file import open_streams
 from rnnserve.stores.embedded.database.writer import Writer
-from rnnserve.stores.embedded.folders import Presence, locked, make_folder
+from rnnserve.stores.embedded.folders import Presence, disk_usage, locked, make_folder
 from rnnserve.stores.embedded.streams import EmbeddedStreams
 from rnnserve.support.settings import Settings
 
@@ -39,6 +39,9 @@ def starting_server(settings: Settings, lifetime: ExitStack) -> Iterator[bool]:
 
 
 class EmbeddedStore(EmbeddedStreams, EmbeddedCells):
+    async def size(self) -> int:
+        return await self._in_thread(lambda: disk_usage(self._settings.data_dir))
+
     async def expire(self, now: float) -> None:
         await self._expire_streams(now)
         await self._in_thread(self._tidy_cells)

@@ -15,7 +15,7 @@ _OLDEST = 7  # whose scripts declare flags
 
 
 async def check(link: Link, *, allow_lossy: bool) -> None:
-    info = await _info(link)
+    info = await read_info(link)
     if int((release := info.get("redis_version", f"{_OLDEST}")).partition(".")[0]) < _OLDEST:
         detail = f"the store is Redis {release}; it must be Valkey, or Redis {_OLDEST} or later"
         raise Problem("store_unavailable", detail)
@@ -41,7 +41,7 @@ def _mismatches(needed: dict[str, str], found: dict[str, str]) -> str:
     )
 
 
-async def _info(link: Link) -> dict[str, str]:
+async def read_info(link: Link) -> dict[str, str]:
     with suppress(Denied):
         lines = (await link.call("INFO")).decode(errors="replace").splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)

@@ -8,14 +8,16 @@ from contextlib import aclosing, asynccontextmanager
 
 from rnnserve.stores.base import Store
 from rnnserve.stores.redis.cells import RedisCells
-from rnnserve.stores.redis.checks import check
+from rnnserve.stores.redis.checks import check, read_info
 from rnnserve.stores.redis.link import Link
 from rnnserve.stores.redis.streams import RedisStreams
 from rnnserve.support.settings import Settings
 
 
 class RedisStore(RedisCells, RedisStreams):
-    pass
+    async def size(self) -> int | None:
+        used = (await read_info(self._link)).get("used_memory")
+        return None if used is None else int(used)
 
 
 @asynccontextmanager

@@ -1,0 +1,1 @@
+"""The commands that look after a running server: its status, versions and streams."""
