@@ -134,7 +134,7 @@ def test_the_limit_on_open_files_is_raised_as_far_as_it_may(monkeypatch, limits,
     assert accepted == [granted]
     for _ in range(granted):
         pool.add(Idle())
-    assert granted // 4 < pool.size < granted
+    assert granted // 4 < len(pool) < granted
 
 
 class Idle:

@@ -1,7 +1,5 @@
 """rnnserve streams and migrate"""
 
-
-
 from rnnserve.cli.operating.common import ModelName, time_text
 from rnnserve.cli.remote import Key, Url, connected
 from rnnserve.cli.text import print_table
