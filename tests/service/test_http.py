@@ -114,10 +114,6 @@ def test_a_failure_is_answered_without_reaching_the_server(api, monkeypatch, cap
     assert [record.name for record in caplog.records if record.exc_info] == [failures.log.name]
 
 
-def test_the_root_leads_to_the_docs(api):
-    assert api.http.get("/", follow_redirects=True).url.path == "/docs"
-
-
 def test_a_refusal_names_fields_and_not_pydantics_types(api):
     api.serve("a")
     fields = {"epoch": [1.5], "output_dtype": {"dtype": "int8", "scale": 1, "Extra": 1}}

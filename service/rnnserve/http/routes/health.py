@@ -1,16 +1,12 @@
 """Probes, which need no key, metrics, and the server's status."""
 
 from fastapi import Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rnnserve.http.routes.openapi import Admitted, described
 from rnnserve.wire import replies
 from rnnserve.wire.problems import Problem
-
-
-async def home() -> Response:
-    return RedirectResponse("docs")
 
 
 async def live() -> dict[str, str]:

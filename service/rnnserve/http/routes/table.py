@@ -7,6 +7,7 @@ from typing import Any
 
 from rnnserve.http import websocket
 from rnnserve.http.access import ADMIN, INFERENCE, PUBLIC, Role
+from rnnserve.http.console import routes as console
 from rnnserve.http.routes import browsers, cells, health, inference, streams
 from rnnserve.http.sockets import live
 from rnnserve.http.v2 import routes as v2
@@ -107,7 +108,10 @@ UNLISTED = [
     Route("WEBSOCKET", f"{_CELL}/ws", websocket.open_socket, "open_socket", INFERENCE, MOVES,
           fast=True),
     Route("WEBSOCKET", f"{_CELL}/live", live.open_live, "open_live", INFERENCE, MOVES, fast=True),
-    Route("GET", "/", health.home, "home", PUBLIC, READS),
+    Route("GET", "/", console.home, "console", PUBLIC, READS),
+    Route("GET", "/console/setup", console.setup, "console", PUBLIC, READS),
+    Route("GET", "/console/caller", console.caller, "console", INFERENCE, READS),
+    Route("GET", "/console/{file:path}", console.static_file, "console", PUBLIC, READS),
     Route("GET", "/rnnserve.js", browsers.module, "module", PUBLIC, READS),
     Route("GET", "/docs", None, "docs", PUBLIC, READS),
     Route("GET", f"{ASSETS}/{{file}}", None, "docs", PUBLIC, READS),
