@@ -11,6 +11,7 @@ from rnnserve.client import Invalid
 from tests import optional
 from tests.service import graphs
 from tests.service.graphs import FEEDS, FRAME, SMOOTHER, assert_identical, assert_outputs_close
+from tests.streaming.test_sequences import ENCODER
 
 triton = optional.module("tritonclient.http")
 utils = optional.module("tritonclient.utils")
@@ -106,3 +107,21 @@ def test_push_and_list(run, server, name, chain):
     assert rnncell.Graph(chain).version in text
     listing = run("list", "--url", server.url)
     assert re.search(rf"{name} +graph .* float32 +frames \(T, N, 2\)", listing)
+
+
+def test_streams_of_a_graph(client, server, name):
+    graph = rnncell.Graph.from_bytes(ENCODER)
+    server.api.put_file(name, graph.to_bytes())
+    x = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
+    local = graph.stream()
+    expected = local.step(x, {"side": -x})
+
+    with client.stream(name) as stream:
+        assert np.array_equal(stream.step(x[:2], {"side": -x[:2]}), expected[:2])
+        assert np.array_equal(stream.outputs["skip"], local.outputs["skip"][:2])
+        with client.stream(name, states=stream.states()) as twin:
+            both = np.stack([x[2:], x[2:]], 1)
+            out = client.step([stream, twin], both, inputs={"side": -both})
+            assert np.array_equal(out[:, 0], expected[2:])
+            assert np.array_equal(twin.out, expected[2:])
+            assert np.array_equal(twin.outputs["skip"], local.outputs["skip"][2:])
