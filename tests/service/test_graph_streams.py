@@ -34,8 +34,9 @@ def test_steps_repeats_and_states_survive_a_restart(start_app, encoding):
     local = stepped(serve(api, ENCODER), X, {"side": SIDE})
     ok(api.open("m", "s"))
     for seq, chunk in enumerate([slice(0, 1), slice(1, 5), slice(5, 5), slice(5, 8)], 1):
+        inputs = {"side": SIDE[chunk].tolist()}
         for _ in range(2):
-            reply = ok(api.step("m", "s", X[chunk], seq, encoding, inputs={"side": SIDE[chunk]}))
+            reply = ok(api.step("m", "s", X[chunk], seq, encoding, inputs=inputs))
             assert (list(reply), list(reply["outputs"])) == (["out", "outputs", "seq"], ["skip"])
             if chunk.stop > chunk.start:
                 assert_same_bits(reply["out"], local.out[chunk])
@@ -45,7 +46,7 @@ def test_steps_repeats_and_states_survive_a_restart(start_app, encoding):
 
     states = ok(api.get("m/streams/s"))["states"]
     assert list(states) == list(local.states)
-    ok(api.open("m", "t", encoding, states=states))
+    ok(api.open("m", "t", encoding, states={n: np.asarray(s).tolist() for n, s in states.items()}))
     reply = ok(api.step("m", "t", X, 1, inputs={"side": SIDE}))
     assert_same_bits(reply["out"], local.step(X, {"side": SIDE}))
 
@@ -93,8 +94,12 @@ def test_refused_steps_and_opens(api):
 
 
 def test_tensors_may_have_the_names_of_a_messages_fields(api):
-    data = onnx_file("""odd (float[1] a, float[1] x, float[1] seq) => (float[1] y, float[1] out, float[1] id) {
-        y = Sub(a, x) out = Neg(y) id = Add(seq, y) }""")
+    data = onnx_file("""
+        odd (float[1] a, float[1] x, float[1] seq) => (float[1] y, float[1] out, float[1] id) {
+            y = Sub(a, x)
+            out = Neg(y)
+            id = Add(seq, y)
+        }""")
     serve(api, data, {"states": {"seq": "id"}})
     ok(api.open("m", "s", states={"seq": [10.0]}))
     reply = ok(api.step("m", "s", [[5.0]], 1, inputs={"x": [2.0]}))

@@ -1,6 +1,7 @@
 """Causal models from PyTorch and Keras, streamed, against their frameworks' whole sequences."""
 
 import io
+import os
 import warnings
 
 import numpy as np
@@ -196,6 +197,7 @@ def test_what_cannot_stream_is_refused_and_its_node_is_named(cause):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_keras_models(seed, tmp_path):
+    os.environ["KERAS_BACKEND"] = "torch"
     keras = optional.module("keras")
     layers = keras.layers
     keras.utils.set_random_seed(seed)

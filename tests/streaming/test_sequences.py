@@ -11,7 +11,8 @@ GRU = {"W": random(1, 9, 4), "R": random(1, 9, 3)}
 
 # Two inputs and two outputs, as an encoder has. Time is not first, and its axes have other names.
 ENCODER = onnx_bytes(
-    """(float[1, 2, a, 2] bands, float[b, 1, 4] side) => (float[c, 1, 1, 3] y, float[1, 2, d, 2] skip) {
+    """(float[1, 2, a, 2] bands, float[b, 1, 4] side)
+        => (float[c, 1, 1, 3] y, float[1, 2, d, 2] skip) {
         skip = Conv<pads=[2, 0, 0, 0]>(bands, K)
         by_step = Transpose<perm=[2, 0, 1, 3]>(skip)
         flat = Reshape(by_step, shape)
@@ -52,7 +53,8 @@ def test_an_input_without_time_must_be_said_to_be_no_state():
 @pytest.mark.parametrize("steps", ["t", 6])
 def test_states_are_added_to_those_of_the_file(steps):
     data = onnx_bytes(
-        f"""(float[1, 4, {steps}] x, float[1, 1, 3] h) => (float[{steps}, 1, 1, 3] y, float[1, 1, 3] h_n) {{
+        f"""(float[1, 4, {steps}] x, float[1, 1, 3] h)
+            => (float[{steps}, 1, 1, 3] y, float[1, 1, 3] h_n) {{
             filtered = Conv<pads=[1, 0]>(x, K)
             by_step = Transpose<perm=[2, 0, 1]>(filtered)
             y, h_n = GRU<hidden_size=3>(by_step, W, R, "", "", h)
@@ -104,7 +106,7 @@ def test_an_open_axis_that_is_not_the_states_batch_needs_its_size():
 
 
 def test_a_frame_too_large_for_a_slot_program_runs_on_onnx_runtime(monkeypatch):
-    monkeypatch.setattr("rnncell.graphs.planning.MOST_WORK_OF_PROGRAM", 1)
+    monkeypatch.setattr("rnncell.graphs.analysis.costs.MOST_WORK_OF_PROGRAM", 1)
     graph = graph_of(ENCODER)
     assert graph.description.stream.runs_on == "ONNX Runtime"
     x = random(10, 4)

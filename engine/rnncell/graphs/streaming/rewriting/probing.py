@@ -27,6 +27,8 @@ from rnncell.graphs.tracing.values.tensors import GraphTensor, stored
 from rnncell.graphs.tracing.walk import Walk
 from rnncell.model.signature import Array
 
+_MOST_ELEMENTS = 2**26  # that all probes of one attempt may read and write: a second or two
+
 
 @dataclass(frozen=True)
 class Probe:
@@ -99,6 +101,7 @@ class Prober:
         self._opset = standard_opset(model.opset_import)
         self._stored_bytes = sum(tensor.ByteSize() for tensor in all_tensors(model.graph))
         self._kept = Allowance(self._stored_bytes)  # bounds the constants of all nodes together
+        self._elements = 0
 
     def initializer(self, tensor: onnx.TensorProto) -> GraphTensor:
         with new_tracing(self._kept):
@@ -136,4 +139,10 @@ class Prober:
             elif name:
                 results[name] = Untimed(name, value.shape, value.dtype)
                 data[name] = value.data
-        return Probe(live, known, results, tracing.builder.finish(data), self._length)
+        computation = tracing.builder.finish(data)
+        self._elements += computation.slot_count + sum(
+            each.reads.size for each in computation.nodes
+        )
+        if self._elements > _MOST_ELEMENTS:
+            raise NotTraceable(f"{node}: by then its tensors have over {_MOST_ELEMENTS:,} elements")
+        return Probe(live, known, results, computation, self._length)
