@@ -9,8 +9,8 @@ import pytest
 import rnncell
 from tests import optional
 from tests.graphs.models import oracle, random
-from tests.graphs.test_real_files import ILL_CONDITIONED, STREAMING, carried, frames
-from tests.streaming.checks import assert_bits_do_not_depend_on_cuts, assert_close
+from tests.graphs.test_real_files import SPECTRA, STREAMING, carried, frames
+from tests.streaming.checks import assert_bits_do_not_depend_on_cuts, assert_close, assert_same_bits
 
 pytestmark = pytest.mark.slow
 
@@ -32,13 +32,10 @@ def test_a_graph_with_states(shared, file):
 
     constants = {name: np.array(value) for name, value in graph.descriptor.constants.items()}
     main = graph.signature.main_output
-    expected = carried(graph, oracle(path), inputs, constants)[main].reshape(out.shape)
-    tolerance = 2e-5
-    if file in ILL_CONDITIONED:  # whose measure is how far the last bit of each sample moves them
-        directions = np.random.default_rng(0).choice(np.float32([-9, 9]), inputs.shape)
-        moved = carried(graph, oracle(path), np.nextafter(inputs, directions), constants)[main]
-        tolerance = max(tolerance, 2 * np.abs(moved.reshape(out.shape) - expected).max())
-    assert_close(out, expected, tolerance)
+    calls = [{graph.signature.main_input: frame} | constants for frame in inputs]
+    assert_same_bits(out, carried(graph, graph.run, calls)[main].reshape(out.shape))
+    if file not in SPECTRA:  # whose `run` is held to ONNX Runtime in two parts
+        assert_close(out, carried(graph, oracle(path), calls)[main].reshape(out.shape))
     assert_bits_do_not_depend_on_cuts(graph, x[100:140])
 
 

@@ -106,7 +106,7 @@ def test_an_open_axis_that_is_not_the_states_batch_needs_its_size():
 
 
 def test_a_frame_too_large_for_a_slot_program_runs_on_onnx_runtime(monkeypatch):
-    monkeypatch.setattr("rnncell.graphs.analysis.costs.MOST_WORK_OF_PROGRAM", 1)
+    monkeypatch.setattr("rnncell.graphs.analysis.costs._MOST_WORK_OF_PROGRAM", 1)
     graph = graph_of(ENCODER)
     assert graph.description.stream.runs_on == "ONNX Runtime"
     x = random(10, 4)

@@ -56,6 +56,19 @@ def _print_signature(signature: "rnncell.Signature") -> None:
     print_table(rows, indent="  ")
 
 
+def _stream_text(graph: "rnncell.GraphDescription") -> str:
+    if graph.stream is None:
+        return f"no, since {graph.why_no_stream}"
+    frames = graph.stream_signature.frames
+
+    def chunk(spec: "rnncell.TensorSpec") -> str:
+        return shape_text(("T", *spec.shape))
+
+    x = chunk(frames.inputs[frames.main_input])
+    out = chunk(frames.outputs[frames.main_output])
+    return f"yes, x {x} gives out {out}; a frame runs on: {graph.stream.runs_on}"
+
+
 def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> None:
     typer.echo(f"\nWould serve: a graph of {graph.nodes:,} nodes, {graph.parameters:,} parameters")
     _print_signature(graph.signature)
@@ -65,6 +78,7 @@ def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> 
     facts = {
         "states": states or "none",
         "runs on": f"{graph.runs_on}, since {graph.why}",
+        "streams": _stream_text(graph),
         "not a cell": why_no_cell,
     }
     for label, fact in facts.items():
