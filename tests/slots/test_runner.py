@@ -1,5 +1,6 @@
 """Runs and streams never affect each other, on any threads."""
 
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 import rnncell
 from rnncell.cpu.emit.host import LANES
 from rnncell.cpu.runtime.pool import POOL
+from rnncell.cpu.runtime.threads import available_cpus
 from rnncell.cpu.slots.building.builder import ProgramBuilder
-from rnncell.cpu.slots.runner import SlotRunner
+from rnncell.cpu.slots.runner import SlotRunner, compile_kernels
 from tests.slots.checks import assert_same_bits, drawn_inputs, normal, run
 
 STATES = {"early": "early_n", "h": "h_n", "late": "late_n", "p": "p_n", "q": "q_n"}
@@ -122,3 +124,21 @@ def test_a_cancelled_call_raises_and_the_next_one_works(runner):
         with pytest.raises(rnncell.CancelledError):
             run(runner, inputs)
     assert_same_bits(run(runner, inputs), expected)
+
+
+def test_nbytes_covers_the_arenas_that_calls_leave_behind():
+    builder = ProgramBuilder()
+    x = builder.input("x", (50_000,))
+    runner = SlotRunner(builder.finish({"y": builder.apply("tanh", x)}))
+    runs = 4 * LANES
+    arrays = (np.zeros((runs, 50_000), np.float32), np.empty((runs, 50_000), np.float32))
+    threads = available_cpus()
+    compile_kernels()
+    POOL.start(threads)
+
+    tracemalloc.start()
+    with ThreadPoolExecutor(4) as executor:
+        list(executor.map(lambda _: runner.run(arrays, runs, threads), range(16)))
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert runner.scratch_bytes(runs) < held < runner.nbytes + threads * 50_000  # for Python

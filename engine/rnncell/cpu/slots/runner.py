@@ -39,7 +39,7 @@ Arrays = tuple[NDArray[Any], ...]
 KERNELS = (interpret, run_share, run_call, *pool.KERNELS)
 
 _LEAST_CYCLES_FOR_A_THREAD = 50_000  # waking one takes about this long
-_MOST_SPARES = available_cpus()
+_MOST_IDLE_THREADS = available_cpus()  # whose arenas are kept between calls
 
 
 def compile_kernels() -> None:
@@ -130,9 +130,9 @@ class SlotRunner:
 
     @property
     def nbytes(self) -> int:
-        """The memory that all calls share."""
-        wide = self._plan.wide
-        return self._plan.narrow.nbytes + (wide.nbytes if wide else 0)
+        """The most that it holds between calls: code, weights and idle arenas."""
+        forms = [form for form in (self._plan.narrow, self._plan.wide) if form]
+        return sum(form.nbytes + _MOST_IDLE_THREADS * form.arena_bytes for form in forms)
 
     def scratch_bytes(self, runs: int, threads: int = 1) -> int:
         """The further memory that a call takes."""
@@ -197,10 +197,13 @@ class SlotRunner:
         cancelled = run_call.run(
             arrays, memory.address, sources, runs, frames, stride, threads, flag, lengths_at
         )
-        if len(self._spares) < _MOST_SPARES:
+        if not self._spares or self._has_room_for(memory):
             self._spares.append(memory)
         if cancelled:
             raise CancelledError("the call was cancelled")
+
+    def _has_room_for(self, memory: _CallMemory) -> bool:
+        return sum(spare.threads for spare in [*self._spares, memory]) <= _MOST_IDLE_THREADS
 
     def _useful_threads(self, runs: int, frames: int, threads: int) -> int:
         wide = self._plan.wide
