@@ -1,4 +1,10 @@
-"""The kernels of products: register tiles whose rows are found through tables."""
+"""The kernels of products: register tiles whose rows are found through tables.
+
+The cells' tile (`cpu/kernels/product/tile.py`) cannot serve here. It walks an operand by strides,
+where a convolution's window or a joined tensor needs a table, or else a copy. Its vectors hold
+weights, where the wide form's hold runs. And it is called once for each tile, which a product of a
+few dozen multiply-adds cannot afford.
+"""
 
 import itertools
 from collections.abc import Iterator
