@@ -7,7 +7,7 @@ not depend on the inputs' values are worked out on the way.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -64,8 +64,10 @@ class CallSizes:
         self.multiply_adds += multiply_adds
         self.work += work
         self.nbytes += nbytes
-        self.most_work = max(self.most_work, Largest(work, node))
-        self.most_bytes = max(self.most_bytes, Largest(nbytes, node))
+        if work > self.most_work.amount:
+            self.most_work = Largest(work, node)
+        if nbytes > self.most_bytes.amount:
+            self.most_bytes = Largest(nbytes, node)
 
     def nested(self) -> "CallSizes":
         """Fresh sums for a branch or a loop's body. Names are unique, so the tensors are shared."""
@@ -101,6 +103,7 @@ class PlainSizer(NodeSizer):
         self._op = operator(proto)
         self._is_understood = operators.is_understood(proto)
         self._standard = operators.standard_form(proto)
+        self._sizing_inputs = operators.sizing_inputs(self._standard)
         standard_sets = [each for each in model.opset_import if each.domain in ("", "ai.onnx")]
         self._opset = max((each.version for each in standard_sets), default=0)
         # Many nodes see the same inputs in every call.
@@ -142,13 +145,10 @@ class PlainSizer(NodeSizer):
         return _Outcome(results, work, nbytes, multiply_adds)
 
     def _inferred(self, inputs: Mapping[str, Sized]) -> list[Sized] | None:
-        types = {
-            name: helper.make_tensor_type_proto(tensor.element_type, tensor.shape)
-            for name, tensor in inputs.items()
-        }
+        types = {name: _type_proto(each.element_type, each.shape) for name, each in inputs.items()}
         values = {
             name: numpy_helper.from_array(array)
-            for name in operators.sizing_inputs(self._standard)
+            for name in self._sizing_inputs
             if name and (array := inputs[name].values) is not None
         }
         inferred = shape_inference.infer_node_outputs(
@@ -160,14 +160,10 @@ class PlainSizer(NodeSizer):
         )
         results = []
         for name in self.outputs:
-            tensor = inferred[name].tensor_type if name in inferred else onnx.TypeProto.Tensor()
-            dimensions = tensor.shape.dim
-            if not tensor.HasField("shape") or not all(d.HasField("dim_value") for d in dimensions):
+            result = _sized(inferred[name].SerializeToString()) if name in inferred else None
+            if result is None:
                 return None
-            shape = tuple(each.dim_value for each in dimensions)
-            if min(shape, default=0) < 0:
-                raise ValueError("an input is too short")
-            results.append(Sized(tensor.elem_type, shape))
+            results.append(result)
         return results
 
     def _evaluated(self, inputs: Mapping[str, Sized]) -> list[Array] | None:
@@ -187,3 +183,19 @@ class PlainSizer(NodeSizer):
     def _evaluator(self) -> ReferenceEvaluator:
         graph = helper.make_graph([self.proto], "", [], [])
         return ReferenceEvaluator(graph, {"": self._opset})
+
+
+# A call's tensors have few shapes among them, and protobuf is slow to build and to read.
+_type_proto = lru_cache(1024)(helper.make_tensor_type_proto)
+
+
+@lru_cache(1024)
+def _sized(type_proto: bytes) -> Sized | None:
+    tensor = onnx.TypeProto.FromString(type_proto).tensor_type
+    dimensions = tensor.shape.dim
+    if not tensor.HasField("shape") or not all(each.HasField("dim_value") for each in dimensions):
+        return None
+    shape = tuple(each.dim_value for each in dimensions)
+    if min(shape, default=0) < 0:
+        raise ValueError("an input is too short")
+    return Sized(tensor.elem_type, shape)

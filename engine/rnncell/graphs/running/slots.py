@@ -133,7 +133,7 @@ class SlotGraph:
         if runs:
             self.runner.run((*inputs, *results.values(), *failures), runs, self._threads)
         wanted = [_from_slots(results[name], traced.outputs[name].dtype) for name in outputs]
-        if failures:
+        if failures and np.count_nonzero(failures[0]):
             for run in np.flatnonzero(failures[0].any(axis=1)):
                 check = traced.checks[np.flatnonzero(failures[0][run])[0]]
                 if check.is_bad_input:
