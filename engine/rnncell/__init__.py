@@ -9,6 +9,7 @@ from rnncell.cpu.runtime.threads import available_cpus, get_num_threads, set_num
 from rnncell.devices import is_compiled, load_cached, precompile
 from rnncell.errors import (
     BlockingWarning,
+    BusyError,
     CancelledError,
     DescriptorError,
     Error,
@@ -59,6 +60,7 @@ __all__ = [
     "Audio",
     "Binding",
     "BlockingWarning",
+    "BusyError",
     "Cancellation",
     "CancelledError",
     "Cell",

@@ -71,6 +71,10 @@ class LimitError(Error):
     """A graph needs more time or memory than it may take."""
 
 
+class BusyError(LimitError):
+    """Calls that ran at the same time filled a graph's memory. This one may succeed alone."""
+
+
 class BlockingWarning(UserWarning):
     """A block size did not divide its axis and was replaced."""
 

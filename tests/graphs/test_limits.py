@@ -7,6 +7,8 @@ import pytest
 
 import rnncell
 from rnncell.graphs.running import isolated
+from rnncell.graphs.running.sessions import Session
+from rnnserve.support.failures import as_problem
 from tests.graphs.models import STEP, assert_same, graph_of, onnx_bytes, oracle, random
 
 MIB = 2**20
@@ -113,6 +115,27 @@ def test_the_arena_is_capped_for_each_graph():
         small.forward(x)
     assert large.forward(x).out.shape == (2000, 2000)
     assert small.forward(x[:10]).out.shape == (10, 10)
+
+
+def test_a_call_that_fits_alone_is_told_that_others_filled_the_arena(monkeypatch):
+    graph = graph_of(OUTER, memory=8 * MIB)
+    x = random(1100, 1)  # its result takes 4.6 MiB
+    run = Session.run
+
+    def run_beside_another(*arguments):
+        results = run(*arguments)
+        monkeypatch.undo()
+        with pytest.raises(rnncell.BusyError, match="at the same time") as refusal:
+            graph.forward(x)
+        assert as_problem(refusal.value).code == "overloaded"
+        return results
+
+    monkeypatch.setattr(Session, "run", run_beside_another)
+    assert graph.forward(x).out.shape == (1100, 1100)
+    assert Session.run is run
+    with pytest.raises(rnncell.LimitError) as refusal:
+        graph.forward(random(2000, 1))
+    assert as_problem(refusal.value).code == "limit_exceeded"
 
 
 def test_kept_results_do_not_fill_the_arena():

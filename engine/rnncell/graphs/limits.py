@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from numbers import Real
 
-from rnncell.errors import LimitError, TensorError
+from rnncell.errors import BusyError, LimitError, TensorError
 
 # The deadline, if none is set, of a call whose work cannot be told from the shapes of its inputs.
 UNSIZED_SECONDS = 30.0
@@ -34,6 +34,10 @@ def out_of_time(seconds: float | None) -> LimitError:
 
 def out_of_memory(memory: int) -> LimitError:
     return LimitError(f"the graph needs more than its limit of {memory:,} bytes of memory")
+
+
+def memory_in_use(memory: int) -> BusyError:
+    return BusyError(f"calls that ran at the same time needed more than {memory:,} bytes together")
 
 
 def _is_between(value: object, low: float, high: float) -> bool:

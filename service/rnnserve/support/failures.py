@@ -21,6 +21,8 @@ _CODE_OF_ERROR = {
 def as_problem(error: Exception) -> Problem:
     if isinstance(error, Problem):
         return error
+    if isinstance(error, rnncell.BusyError):
+        return Problem("overloaded", f"{error} (max_graph_bytes)")
     if isinstance(error, rnncell.LimitError):
         return Problem("limit_exceeded", f"{error} (graph_timeout, max_graph_bytes)")
     for kind, code in _CODE_OF_ERROR.items():

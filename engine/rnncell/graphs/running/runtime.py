@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 
 from rnncell.cancellation import Cancellation, this_thread
-from rnncell.errors import ModelFileError
+from rnncell.errors import LimitError, ModelFileError
 from rnncell.graphs.arguments import Feeds
-from rnncell.graphs.limits import KEPT_BYTES, UNSIZED_SECONDS, GraphLimits
+from rnncell.graphs.limits import KEPT_BYTES, UNSIZED_SECONDS, GraphLimits, memory_in_use
 from rnncell.graphs.running.isolated import IsolatedSession
 from rnncell.graphs.running.sessions import release_memory_after, sessions_within
 from rnncell.graphs.running.stages import CornerCaseError, StagedGraph, TooSmallError
@@ -36,7 +36,10 @@ class RuntimeRunner:
         bytes_of: Callable[[Feeds], int | None],
     ) -> None:
         self._seconds = limits.seconds
+        self._memory = limits.memory
         self._bytes_of = bytes_of
+        self._running: list[None] = []  # an item for each call, as a count that needs no lock
+        self._overlaps = 0  # how often a call has begun while another ran
         self._isolated = IsolatedSession(onnx_bytes, threads, limits.memory)
         self._lent: dict[int, int] = {}  # the bytes of each result that still lies in the arena
         self._most_lent = limits.memory // 8
@@ -76,19 +79,40 @@ class RuntimeRunner:
     def _run(
         self, feeds: Feeds, outputs: Sequence[str], options: onnxruntime.RunOptions | None
     ) -> list[Array]:
-        if self._staged:
-            shapes = (*feeds, *[array.shape for array in feeds.values()])
-            if shapes not in self._too_small:
-                try:
-                    results = self._staged.run(feeds, outputs, options)
-                    return [self._handed_over(result) for result in results]
-                except TooSmallError:
-                    if len(self._too_small) >= _MOST_SHAPES:
-                        self._too_small.clear()
-                    self._too_small.add(shapes)
-                except CornerCaseError:
-                    pass
-        return [self._handed_over(result) for result in self._whole.run(feeds, outputs, options)]
+        overlaps_before = self._overlaps
+        self._running.append(None)
+        if len(self._running) > 1:
+            self._overlaps += 1
+        try:
+            results = self._run_staged(feeds, outputs, options)
+            if results is None:
+                results = self._whole.run(feeds, outputs, options)
+            return list(map(self._handed_over, results))
+        except LimitError:  # the arena is full
+            if self._overlaps != overlaps_before:
+                raise memory_in_use(self._memory) from None
+            raise
+        finally:
+            self._running.pop()
+
+    def _run_staged(
+        self, feeds: Feeds, outputs: Sequence[str], options: onnxruntime.RunOptions | None
+    ) -> list[Array] | None:
+        """None if the whole graph must run on ONNX Runtime."""
+        if self._staged is None:
+            return None
+        shapes = (*feeds, *[array.shape for array in feeds.values()])
+        if shapes in self._too_small:
+            return None
+        try:
+            return self._staged.run(feeds, outputs, options)
+        except TooSmallError:
+            if len(self._too_small) >= _MOST_SHAPES:
+                self._too_small.clear()
+            self._too_small.add(shapes)
+        except CornerCaseError:
+            pass
+        return None
 
     def _handed_over(self, result: Array) -> Array:
         """A result takes room in the arena for as long as the caller keeps it.
