@@ -121,7 +121,7 @@ async def test_a_new_start_is_untouched_by_the_old_sequence(service, other, hold
     finish = await hold(infer(service, X, sequence_end=is_end))
     await infer(other, X[:1], sequence_start=True)
     assert await refusal(finish()) == "epoch_conflict"
-    assert_same_bits((await infer(service, X[1:2]))["y"], cell.forward(X[:2]).y[1:])
+    assert_same_bits((await infer(service, X[1:2])).outputs["y"], cell.forward(X[:2]).y[1:])
     await infer(service, X[:0], sequence_end=True)
     assert await refusal(infer(service, X[:0], sequence_end=True)) == "invalid_request"
 
@@ -130,14 +130,14 @@ async def test_an_end_closes_only_the_sequence_that_it_stepped(service, other, m
     await infer(service, X[:3], sequence_start=True)
     reply = service.steps.reply
 
-    async def overtaken(ticket):
-        answer = await reply(ticket)
+    async def overtaken(pending):
+        answer = await reply(pending)
         await infer(other, X[:1], sequence_start=True)
         return answer
 
     monkeypatch.setattr(service.steps, "reply", overtaken)
     await infer(service, X[:1], sequence_end=True)
-    assert (await infer(other, X[:1]))["seq"] == 2
+    assert (await infer(other, X[:1])).parameters["seq"] == 2
 
 
 async def test_a_step_may_outlast_its_streams_ttl(service, hold, monkeypatch):
