@@ -23,6 +23,8 @@ from benchmarks.load import servers, traffic
 from benchmarks.load.driver import Traffic, drive
 from benchmarks.table import Row, Table
 from rnnserve.stores import open_store
+from rnnserve.stores.addresses import address_of
+from rnnserve.stores.streams import Commit
 from rnnserve.streams.batching.bucket import MAX_ROWS
 from rnnserve.support.settings import Settings
 
@@ -106,18 +108,24 @@ def in_turns(port: int, ids: list[str], frames: int) -> Traffic:
 
 async def store_alone(cluster: Cluster, ids: list[str], seconds: float) -> Row:
     """Full batches are read and committed as they are, as fast as the store takes them."""
-    batches = [ids[i : i + MAX_ROWS] for i in range(0, len(ids), MAX_ROWS)]
+    addresses = [address_of(id, "") for id in ids]
+    batches = [addresses[i : i + MAX_ROWS] for i in range(0, len(ids), MAX_ROWS)]
 
     async def write(share: list[list[str]]) -> int:
         steps = 0
         for batch in cycle(share):
             if time.perf_counter() > start + seconds:
                 break
-            records = await store.read_streams("lstm", batch)
-            steps += len(batch) - len(await store.commit_streams("lstm", batch, records, records))
+            headers = await store.read_headers("lstm", batch)
+            commit = Commit(batch, headers, headers, [pieces[address] for address in batch])
+            steps += len(batch) - len(await store.commit_streams("lstm", commit))
         return steps
 
     async with open_store(Settings(store=cluster.url)) as store:
+        pieces = {}
+        for batch in batches:
+            for address, record in zip(batch, await store.read_streams("lstm", batch), strict=True):
+                pieces[address] = record.pieces[-1]
         before, start = _counters(cluster), time.perf_counter()
         steps = sum(await asyncio.gather(*(write(batches[w::WRITERS]) for w in range(WRITERS))))
         rate = steps / (time.perf_counter() - start)

@@ -17,6 +17,10 @@ from rnnserve.stores.base import StandbyStore, Store
 from rnnserve.streams.batching.runner import BatchRunner
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.live.registry import LiveStreams
+from rnnserve.streams.lookup import StreamLookup
+from rnnserve.streams.migration import Migration
+from rnnserve.streams.states.cache import StateCache
+from rnnserve.streams.states.replay import Replayer
 from rnnserve.streams.steps import StepQueue
 from rnnserve.support.metrics import Metrics, WorkerUsage
 from rnnserve.support.resources.budget import MemoryBudget
@@ -49,12 +53,26 @@ class Service:
         self.metrics = Metrics(metrics_folder, self.catalogue.names)
         self.inference = Inference(self.catalogue, self.loaded, self.offload)
 
-        runner = BatchRunner(store, self.catalogue, self.loaded, self.offload, self.metrics)
+        self.state_cache = StateCache(self.budget)
+        replayer = Replayer(self.offload, self.budget)
+        runner = BatchRunner(
+            store,
+            self.catalogue,
+            self.loaded,
+            self.state_cache,
+            replayer,
+            self.offload,
+            self.metrics,
+        )
         self.steps = StepQueue(runner, self.catalogue, self.loaded, self.offload, settings)
-        self.streams = Streams(store, self.catalogue, self.steps, settings)
         self.live = LiveStreams(
             store, self.catalogue, self.loaded, self.budget, self.offload, self.metrics, settings
         )
+        lookup = StreamLookup(store, self.catalogue, replayer)
+        self.streams = Streams(
+            store, self.catalogue, lookup, self.steps, self.state_cache, settings
+        )
+        self.migration = Migration(store, self.catalogue, lookup)
         self._connections = connections
         self.reports = StatusReports(store, self.metrics, self._usage, settings)
         self.ready = False  # until every stored cell that has weights has been loaded once
@@ -72,6 +90,7 @@ class Service:
 
     async def expire(self) -> None:
         self.live.tidy()
+        self.state_cache.drop_unused()
         await self.store.expire(self.store.now())
 
     async def sample_queues(self) -> None:

@@ -122,6 +122,8 @@ def test_an_inference_key_neither_changes_cells_nor_learns_their_weights(api):
     statuses = {name: api.http.request(*call).status_code for name, call in operations(api).items()}
     assert {name for name, status in statuses.items() if status == 403} == {
         "rollback",
+        "migrate_stream",
+        "migrate_all",
         *("create_cell", "put_cell", "delete_cell"),
         *("upload_weights", "download_weights", "backward"),
     }
@@ -137,15 +139,17 @@ def test_only_its_owner_moves_a_stream(api, intruder):
 
     ok(using(api, intruder).open("a", "own"))
     for seq in 1, 2, 9, "any":  # a repeat would give away the output, and a conflict the seq
-        assert "seq" not in refused(api.step("a", "s", X[:, 0], seq), 403, "forbidden")
+        assert "seq" not in refused(api.step("a", "s", X[:, 0], seq), 404, "stream_not_found")
     many = ok(api.step_many("a", ["own", "s"], X, "any"))
-    assert (many["seq"], many["errors"]["1"]["code"]) == ([1, None], "forbidden")
+    assert (many["seq"], many["errors"]["1"]["code"]) == ([1, None], "stream_not_found")
     with api.http.websocket_connect(SOCKET) as socket:
         socket.send_json({"stream": "s", "x": X[:, 0].tolist(), "seq": 2})
-        assert socket.receive_json()["error"]["code"] == "forbidden"
-    for flags in {}, {"sequence_end": True}, {"sequence_start": True}:
-        assert in_sequence(api, "s", **flags).status_code in (403, 409)
-    refused(api.open("a", "s", epoch=before["epoch"]), 409, "stream_exists")
+        assert socket.receive_json()["error"]["code"] == "stream_not_found"
+    for flags in {}, {"sequence_end": True}:
+        assert "START flag" in in_sequence(api, "s", **flags).text
+    for flags in {"sequence_start": True}, {"sequence_start": True}, {"sequence_end": True}:
+        ok(in_sequence(api, "s", **flags))  # a sequence of its own
+    assert api.open("a", "s", epoch=before["epoch"], resume=True).status_code == 201
 
     assert ok(using(api, "ann-2").http.get("/v1/cells/a/streams/s")) == before
     ok(api.step("a", "s", X[:, 0], 2))
@@ -161,15 +165,45 @@ def test_only_its_owner_and_admins_see_fork_and_close_a_stream(api):
 
     using(api, "bob-1")
     assert (page(limit=1), page(limit=1, after="s0")) == ((["s0"], "s0"), (["s3"], None))
-    refused(api.get("a/streams/s1"), 403, "forbidden", "another key")
-    refused(api.open("a", "copy", fork_of="s1"), 403, "forbidden")
-    refused(api.delete("a/streams/s1"), 403, "forbidden")
+    for id in "s1", "never-opened":
+        refused(api.get(f"a/streams/{id}"), 404, "stream_not_found")
+        refused(api.open("a", "copy", fork_of=id), 404, "stream_not_found")
+        refused(api.delete(f"a/streams/{id}"), 404, "stream_not_found")
+        refused(api.get(f"a/streams/{id}", owner="ann"), 403, "forbidden")
+        refused(api.open("a", "copy", fork_of=id, fork_owner="ann"), 403, "forbidden")
+        refused(api.send("POST", f"a/streams/{id}/migrate", {}), 403, "forbidden")
+    refused(api.get("a/streams", owner="ann"), 403, "forbidden")
 
     using(api, "root-1")
     assert len(page()[0]) == 6
     assert ok(api.get("a/streams/s1"))["owner"] == "ann"
     assert ok(api.open("a", "copy", fork_of="s1"))["owner"] == "root"
     assert api.delete("a/streams/s1").status_code == 204
+
+
+def test_to_an_admin_an_id_is_their_own_or_the_only_one_or_needs_an_owner(api):
+    for key in "ann-1", "bob-1":
+        ok(using(api, key).open("a", "s"))
+    ok(api.open("a", "s-2"))
+
+    using(api, "root-1")
+    for response in api.get("a/streams/s"), api.delete("a/streams/s"):
+        assert refused(response, 409, "ambiguous_stream", "?owner=")["owners"] == ["ann", "bob"]
+    assert ok(api.get("a/streams/s", owner="bob"))["owner"] == "bob"
+    ok(api.open("a", "s", fork_of="s", fork_owner="ann"))
+    assert ok(api.get("a/streams/s"))["owner"] == "root"
+
+    listed, after = [], ""
+    while after is not None:
+        page = ok(api.get("a/streams", limit=1, after=after))
+        listed += [(stream["id"], stream["owner"]) for stream in page["streams"]]
+        after = page["next"]
+    assert listed == [("s", "ann"), ("s", "bob"), ("s", "root"), ("s-2", "bob")]
+    assert len(ok(api.get("a/streams", owner="bob"))["streams"]) == 2
+
+    assert api.delete("a/streams/s").status_code == 204
+    assert api.delete("a/streams/s", owner="ann").status_code == 204
+    assert ok(api.get("a/streams/s"))["owner"] == "bob"
 
 
 def test_without_keys_other_sites_pages_are_kept_out(start_app):

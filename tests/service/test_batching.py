@@ -9,7 +9,7 @@ import pytest
 
 import rnncell
 from rnnserve.http import websocket
-from rnnserve.service import running
+from rnnserve.service import Service, running
 from rnnserve.streams.batching import compute, runner
 from rnnserve.support.keys import ANYONE, Caller
 from rnnserve.support.settings import Settings
@@ -41,21 +41,20 @@ async def service(data_dir, cell, queue_size):
     settings = Settings(data_dir=data_dir, max_queued_steps=queue_size, max_queued_jobs=2)
     async with running(settings) as service:
         await service.catalogue.put("a", cell.to_bytes())
-        for id in IDS:
-            await service.streams.open("a", id, OpenStream(), ANYONE)
+        await asyncio.gather(*(service.streams.open("a", id, OpenStream(), ANYONE) for id in IDS))
         yield service
 
 
 @pytest.fixture
 def batches(monkeypatch):
     """The steps and rows of each call to the engine."""
-    shapes, forward = [], rnncell.Cell.forward_time_major
+    shapes, step = [], rnncell.Cell.step
 
-    def watched(cell, x, **rest):
-        shapes.append(x.shape[:2])
-        return forward(cell, x, **rest)
+    def watched(cell, inputs, *rest):
+        shapes.append(inputs["x"].shape[:2])
+        return step(cell, inputs, *rest)
 
-    monkeypatch.setattr(rnncell.Cell, "forward_time_major", watched)
+    monkeypatch.setattr(rnncell.Cell, "step", watched)
     return shapes
 
 
@@ -132,16 +131,13 @@ async def test_a_caller_who_leaves_or_errs_touches_no_other_stream(service, cell
 async def test_a_step_that_another_worker_overtakes_is_judged_again(
     service, cell, monkeypatch, seq, outcome
 ):
-    epoch = await service.streams.epoch("a", "s0", ANYONE)
-    await service.streams.open("a", "twin", OpenStream(epoch=epoch), ANYONE)
-    await step(service, "twin", 0, 2)
-    (moved,) = await service.store.read_streams("a", ["twin"])
+    other = Service(service.settings, service.store)
     commit = service.store.commit_streams
 
-    async def overtaken(name, ids, before, after):
+    async def overtaken(name, change):
         monkeypatch.undo()
-        await commit(name, ids, before, [moved])
-        return await commit(name, ids, before, after)
+        await step(other, "s0", 0, 2)
+        return await commit(name, change)
 
     monkeypatch.setattr(service.store, "commit_streams", overtaken)
     (reply,) = await asyncio.gather(step(service, "s0", 2, 3, seq), return_exceptions=True)
@@ -150,6 +146,25 @@ async def test_a_step_that_another_worker_overtakes_is_judged_again(
         assert_same_bits(reply["y"], cell.forward(X[:3]).y[2:, 0])
     else:
         assert reply.code == outcome
+
+
+async def test_the_next_batch_is_computed_during_a_commit(service, batches, monkeypatch):
+    commit, may_commit, commits = service.store.commit_streams, asyncio.Event(), asyncio.Queue()
+
+    async def held(name, change):
+        commits.put_nowait(change.addresses)
+        await may_commit.wait()
+        return await commit(name, change)
+
+    monkeypatch.setattr(service.store, "commit_streams", held)
+    steps = []
+    for id in "s0", "s1", "s2":
+        steps.append(asyncio.create_task(step(service, id, 0, 1)))
+        await asyncio.wait_for(commits.get(), 30)
+    assert batches == [(1, 1)] * 3
+    assert not any(each.done() for each in steps)
+    may_commit.set()
+    assert [(await each)["seq"] for each in steps] == [1] * 3
 
 
 async def test_large_forwards_queue_up_to_a_limit_and_small_ones_pass(service):
@@ -189,7 +204,7 @@ async def test_a_socket_is_not_read_while_its_unread_replies_are_large(service, 
             await reads.wait()
 
     socket = asyncio.create_task(
-        websocket.StepSocket(service, "a", ANYONE)({"state": {}}, receive, send)
+        websocket.StepSocket(service, "a", ANYONE)({"state": {}, "subprotocols": []}, receive, send)
     )
     while not (replies or socket.done()):
         await asyncio.sleep(0.01)
@@ -241,7 +256,7 @@ async def test_another_keys_request_does_not_hold_up_a_stream(service, monkeypat
     assert (await step(service, "anns", 0, 1, 1, ann))["seq"] == 1
     assert not long.done()
     may_finish.set()
-    assert [error["code"] for error in (await long)["errors"].values()] == ["forbidden"]
+    assert [error["code"] for error in (await long)["errors"].values()] == ["stream_not_found"]
 
 
 async def test_an_unconfirmed_renewal_is_no_unconfirmed_step(service, monkeypatch):

@@ -67,6 +67,7 @@ class Stream:
     epoch: int | str = _delegated("epoch")
     out: Any = _delegated("out")
     outputs: dict[str, Any] = _delegated("outputs")
+    owner: str = _delegated("owner")
 
     def __init__(self, stream: AsyncStream) -> None:
         self._async = stream
@@ -74,6 +75,7 @@ class Stream:
     step = _blocking(AsyncStream.step)
     state = _blocking(AsyncStream.state)
     states = _blocking(AsyncStream.states)
+    migrate = _blocking(AsyncStream.migrate)
     fork = _opening(AsyncStream.fork)
     close = _blocking(AsyncStream.close)
     __exit__ = _blocking(AsyncStream.__aexit__)
@@ -145,6 +147,7 @@ class Client:
     stream = _opening(AsyncClient.stream)
     resume = _opening(AsyncClient.resume)
     create_token = _blocking(AsyncClient.create_token)
+    migrate = _blocking(AsyncClient.migrate)
     list_streams = _blocking(AsyncClient.list_streams)
     close = _blocking(AsyncClient.close)
     __exit__ = _blocking(AsyncClient.__aexit__)

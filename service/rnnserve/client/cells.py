@@ -227,10 +227,16 @@ class AsyncClient:
         c0: Tensor = None,
         version: str | None = None,
         ttl: float | None = None,
+        resume: bool = False,
     ) -> Opener[AsyncStream]:
-        """Open a stream, from zero or from a state. `ttl` is how many seconds it may stay idle."""
+        """Open a stream, from zero or from a state. `ttl` is how many seconds it may stay idle.
+
+        With `resume`, a stream that is open under this id is taken over instead.
+        """
         fields = messages.arrays(h0=h0, c0=c0) | messages.given(version=version, ttl=ttl)
         fields |= messages.tensor_map(states=states)
+        if resume:
+            fields["resume"] = True
         return Opener(open_stream(self._transport, name, id, fields), AsyncStream.close)
 
     def streams(
@@ -254,11 +260,11 @@ class AsyncClient:
 
         return Opener(open_all(), close_all)
 
-    def resume(self, name: str, id: str) -> Opener[AsyncStream]:
+    def resume(self, name: str, id: str, *, owner: str | None = None) -> Opener[AsyncStream]:
         """Take over a stream that is open already, at the `seq` that it has reached."""
 
         async def read() -> AsyncStream:
-            info = await self._call("GET", path(name, "streams", id))
+            info = await self._call("GET", messages.stream_path(name, id) + _query(owner=owner))
             return AsyncStream(self._transport, name, info)
 
         return Opener(read(), AsyncStream.close)
@@ -297,6 +303,11 @@ class AsyncClient:
         message = messages.given(model=name, ttl=ttl, space=space)
         token: TokenInfo = await self._call("POST", "/v1/tokens", message)
         return token
+
+    async def migrate(self, name: str, version: str | None = None) -> int:
+        """Move all of a model's streams to a stored version, or the current one. Gives how many."""
+        reply = await self._call("POST", path(name, "migrate"), messages.given(version=version))
+        return int(reply["migrated"])
 
     async def list_streams(self, name: str) -> list["StreamInfo"]:
         found: list[StreamInfo] = []

@@ -9,13 +9,14 @@ import numpy as np
 
 from rnnserve.client.errors import Invalid
 from rnnserve.wire import tensors
-from rnnserve.wire.requests import NAME_PATTERN
+from rnnserve.wire.requests import ID_PATTERN, NAME_PATTERN
 from rnnserve.wire.tensors import DTYPES, Array, Quantized
 
 Message = dict[str, Any]
 OutputDType = str | Mapping[str, Any] | None
 
 _NAME = re.compile(NAME_PATTERN)
+_ID = re.compile(ID_PATTERN)
 _SENT_AS_THEY_ARE = set(DTYPES.values()) - {DTYPES["float64"], DTYPES["bool"]}
 
 
@@ -58,8 +59,14 @@ def path(cell: str, *rest: str) -> str:
     """A cell's path. Names are checked, since "a/weights" or ".." would reach another route."""
     for name in cell, *rest:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise Invalid(f"names and ids must match {NAME_PATTERN}, got {name!r:.200}")
+            raise Invalid(f"names must match {NAME_PATTERN}, got {name!r:.200}")
     return "/".join(("/v1/cells", cell, *rest))
+
+
+def stream_path(cell: str, id: str) -> str:
+    if not isinstance(id, str) or not _ID.fullmatch(id):
+        raise Invalid(f"ids must match {ID_PATTERN}, got {id!r:.200}")
+    return f"{path(cell, 'streams')}/{id}"
 
 
 def given(**fields: object) -> Message:

@@ -65,12 +65,16 @@ class AsyncStream:
         self.version = info["version"]
         self.seq = info["seq"]
         self.epoch = info["epoch"]
-        self.out: Any = None  # of the latest step that this object took
-        self.outputs: dict[str, Any] = {}
+        self.owner = info["owner"]
+        # Of the latest step that this object took. At first, the last frame that a read gave.
+        fields: Message = dict(info)
+        self.out: Any = _output(fields) if "out" in fields or "y" in fields else None
+        self.outputs: dict[str, Any] = messages.named_tensors(fields.get("outputs", {}))
         self._transport = transport
-        self._path = messages.path(cell, "streams", self.id)
+        self._path = messages.stream_path(cell, self.id)
         # With the epoch, a request cannot reach a later stream that has taken the same id.
-        self._path_with_epoch = f"{self._path}?{urlencode({'epoch': self.epoch})}"
+        self._query = urlencode({"epoch": self.epoch, "owner": self.owner})
+        self._path_with_epoch = f"{self._path}?{self._query}"
         self._stepping = threading.Lock()
 
     async def step(
@@ -111,9 +115,17 @@ class AsyncStream:
             raise Invalid("a graph's states have names of their own: call `states()`")
         return State(messages.tensor(info["h_n"]), messages.tensor(info.get("c_n")))
 
+    async def migrate(self, version: str | None = None) -> None:
+        """Move it to a stored version, or the current one. This needs an admin key."""
+        message = messages.given(version=version)
+        info = await self._transport.call("POST", f"{self._path}/migrate?{self._query}", message)
+        self.version = info["version"]
+
     def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opener["AsyncStream"]:
         """A new stream that begins with this one's state and version."""
-        fields = messages.given(fork_of=self.id, fork_epoch=self.epoch, ttl=ttl)
+        fields = messages.given(
+            fork_of=self.id, fork_epoch=self.epoch, fork_owner=self.owner, ttl=ttl
+        )
         return Opener(open_stream(self._transport, self.cell, id, fields), AsyncStream.close)
 
     async def close(self) -> None:
@@ -136,7 +148,7 @@ class AsyncStream:
 async def open_stream(
     transport: Transport, cell: str, id: str | None, fields: Message
 ) -> AsyncStream:
-    path = messages.path(cell, "streams", secrets.token_hex(12) if id is None else id)
+    path = messages.stream_path(cell, secrets.token_hex(12) if id is None else id)
     epoch = secrets.randbits(53)  # chosen here, so that the server can recognise a retry
     info = await transport.call("PUT", path, {**fields, "epoch": epoch})
     return AsyncStream(transport, cell, info)

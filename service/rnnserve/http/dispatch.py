@@ -18,7 +18,7 @@ from rnnserve.http.routes.openapi import REQUEST
 from rnnserve.http.routes.table import COMMITS, READS, Route
 from rnnserve.support.failures import as_problem
 from rnnserve.wire.problems import Problem
-from rnnserve.wire.requests import NAME_PATTERN
+from rnnserve.wire.requests import ID_PATTERN, NAME_PATTERN
 
 HUNG_UP = 499  # recorded for a request whose caller left first, as nginx does
 
@@ -37,7 +37,8 @@ class Dispatcher:
         self._fast: dict[tuple[str, int], list[_Entry]] = defaultdict(list)
         for route in routes:
             if route.fast:
-                pattern = re.compile(re.sub(r"\{\w+\}", f"({NAME_PATTERN})", route.path))
+                path = route.path.format(name=f"({NAME_PATTERN})", id=f"({ID_PATTERN})")
+                pattern = re.compile(path)
                 self._fast[route.method, route.path.count("/")].append((pattern, route))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

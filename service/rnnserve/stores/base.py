@@ -4,8 +4,8 @@ A call that returns has lasted. One that cannot raises `storage_full` or `store_
 has changed nothing, or `outcome_unknown` if the store went away before it had answered.
 A full store can still close, expire and delete.
 
-A stream is a record, whose header `records` describes. A store gives a record back as it was
-given, or not at all: it finds damage by checksums of its own, and the stream is then gone.
+A stream is a `records.Record`, kept under its address. A store gives a record back as it was
+given, or not at all: it finds damage by checksums, and the stream is then gone.
 """
 
 from typing import Protocol

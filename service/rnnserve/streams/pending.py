@@ -41,6 +41,7 @@ class PendingStep(msgspec.Struct, eq=False):
     places: int = 0
     blockers: int = 0  # how many of its streams have an earlier step that is not settled
     taken: int = 0  # how many of its streams have gone into batches
+    running: int = 0  # how many batches with some of its streams are under way
     is_settled: bool = False
     is_abandoned: bool = False
     on_settled: Callable[[], None] | None = None

@@ -20,10 +20,6 @@ class Caller(NamedTuple):
     space: str = ""  # of a token's stream ids: 32 hex digits. A key's own ids are in ""
     model: str | None = None  # the only one that a token may use
 
-    def oversees(self, owner: str) -> bool:
-        """Whether it may list, read, fork and close a stream. Only the owner steps one."""
-        return self.is_admin or self.name == owner
-
 
 ANYONE = Caller("", is_admin=True)  # where the server has no keys
 

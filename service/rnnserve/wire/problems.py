@@ -17,6 +17,7 @@ STATUS_OF_CODE = {
     "no_weights": 409,
     "version_conflict": 409,
     "stream_exists": 409,
+    "ambiguous_stream": 409,
     "seq_conflict": 409,
     "epoch_conflict": 409,
     "stream_expired": 410,

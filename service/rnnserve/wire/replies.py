@@ -153,6 +153,13 @@ class StreamInfo(TypedDict):
     states: NotRequired[dict[str, Tensor]]
 
 
+class Migrated(TypedDict):
+    """`migrated` counts the streams that this request moved to the version."""
+
+    version: str
+    migrated: int
+
+
 class StreamPage(TypedDict):
     """Pass `next` as `after` for the following page; it is null on the last."""
 

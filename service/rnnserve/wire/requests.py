@@ -17,6 +17,8 @@ from rnnserve.wire import tensors
 from rnnserve.wire.problems import Problem
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
+ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._:@-]{0,127}"  # of a stream
+OWNER_PATTERN = r"[A-Za-z0-9._/-]{0,97}"  # a key's name, or KEY/SPACE for a token
 MAX_STREAMS_PER_STEP = 16_384
 MAX_TENSORS = 2048  # that one request names
 MAX_FIELDS = 256  # of a message, with the tensors that go by name
@@ -50,6 +52,8 @@ ExactTensor = Annotated[
     Any, PlainValidator(tensors.decode_exactly), WithJsonSchema({"anyOf": _EXACT_FORMS})
 ]
 Name = Annotated[str, Field(strict=True, pattern=f"^{NAME_PATTERN}$")]
+StreamName = Annotated[str, Field(strict=True, pattern=f"^{ID_PATTERN}$")]
+Owner = Annotated[str, Field(strict=True, pattern=f"^{OWNER_PATTERN}$")]
 Version = Annotated[str, Field(strict=True, max_length=64)]
 Naming = Literal["native", "torch"]
 Seq = StrictInt | Literal["any"]
@@ -168,8 +172,12 @@ class OpenStream(WithTensors):
     states: dict[str, Tensor] | None = Field(
         None, max_length=MAX_TENSORS, description="By their inputs' names, as a read gives them."
     )
-    fork_of: Name | None = Field(None, description="Begin with this stream's state and version.")
+    fork_of: StreamName | None = Field(
+        None, description="Begin with this stream's state and version."
+    )
     fork_epoch: Epoch | None = Field(None, description="Refuse unless `fork_of` has this epoch.")
+    fork_owner: Owner | None = Field(None, description="For an admin: whose `fork_of` is meant.")
+    resume: bool = Field(False, strict=True, description="If the id is live, give that stream.")
     version: Version | None = Field(None, description="The current version if absent.")
     ttl: float | None = Field(None, strict=True, gt=0, le=1e9, description="Idle seconds.")
     epoch: Epoch | None = Field(None, description="Give one to make the request safe to repeat.")
@@ -185,9 +193,13 @@ class OpenStream(WithTensors):
     def _one_origin(self) -> Self:
         if self.fork_of is not None and (self.states or self.named_tensors()):
             raise ValueError("give either fork_of or a state, not both")
-        if self.fork_of is None and self.fork_epoch is not None:
-            raise ValueError("fork_epoch needs fork_of")
+        if self.fork_of is None and (self.fork_epoch, self.fork_owner) != (None, None):
+            raise ValueError("fork_epoch needs fork_of, and so does fork_owner")
         return self
+
+
+class Migrate(StrictMessage):
+    version: Version | None = Field(None, description="The current version if absent.")
 
 
 class WithFrames(WithInput):
@@ -210,7 +222,7 @@ class Step(WithFrames):
 
 
 class StepMany(WithFrames):
-    streams: PerStream[Name] = Field(min_length=1)
+    streams: PerStream[StreamName] = Field(min_length=1)
     x: Tensor = Field(description="(T, S, C); (T, S) ids with an embedding.")
     seq: PerStream[Seq] | Literal["any"]
     epoch: PerStream[Epoch | None] | None = None
@@ -249,13 +261,13 @@ class NewToken(StrictMessage):
 class SocketStep(Step):
     """On a WebSocket, a step on one stream names it."""
 
-    stream: Name
+    stream: StreamName
 
 
 class SocketOpen(OpenStream):
-    open: Name
+    open: StreamName
 
 
 class SocketClose(StrictMessage):
-    close: Name
+    close: StreamName
     epoch: Epoch | None = None

@@ -2,17 +2,21 @@
 
 import pytest
 
-from rnnserve.stores import open_store, records
+from rnnserve.stores import open_store
 from rnnserve.stores.cells import CellRecord, HistoryEntry, Inventory
-from rnnserve.stores.streams import REMEMBER_EXPIRED
+from rnnserve.stores.embedded.journal.journal import Journal
+from rnnserve.stores.records import Header, Record
+from rnnserve.stores.streams import REMEMBER_EXPIRED, Commit
 from rnnserve.support.settings import Settings
-from tests.service.stores.samples import NOW, ONE, TWO, record
+from tests.service.stores.samples import NOW, ONE, TWO, all_at, at, commit, logged, record
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["embedded", "embedded, unsynced", "redis"])
-def store_settings(request, data_dir):
+@pytest.fixture(params=["embedded", "embedded, unsynced", "embedded, journal full", "redis"])
+def store_settings(request, data_dir, monkeypatch):
+    if "journal full" in request.param:
+        monkeypatch.setattr(Journal, "append", lambda *_: False)
     if request.param == "redis":
         return {"store": request.getfixturevalue("redis").url}
     return {"data_dir": data_dir, "sync": "unsynced" not in request.param}
@@ -73,12 +77,12 @@ async def test_the_revision_follows_cells_and_versions_and_no_step(store):
         await change
         return await store.revision() != before
 
-    assert not await revises(store.open_stream("a", "p", record(), NOW))
-    assert not await revises(store.commit_streams("a", ["p"], [record()], [record(1)]))
+    assert not await revises(store.open_stream("a", at("p"), record(), NOW))
+    assert not await revises(store.commit_streams("a", commit(["p"], [record()], [record(1)])))
     assert await revises(store.replace_cell(CellRecord("a", "{}", TWO), b"two"))
     assert not await revises(store.expire(NOW))
     assert not await revises(store.expire(NOW))
-    await store.close_stream("a", "p", record(1))
+    await store.close_stream("a", at("p"), record(1).header)
     assert await revises(store.expire(NOW))
     assert await revises(store.create_cell(CellRecord("b", "{}")))
     assert await revises(store.delete_cell("b"))
@@ -86,31 +90,79 @@ async def test_the_revision_follows_cells_and_versions_and_no_step(store):
 
 async def test_a_commit_moves_only_the_streams_that_are_as_they_were_read(store):
     for id in "pqr":
-        assert await store.open_stream("a", id, record(), NOW) == "opened"
+        assert await store.open_stream("a", at(id), record(), NOW) == "opened"
     before = [record(), record(seq=1), record(epoch=6), record()]
-    assert await store.commit_streams("a", list("pqrs"), before, [record(2)] * 4) == [1, 2, 3]
-    assert await store.read_streams("a", list("pqrs")) == [record(2), record(), record(), None]
-    assert [await store.close_stream("a", "p", record(seq)) for seq in (0, 2)] == [False, True]
-    assert await store.fates("a", ["p"]) == [None]
+    assert await store.commit_streams("a", commit("pqrs", before, [record(2)] * 4)) == [1, 2, 3]
+    assert await store.read_streams("a", all_at("pqrs")) == [record(2), record(), record(), None]
+    assert [await store.close_stream("a", at("p"), record(seq).header) for seq in (0, 2)] == [
+        False,
+        True,
+    ]
+    assert await store.fates("a", all_at(["p"])) == [None]
+
+
+async def test_a_log_grows_until_a_checkpoint_replaces_it(store, store_settings):
+    stream = record()
+    await store.open_stream("a", at("p"), stream, NOW)
+    for piece in b"one", b"two", None, b"three", b"", b"four":
+        header = Header.unpack(stream.header)
+        if piece is None:
+            later = record(header.seq + 1, state=b"checkpoint")
+        elif piece:
+            later = logged(stream, piece)
+        else:
+            later = Record(header._replace(deadline=NOW + 99).pack(), stream.pieces)
+        pieces = [b"" if piece == b"" else later.pieces[-1]]
+        change = Commit(all_at("p"), [stream.header], [later.header], pieces)
+        assert await store.commit_streams("a", change) == []
+        assert await store.read_headers("a", all_at("pq")) == [later.header, None]
+        assert await store.read_streams("a", all_at("p")) == [later]
+        stream = later
+    assert stream.pieces == [b"checkpoint", b"three", b"four"]
+
+
+async def test_an_id_that_is_opened_again_inherits_no_step(store):
+    for _ in range(2):
+        assert await store.open_stream("a", at("p"), record(), NOW) == "opened"
+        assert await store.read_streams("a", all_at("p")) == [record()]
+        stepped = logged(record(), b"input")
+        await store.commit_streams("a", commit("p", [record()], [stepped]))
+        assert await store.close_stream("a", at("p"), stepped.header)
+
+
+async def test_a_replaced_stream_keeps_its_new_version_and_frees_the_old(store):
+    await store.open_stream("a", at("p"), record(), NOW)
+    stepped = logged(record(), b"input")
+    await store.commit_streams("a", commit("p", [record()], [stepped]))
+    moved = record(1, version=TWO)
+    assert await store.replace_stream("a", at("p"), stepped.header, moved) == "no_version"
+    await store.replace_cell(CellRecord("a", "{}", TWO), b"two")
+    assert await store.replace_stream("a", at("p"), record().header, moved) == "changed"
+    assert await store.replace_stream("a", at("p"), stepped.header, moved) == "replaced"
+    assert await store.read_streams("a", all_at("p")) == [moved]
+    await store.replace_cell(CellRecord("a", "{}", "3" * 32), b"three")
+    await store.expire(NOW)
+    assert await store.list_versions("a") == [TWO, "3" * 32]
+    assert await store.count_streams() == {"a": 1}
 
 
 async def test_opens_that_are_refused(store):
-    assert await store.open_stream("a", "p", record(version=TWO), NOW) == "no_version"
-    assert await store.open_stream("b", "p", record(), NOW) == "no_version"
-    outcomes = [await store.open_stream("a", id, record(), NOW) for id in "ppqrs"]
+    assert await store.open_stream("a", at("p"), record(version=TWO), NOW) == "no_version"
+    assert await store.open_stream("b", at("p"), record(), NOW) == "no_version"
+    outcomes = [await store.open_stream("a", at(id), record(), NOW) for id in "ppqrs"]
     assert outcomes == ["opened", "exists", "opened", "opened", "full"]
     later = record(deadline=NOW + 99)
-    assert [await store.open_stream("a", id, later, NOW + 10) for id in "ps"] == ["opened"] * 2
+    assert [await store.open_stream("a", at(id), later, NOW + 10) for id in "ps"] == ["opened"] * 2
     await store.expire(NOW + 11)
-    assert await store.read_streams("a", list("pqs")) == [later, None, later]
+    assert await store.read_streams("a", all_at("pqs")) == [later, None, later]
     assert await store.count_streams() == {"a": 2}
 
 
 async def test_a_version_stays_while_a_stream_uses_it(store):
     for id in "pq":
-        await store.open_stream("a", id, record(), NOW)
+        await store.open_stream("a", at(id), record(), NOW)
     await store.replace_cell(CellRecord("a", "{}", TWO), b"two")
-    await store.close_stream("a", "p", record())
+    await store.close_stream("a", at("p"), record().header)
     await store.expire(NOW)
     assert await store.list_versions("a") == [ONE, TWO]
     await store.create_cell(CellRecord("b", "{}"))
@@ -119,34 +171,34 @@ async def test_a_version_stays_while_a_stream_uses_it(store):
     assert await store.are_in_use([("a", ONE), ("a", TWO), ("c", ONE)]) == [True, False, False]
     await store.expire(NOW + 10)
     assert await store.list_versions("a") == [TWO]
-    assert await store.open_stream("a", "r", record(), NOW) == "no_version"
+    assert await store.open_stream("a", at("r"), record(), NOW) == "no_version"
 
 
 async def test_expiry_follows_the_latest_deadline_and_is_remembered_for_a_while(store):
     for id in "pq":
-        await store.open_stream("a", id, record(), NOW)
+        await store.open_stream("a", at(id), record(), NOW)
     stepped = record(1, deadline=NOW + 20)
-    await store.commit_streams("a", ["q"], [record()], [stepped])
+    await store.commit_streams("a", commit(["q"], [record()], [stepped]))
     await store.expire(NOW + 15)
-    assert await store.read_streams("a", list("pq")) == [None, stepped]
-    assert await store.fates("a", list("pr")) == ["expired", None]
+    assert await store.read_streams("a", all_at("pq")) == [None, stepped]
+    assert await store.fates("a", all_at("pr")) == ["expired", None]
     await store.expire(NOW + 25)
     await store.expire(NOW + 16 + REMEMBER_EXPIRED)
-    assert await store.fates("a", list("pq")) == [None, "expired"]
+    assert await store.fates("a", all_at("pq")) == [None, "expired"]
 
 
 async def test_streams_are_listed_in_order_and_end_with_their_cell(store):
     await store.replace_cell(CellRecord("a.b", "{}", ONE), b"one")
     for cell, id in ("a", "q"), ("a", "p"), ("a.b", "r"):
-        await store.open_stream(cell, id, record(), NOW)
-    header = record()[: records.HEADER_SIZE]
-    assert await store.list_streams("a", "", 9) == [("p", header), ("q", header)]
-    assert await store.list_streams("a", "", 1) == [("p", header)]
-    assert await store.list_streams("a", "p", 9) == [("q", header)]
+        await store.open_stream(cell, at(id), record(), NOW)
+    header = record().header
+    assert await store.list_streams("a", "", 9) == [(at("p"), header), (at("q"), header)]
+    assert await store.list_streams("a", "", 1) == [(at("p"), header)]
+    assert await store.list_streams("a", at("p"), 9) == [(at("q"), header)]
     await store.delete_cell("a")
     await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
-    assert await store.read_streams("a", list("pq")) == [None, None]
-    outcomes = [await store.open_stream("a.b", id, record(), NOW) for id in "rstu"]
+    assert await store.read_streams("a", all_at("pq")) == [None, None]
+    outcomes = [await store.open_stream("a.b", at(id), record(), NOW) for id in "rstu"]
     assert outcomes == ["exists", "opened", "opened", "full"]
     assert await store.count_streams() == {"a": 0, "a.b": 3}
 
@@ -156,7 +208,7 @@ async def test_the_last_quarter_of_max_streams_is_for_keys_within_their_share(st
     async with open_store(Settings(**store_settings, max_streams=8, keys=keys)) as store:
 
         async def outcomes(owner, cell, ids):
-            return [await store.open_stream(cell, id, record(owner=owner), NOW) for id in ids]
+            return [await store.open_stream(cell, at(id, owner), record(), NOW) for id in ids]
 
         for cell in "ab":
             await store.replace_cell(CellRecord(cell, "{}", ONE), b"one")
@@ -165,6 +217,6 @@ async def test_the_last_quarter_of_max_streams_is_for_keys_within_their_share(st
         assert await outcomes("modest", "a", "stu") == ["opened", "opened", "full"]
 
         await store.delete_cell("b")
-        await store.close_stream("a", "p", record(owner="greedy"))
+        await store.close_stream("a", at("p", "greedy"), record().header)
         assert await outcomes("modest", "a", "uvw") == ["opened", "opened", "over_share"]
         assert await outcomes("greedy", "a", "wx") == ["opened", "opened"]

@@ -1,5 +1,6 @@
 """Damage costs only the streams that it touched, and is told to their callers and to the log."""
 
+import asyncio
 import random
 import re
 import shutil
@@ -7,18 +8,28 @@ import shutil
 import numpy as np
 import pytest
 
-from rnnserve.stores import open_store, records
+from rnnserve.stores import open_store
 from rnnserve.stores.cells import CellRecord
 from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.support.settings import Settings
 from tests.service.api import assert_same_bits, ok, refused
-from tests.service.stores.samples import NOW, ONE, X, record, rest_of_the_stream, with_a_stream
+from tests.service.stores.samples import (
+    NOW,
+    ONE,
+    X,
+    all_at,
+    at,
+    commit,
+    record,
+    rest_of_the_stream,
+    with_a_stream,
+)
 
 PAGE = 4096
 
 
-def flipped(data, at):
-    return data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
+def flipped(data, place, bit=0x10):
+    return data[:place] + bytes([data[place] ^ bit]) + data[place + 1 :]
 
 
 def stream_file(data_dir):
@@ -26,14 +37,14 @@ def stream_file(data_dir):
     return path
 
 
-def overwrite(path, at, data):
+def overwrite(path, place, data):
     with path.open("r+b") as file:
-        file.seek(at)
+        file.seek(place)
         file.write(data)
 
 
-def flip_in_file(path, at):
-    overwrite(path, 0, flipped(path.read_bytes(), at))
+def flip_in_file(path, place, bit=0x10):
+    overwrite(path, 0, flipped(path.read_bytes(), place, bit))
 
 
 @pytest.fixture(params=["embedded", "redis"])
@@ -42,38 +53,55 @@ def kind(request):
 
 
 @pytest.fixture
-def api(kind, request, start_app):
-    if kind == "redis":
-        return start_app(store=request.getfixturevalue("redis").url)
-    return start_app()
+def settings(kind, request):
+    return {"store": request.getfixturevalue("redis").url} if kind == "redis" else {}
 
 
 @pytest.fixture
-def flip_a_bit(kind, request, api, data_dir):
-    """`flip_a_bit(id, at)` does that to the stored record, behind the store's back."""
+def api(settings, start_app):
+    return start_app(**settings)
 
-    def flip(id, at):
+
+@pytest.fixture
+def flip_a_bit(kind, request, settings, api, start_app, data_dir, tmp_path):
+    """`flip_a_bit(ids, part, place)` does that in the store, and gives a new server on it.
+
+    Part 0 is the header, and the others are the pieces.
+    """
+
+    def flip(ids, part, place):
         store = api.http.app_state["service"].store
-        (stored,) = api.http.portal.call(store.read_streams, "a", [id])
-        if kind == "redis":
-            client = request.getfixturevalue("redis").client
-            client.hset(f"{PREFIX}records:a", id, flipped(stored, at))
-        else:
-            path = stream_file(data_dir)
-            overwrite(path, 0, path.read_bytes().replace(stored, flipped(stored, at)))
+        found = api.http.portal.call(store.read_streams, "a", [at(id, "") for id in ids])
+        start_app(data_dir=tmp_path / "elsewhere")  # which stops the first
+        for id, (header, pieces) in zip(ids, found, strict=True):
+            stored = [header, *pieces][part]
+            if kind == "redis":
+                client = request.getfixturevalue("redis").client
+                name = f"{PREFIX}{'pieces' if part else 'heads'}:a"
+                field = f"{at(id, '')} {part}" if part else at(id, "")
+                client.hset(name, field, flipped(client.hget(name, field), place))
+            else:
+                path = stream_file(data_dir)
+                overwrite(path, 0, path.read_bytes().replace(stored, flipped(stored, place)))
+        return start_app(**settings)
 
     return flip
 
 
-# In the seq, the deadline, the version, the epoch, the owner, the state, and the memo.
-@pytest.mark.parametrize("at", [0, 23, 40, 64, 133, records.HEADER_SIZE + 2, 255])
-def test_a_flipped_bit_costs_its_stream_alone(api, flip_a_bit, caplog, at):
+# In the seq, the deadline, the checksum, the count of pieces, the version and the epoch; then in
+# the state, the memo and the log.
+@pytest.mark.parametrize(
+    ("part", "place"),
+    [(0, 0), (0, 23), (0, 32), (0, 40), (0, 50), (0, 79), (1, 2), (1, 60), (2, 3)],
+)
+def test_a_flipped_bit_costs_its_stream_alone(api, flip_a_bit, caplog, part, place):
     rest = with_a_stream(api)
     ok(api.open("a", "t"))
-    ok(api.step("a", "t", X[:3, 0], 1))
-    flip_a_bit("t", at)
+    ok(api.step("a", "t", -X[:3, 0], 1))
+    ok(api.step("a", "t", -X[3:4, 0], 2))
+    api = flip_a_bit("t", part, place)
 
-    reply = ok(api.step_many("a", ["s", "t"], np.repeat(X[3:], 2, axis=1), [2, 2]))
+    reply = ok(api.step_many("a", ["s", "t"], np.repeat(X[3:], 2, axis=1), [2, 3]))
     assert reply["seq"] == [2, None]
     assert_same_bits(reply["y"][:, 0], rest)
     refused(rest_of_the_stream(api, "t"), 410, "stream_lost", "damaged")
@@ -88,20 +116,12 @@ def test_a_flipped_bit_costs_its_stream_alone(api, flip_a_bit, caplog, at):
 
 def test_a_damaged_stream_cannot_be_forked_and_its_id_is_free(api, flip_a_bit, caplog):
     with_a_stream(api)
-    ok(api.open("a", "t", fork_of="s"))
-    for id in "st":
-        flip_a_bit(id, records.HEADER_SIZE)
+    ok(api.open("a", "t"))
+    ok(api.step("a", "t", -X[:3, 0], 1))
+    api = flip_a_bit("st", 1, 0)
     refused(api.open("a", "u", fork_of="s"), 410, "stream_lost")
     assert ok(api.open("a", "t"))["seq"] == 0
     assert "stream 't' of cell 'a' is lost" in caplog.text
-
-
-@pytest.mark.parametrize("kind", ["redis"])
-def test_a_damaged_copy_of_a_header_costs_nothing(api, redis):
-    rest = with_a_stream(api)
-    header = redis.client.hget(f"{PREFIX}headers:a", "s")
-    redis.client.hset(f"{PREFIX}headers:a", "s", flipped(header, 0))
-    assert_same_bits(ok(rest_of_the_stream(api))["y"], rest)
 
 
 RUINS = {
@@ -138,12 +158,12 @@ async def latest(data_dir):
         await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
         for i in range(60):
             latest[f"s{i}"] = record(state=rng.randbytes(6000 if i % 10 == 0 else 400))
-            await store.open_stream("a", f"s{i}", latest[f"s{i}"], NOW)
+        await asyncio.gather(*(store.open_stream("a", at(id), latest[id], NOW) for id in latest))
         for id in rng.sample(list(latest), 30):
-            later = record(1, state=rng.randbytes(len(latest[id]) - records.HEADER_SIZE))
-            await store.commit_streams("a", [id], [latest[id]], [later])
+            later = record(1, state=rng.randbytes(len(latest[id].pieces[0])))
+            await store.commit_streams("a", commit([id], [latest[id]], [later]))
             latest[id] = later
-        await store.close_stream("a", "s1", latest["s1"])
+        await store.close_stream("a", at("s1"), latest["s1"].header)
     return latest | {"s1": None}
 
 
@@ -151,11 +171,11 @@ async def lost_streams(data_dir, latest):
     """Check that the others are as they were, and that the store works."""
     ids = list(latest)
     async with open_store(Settings(data_dir=data_dir)) as store:
-        found = dict(zip(ids, await store.read_streams("a", ids), strict=True))
+        found = dict(zip(ids, await store.read_streams("a", all_at(ids)), strict=True))
         lost = [id for id in ids if found[id] != latest[id]]
         assert [found[id] for id in lost] == [None] * len(lost)
-        assert set(await store.fates("a", lost)) <= {"damaged", "lost"}
-        assert await store.open_stream("a", "new", record(), NOW) == "opened"
+        assert set(await store.fates("a", all_at(lost))) <= {"damaged", "lost"}
+        assert await store.open_stream("a", at("new"), record(), NOW) == "opened"
         assert await store.count_streams() == {"a": len(ids) - len(lost)}  # less s1, with the new
         assert await store.delete_cell("a")
     return lost
@@ -183,9 +203,10 @@ async def test_a_zeroed_page_costs_the_streams_on_it_or_below_it(latest, data_di
             total_losses += 1
             continue
         for id in lost:
-            start = data.index(latest[id])
-            is_on_it = start // PAGE <= page <= (start + len(latest[id])) // PAGE
-            points_to_it = f"a/{id}".encode() in data[page * PAGE : (page + 1) * PAGE]
+            (state,) = latest[id].pieces
+            start = data.index(state)
+            is_on_it = start // PAGE <= page <= (start + len(state)) // PAGE
+            points_to_it = f"a/{at(id)}".encode() in data[page * PAGE : (page + 1) * PAGE]
             assert is_on_it or points_to_it
     assert total_losses == 4  # the two first pages, the list of tables, and the root of streams
 
@@ -209,10 +230,10 @@ async def test_a_page_that_is_zeroed_under_a_running_store_spares_the_others(
     path = stream_file(data_dir)
     async with open_store(Settings(data_dir=data_dir)) as store:
         later = record(7)
-        await store.commit_streams("a", ["s11"], [latest["s11"]], [later])
-        overwrite(path, path.read_bytes().index(later) // PAGE * PAGE, bytes(PAGE))
-        assert await store.read_streams("a", ["s11", "s9"]) == [None, latest["s9"]]
-        assert await store.fates("a", ["s11"]) == ["damaged"]
+        await store.replace_stream("a", at("s11"), latest["s11"].header, later)
+        overwrite(path, path.read_bytes().index(later.header) // PAGE * PAGE, bytes(PAGE))
+        assert await store.read_streams("a", all_at(["s11", "s9"])) == [None, latest["s9"]]
+        assert await store.fates("a", all_at(["s11"])) == ["damaged"]
     assert "restart the server to repair it" in caplog.text
     assert "s11" in await lost_streams(data_dir, latest)
 
@@ -221,7 +242,7 @@ async def test_a_page_that_is_zeroed_under_a_running_store_spares_the_others(
 async def test_a_flipped_bit_in_the_size_of_an_entry_costs_that_entry(latest, data_dir, caplog):
     data = stream_file(data_dir).read_bytes()
     # Before each key come 8 bytes, which begin with the size of its value.
-    for key in re.finditer(re.escape(b"a/s11" + latest["s11"]), data):
+    for key in re.finditer(b"a/s11 owner.{8}" + re.escape(latest["s11"].header), data, re.DOTALL):
         flip_in_file(stream_file(data_dir), key.start() - 8)
     assert await lost_streams(data_dir, latest) == ["s11"]
     assert "repairing" in caplog.text
@@ -229,6 +250,7 @@ async def test_a_flipped_bit_in_the_size_of_an_entry_costs_that_entry(latest, da
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("page", [0, 1])
-async def test_a_flipped_bit_in_the_number_of_a_commit_undoes_no_step(latest, data_dir, page):
-    flip_in_file(stream_file(data_dir), page * PAGE + 145)
-    assert len(await lost_streams(data_dir, latest)) == len(latest) - 1
+@pytest.mark.parametrize("bit", [0, 1, 2, 12, 63])
+async def test_a_flipped_bit_in_the_number_of_a_commit_costs_nothing(latest, data_dir, page, bit):
+    flip_in_file(stream_file(data_dir), page * PAGE + 144 + bit // 8, 1 << bit % 8)
+    assert await lost_streams(data_dir, latest) == []

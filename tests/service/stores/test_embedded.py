@@ -13,7 +13,7 @@ from rnnserve.stores.embedded.database.stream_file import open_streams
 from rnnserve.stores.embedded.part import PAUSE
 from rnnserve.stores.streams import REMEMBER_EXPIRED
 from rnnserve.support.settings import Settings
-from tests.service.stores.samples import NOW, ONE, TWO, record
+from tests.service.stores.samples import NOW, ONE, TWO, at, record
 
 
 def test_there_is_room_for_the_readers_of_a_thousand_workers(data_dir):
@@ -30,10 +30,11 @@ async def test_streams_that_come_and_go_leave_nothing_behind(data_dir):
         for round in range(20):
             now = NOW + round * REMEMBER_EXPIRED
             stream = record(deadline=now + 1)
-            for i in range(400):
-                await store.open_stream("a", f"{round:02}-{i}", stream, now)
-                if i % 2:
-                    await store.close_stream("a", f"{round:02}-{i}", stream)
+            addresses = [at(f"{round:02}-{i}") for i in range(400)]
+            await asyncio.gather(*(store.open_stream("a", a, stream, now) for a in addresses))
+            await asyncio.gather(
+                *(store.close_stream("a", a, stream.header) for a in addresses[::2])
+            )
             await store.expire(now + 2)
             sizes.append(next(data_dir.glob("*/data.mdb")).stat().st_size)
     assert sizes[-1] <= 1.1 * sizes[4]
@@ -45,7 +46,7 @@ async def pinned(data_dir):
     async with open_store(Settings(data_dir=data_dir)) as store:
         for digit in "456":
             await store.replace_cell(CellRecord("a", "{}", digit * 32), b"older")
-            await store.open_stream("a", digit, record(version=digit * 32), NOW)
+            await store.open_stream("a", at(digit), record(version=digit * 32), NOW)
         await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
         yield store
 

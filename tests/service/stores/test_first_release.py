@@ -1,5 +1,6 @@
 """What the first release stored opens whole. `first_release/make.py` says what that is."""
 
+import asyncio
 import json
 import tarfile
 from contextlib import closing
@@ -9,15 +10,15 @@ import msgpack
 import numpy as np
 import pytest
 
-from rnnserve.stores import open_store, records
-from rnnserve.stores.cells import CellRecord
+from rnnserve.stores import open_store
+from rnnserve.stores.addresses import UNKNOWN_HOLDER
 from rnnserve.stores.embedded.database.stream_folder import boot_id
 from rnnserve.stores.embedded.folders import Presence
 from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from tests.service.api import JSON, ok, refused
-from tests.service.stores.samples import NOW, ONE, record
+from tests.service.stores.samples import at, record
 
 FILES = Path(__file__).with_name("first_release")
 ANSWERS = json.loads((FILES / "answers.json").read_text())
@@ -56,6 +57,7 @@ def test_cells_and_streams_go_on_where_they_were(kind, settings, start_app):
     refused(api.get("a/streams/fork"), 404, "stream_not_found")
 
     x = answers["x"]
+    assert ok(api.http.get("/v1/cells/a/streams/old"))["y"] == answers["step"]["y"][-1:]
     assert ok(api.step("a", "old", x, 1, JSON))["y"] == answers["step"]["y"]  # a repeat
     y = ok(api.step("a", "old", x, 2, JSON))["y"]
     np.testing.assert_allclose(y, answers["next"]["y"], atol=1e-6)  # this CPU may be another
@@ -72,15 +74,18 @@ async def test_so_does_what_the_store_knows_about_them(kind, settings):
     keys = ",".join(f"key{i}:inference:{str(i) * 32}" for i in range(3))
     async with open_store(Settings(**settings, max_streams=8, keys=keys)) as store:
         assert (await store.read_cell("a")).file_versions == (current,)
-        assert await store.fates("a", ["brief", "fork"]) == ["expired", None]
+        assert await store.fates("a", [at(id, UNKNOWN_HOLDER) for id in ("brief", "fork")]) == [
+            "expired",
+            None,
+        ]
         assert await store.count_streams() == {"a": 2}
         await store.expire(answers["time"])
         assert await store.list_versions("a") == versions(answers)
 
         for id in "pqrs":
-            assert await store.open_stream("a", id, record(version=current), 0) == "opened"
-        third = record(version=current, owner=owner)
-        assert await store.open_stream("a", "t", third, 0) == "over_share"
+            assert await store.open_stream("a", at(id), record(version=current), 0) == "opened"
+        third = record(version=current)
+        assert await store.open_stream("a", at("t", owner), third, 0) == "over_share"
 
         await store.expire(answers["time"] + 2e9)
         assert await store.list_versions("a") == [current]
@@ -115,16 +120,26 @@ def test_a_migration_that_finds_no_room_loses_nothing(disk, start_app):
 
 
 @pytest.mark.anyio
-async def test_its_replicas_can_run_beside_these(redis):
-    async with open_store(Settings(store=redis.url)) as store:
-        await store.replace_cell(CellRecord("a", "{}", ONE, ("2" * 32, ONE)), b"one")
-        await store.open_stream("a", "p", record(), NOW)
-        # They read records and cells as they are, and fail on a field that they do not know.
-        assert redis.client.hget(f"{PREFIX}records:a", "p") == record()
-        fields = json.loads(redis.client.hget(f"{PREFIX}cells", "a"))
-        assert list(fields) == ["name", "descriptor", "version", "file_version"]
+@pytest.mark.parametrize("kind", ["redis"])
+async def test_replicas_that_start_together_move_each_stream_once_and_leave_nothing(
+    settings, redis
+):
+    async def start():
+        async with open_store(Settings(**settings)) as store:
+            return await store.count_streams()
 
-        stepped = record(1, state=b"later")  # as they commit it, without a new seal
-        redis.client.hset(f"{PREFIX}records:a", "p", stepped)
-        redis.client.hset(f"{PREFIX}headers:a", "p", stepped[: records.HEADER_SIZE])
-        assert await store.read_streams("a", ["p"]) == [stepped]
+    assert await asyncio.gather(*(start() for _ in range(4))) == [{"a": 2}] * 4
+    assert redis.client.get(f"{PREFIX}count") == b"2"
+    assert redis.client.hvals(f"{PREFIX}users:a") == [b"1", b"1"]
+    kinds = {key.decode().removeprefix(PREFIX).split(":")[0] for key in redis.client.scan_iter()}
+    assert kinds.isdisjoint({"chores", "records", "headers", "ids", "due", "expired"})
+
+
+@pytest.mark.parametrize("kind", ["redis"])
+def test_a_stream_moves_to_its_recorded_owner(settings, redis, start_app):
+    stored = redis.client.hget(f"{PREFIX}records:a", "old")
+    redis.client.hset(f"{PREFIX}records:a", "old", stored[:132] + b"ann" + stored[135:])
+    api = start_app(**settings, keys=f"ann:inference:{'1' * 32},bob:inference:{'2' * 32}")
+    for secret, status in ("1", 200), ("2", 404):
+        api.http.headers["authorization"] = f"Bearer {secret * 32}"
+        assert api.get("a/streams/old").status_code == status

@@ -1,5 +1,7 @@
 """A full store refuses what would grow it, loses nothing, and can still be emptied."""
 
+import asyncio
+
 import pytest
 
 from rnnserve import startup
@@ -9,7 +11,16 @@ from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from tests import factories
 from tests.service.api import assert_same_bits, ok, refused
-from tests.service.stores.samples import NOW, ONE, X, record, rest_of_the_stream, with_a_stream
+from tests.service.stores.samples import (
+    NOW,
+    ONE,
+    X,
+    at,
+    commit,
+    record,
+    rest_of_the_stream,
+    with_a_stream,
+)
 
 STREAM = record(state=bytes(1000))
 
@@ -54,19 +65,19 @@ async def open_until_full(store, prefix):
     """Returns the ids that it opened."""
     ids = []
     while True:
-        id = f"{prefix}{len(ids)}"
-        try:
-            await store.open_stream("a", id, STREAM, NOW)
-        except Problem as problem:
-            if problem.code != "storage_full":
-                raise
+        more = [f"{prefix}{len(ids) + i}" for i in range(32)]
+        opens = (store.open_stream("a", at(id), STREAM, NOW) for id in more)
+        outcomes = await asyncio.gather(*opens, return_exceptions=True)
+        ids += [id for id, outcome in zip(more, outcomes, strict=True) if outcome == "opened"]
+        if refusals := {outcome.code for outcome in outcomes if outcome != "opened"}:
+            assert refusals == {"storage_full"}
             return ids
-        ids.append(id)
 
 
 async def close_all(store, ids):
-    for id in ids:
-        assert await store.close_stream("a", id, STREAM)
+    assert all(
+        await asyncio.gather(*(store.close_stream("a", at(id), STREAM.header) for id in ids))
+    )
 
 
 async def expire_all(store, ids):
@@ -95,7 +106,9 @@ async def test_a_full_store_can_be_emptied_and_filled_again(request, data_dir, l
         # Steps that write no more than was there use up the free pages, if anything does.
         for _ in range(3):
             try:
-                await store.commit_streams("a", ids, [STREAM] * len(ids), [STREAM] * len(ids))
+                await store.commit_streams(
+                    "a", commit(ids, [STREAM] * len(ids), [STREAM] * len(ids))
+                )
             except Problem as problem:
                 assert problem.code == "storage_full"  # noqa: PT017
         await remove(store, ids)

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from rnnserve import service
 from rnnserve.stores import open_store
 from rnnserve.stores.cells import CellRecord
 from rnnserve.stores.embedded.database.tables import Tables
+from rnnserve.stores.embedded.journal import ring
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from tests.service.api import assert_same_bits, ok, refused
@@ -17,9 +19,14 @@ from tests.service.stores.samples import (
     NOW,
     ONE,
     X,
+    all_at,
+    another_worker,
+    at,
+    commit,
     expire,
     record,
     rest_of_the_stream,
+    with_a_graph,
     with_a_stream,
 )
 
@@ -45,28 +52,39 @@ def test_each_acknowledged_change_survives_by_default(disk, start_app, tmp_path,
     refused(start_app(data_dir=after["delete"]).get("a"), 404, "cell_not_found")
 
 
-def test_without_flushes_the_same_cut_drops_a_step_and_that_is_reported(
-    disk, start_app, tmp_path, reboot
+def test_without_flushes_a_cut_costs_only_the_steps_since_the_last_chores(
+    disk, start_app, tmp_path, reboot, monkeypatch
 ):
-    api = start_app(data_dir=disk.folder)
-    api.serve("a")
-    ok(api.open("a", "s"))
-    ok(start_app(data_dir=disk.folder, sync=False).step("a", "s", X[:3, 0], 1))
+    monkeypatch.setattr(service, "CHORE_INTERVAL", 600)
+    api = start_app(data_dir=disk.folder, sync=False)
+    rest = with_a_stream(api)
+    ok(api.open("a", "idle"))
+    expire(api)  # one of the chores
+    ok(rest_of_the_stream(api))
     copy = disk.copy_as_after_a_power_cut(tmp_path / "copy")
-
-    # Until it learns of the reboot the store trusts its file, and shows what the disk kept.
-    unaware = start_app(data_dir=shutil.copytree(copy, tmp_path / "unaware"))
-    assert ok(unaware.get("a/streams/s"))["seq"] == 0
 
     reboot()
     api = start_app(data_dir=copy)
-    refused(rest_of_the_stream(api), 410, "stream_lost")
-    ok(api.open("a", "t"))
-    api = start_app(data_dir=copy)
-    refused(api.get("a/streams/s"), 410, "stream_lost")
-    ok(api.get("a/streams/t"))
-    expire(api, seconds_later=90_000)
-    refused(api.get("a/streams/s"), 404, "stream_not_found")
+    assert [stream["seq"] for stream in ok(api.get("a/streams"))["streams"]] == [0, 1]
+    assert_same_bits(ok(rest_of_the_stream(api))["y"], rest)
+
+
+def test_each_acknowledged_step_of_a_graph_survives(disk, start_app, tmp_path, reboot):
+    api = start_app(data_dir=disk.folder)
+    x, expected = with_a_graph(api, frames=12)
+    ok(api.open("g", "s"))
+    copies = {}
+    for seq in range(1, 12):
+        ok(api.step("g", "s", x[seq - 1 : seq], seq))
+        if seq in (3, 8, 11):  # with a log, at a checkpoint, and with a log after one
+            copies[seq] = disk.copy_as_after_a_power_cut(tmp_path / f"copy{seq}")
+
+    reboot()
+    for seq, copy in copies.items():
+        api = start_app(data_dir=copy)
+        repeat = ok(api.step("g", "s", x[seq - 1 : seq], seq))["out"]
+        rest = ok(api.step("g", "s", x[seq:], seq + 1))["out"]
+        assert_same_bits([*repeat, *rest], expected[seq - 1 :])
 
 
 def test_unflushed_streams_survive_a_cut_after_a_clean_stop(disk, start_app, tmp_path, reboot):
@@ -89,18 +107,22 @@ def test_a_default_start_makes_safe_what_a_killed_server_did_not_flush(
     assert_same_bits(ok(rest_of_the_stream(start_app(data_dir=copy)))["y"], rest)
 
 
-@pytest.mark.slow
-def test_servers_that_share_a_directory_cannot_differ_in_flushing(
-    start_server, start_app, data_dir
+@pytest.mark.anyio
+async def test_a_server_that_flushes_never_shows_what_another_has_not_flushed(
+    disk, tmp_path, reboot
 ):
-    server = start_server("--no-sync")
-    with pytest.raises(Problem, match="a server with --no-sync"):
-        start_app()
-    server.stop()
-
-    server = start_server("--sync", sync=0)  # the flag wins over the variable
-    start_app(sync=False)
-    assert not list(data_dir.glob("*/unsynced"))
+    async with (
+        open_store(Settings(data_dir=disk.folder)) as careful,
+        another_worker(careful, sync=False) as hasty,
+    ):
+        await hasty.replace_cell(CellRecord("a", "{}", ONE), b"one")
+        await hasty.open_stream("a", at("p"), record(), NOW)
+        await hasty.commit_streams("a", commit("p", [record()], [record(1)]))
+        assert await careful.read_streams("a", all_at("p")) == [record(1)]
+        copy = disk.copy_as_after_a_power_cut(tmp_path / "copy")
+    reboot()
+    async with open_store(Settings(data_dir=copy)) as store:
+        assert await store.read_streams("a", all_at("p")) == [record(1)]
 
 
 @pytest.fixture
@@ -108,7 +130,7 @@ async def store(data_dir):
     async with open_store(Settings(data_dir=data_dir)) as store:
         await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
         for id in "pqr":
-            await store.open_stream("a", id, record(), NOW)
+            await store.open_stream("a", at(id), record(), NOW)
         yield store
 
 
@@ -129,7 +151,13 @@ class SlowDisk:
                 assert self.go_on.wait(20), "the event loop waited for a commit"
             self.commits += 1
 
+        def flush_slowly(descriptor):
+            self.is_busy.set()
+            assert self.go_on.wait(20), "the event loop waited for a flush"
+            self.commits += 1
+
         monkeypatch.setattr(Tables, "writing", slowly)
+        monkeypatch.setattr(ring, "flush_data", flush_slowly)
 
     async def held(self, *changes):
         """Start the first change, and the others while its commit is under way."""
@@ -144,17 +172,32 @@ class SlowDisk:
 async def test_changes_that_come_during_a_flush_share_the_next(store, monkeypatch):
     disk = SlowDisk(monkeypatch)
     tasks = await disk.held(
-        store.commit_streams("a", ["p"], [record()], [record(1)]),
-        store.commit_streams("a", ["q"], [record()], [record(1)]),
-        store.commit_streams("a", ["q"], [record()], [record(2)]),
-        store.close_stream("a", "r", record()),
-        store.open_stream("a", "s", record(), NOW),
+        store.close_stream("a", at("p"), record().header),
+        store.close_stream("a", at("r"), record().header),
+        store.open_stream("a", at("s"), record(), NOW),
     )
-    assert await store.read_streams("a", list("pqrs")) == [record(), record(), record(), None]
+    assert await store.read_streams("a", all_at("pqrs")) == [record(), record(), record(), None]
     assert not any(task.done() for task in tasks)
     disk.go_on.set()
-    assert await asyncio.gather(*tasks) == [[], [], [0], True, "opened"]
-    assert await store.read_streams("a", list("pqrs")) == [record(1), record(1), None, record()]
+    assert await asyncio.gather(*tasks) == [True, True, "opened"]
+    assert await store.read_streams("a", all_at("pqrs")) == [None, record(), None, record()]
+    assert disk.commits == 2
+
+
+@pytest.mark.anyio
+async def test_so_do_steps_and_none_is_shown_before_its_flush(store, monkeypatch):
+    disk = SlowDisk(monkeypatch)
+    tasks = await disk.held(
+        store.commit_streams("a", commit("p", [record()], [record(1)])),
+        store.commit_streams("a", commit("q", [record()], [record(1)])),
+        store.commit_streams("a", commit("q", [record()], [record(2)])),
+        store.commit_streams("a", commit("r", [record()], [record(1)])),
+        store.read_streams("a", all_at("p")),
+    )
+    assert not any(task.done() for task in tasks)
+    disk.go_on.set()
+    assert await asyncio.gather(*tasks) == [[], [], [0], [], [record(1)]]
+    assert await store.read_streams("a", all_at("pqr")) == [record(1)] * 3
     assert disk.commits == 2
 
 
@@ -164,10 +207,10 @@ async def test_a_change_that_fails_or_is_cancelled_leaves_its_group_alone(data_d
         await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
         disk = SlowDisk(monkeypatch)
         first, cancelled, too_large, last = await disk.held(
-            store.open_stream("a", "p", record(), NOW),
-            store.open_stream("a", "q", record(), NOW),
-            store.open_stream("a", "r", record(state=bytes(2**17)), NOW),
-            store.open_stream("a", "s", record(), NOW),
+            store.open_stream("a", at("p"), record(), NOW),
+            store.open_stream("a", at("q"), record(), NOW),
+            store.open_stream("a", at("r"), record(state=bytes(2**17)), NOW),
+            store.open_stream("a", at("s"), record(), NOW),
         )
         cancelled.cancel()
         await asyncio.wait([cancelled])
@@ -175,4 +218,4 @@ async def test_a_change_that_fails_or_is_cancelled_leaves_its_group_alone(data_d
         assert [await first, await last] == ["opened", "opened"]
         with pytest.raises(Problem, match="max_store_bytes"):
             await too_large
-        assert await store.read_streams("a", list("pqrs")) == [record(), None, None, record()]
+        assert await store.read_streams("a", all_at("pqrs")) == [record(), None, None, record()]

@@ -28,7 +28,7 @@ from tests.service.api import assert_same_bits, ok, refused
 from tests.service.cluster import PASSWORD, Wire, serving
 from tests.service.direct import requester
 from tests.service.servers import wait_until
-from tests.service.stores.samples import NOW, ONE, TWO, record
+from tests.service.stores.samples import NOW, ONE, TWO, all_at, at, commit, record
 
 pytestmark = pytest.mark.anyio
 
@@ -224,13 +224,13 @@ async def test_a_large_cell_travels_in_parts_and_appears_whole_or_not_at_all(sto
 async def test_more_streams_than_a_script_takes_at_once_and_nothing_left_behind(store, redis):
     await store.replace_cell(CellRecord("a", "{}", ONE), b"one")
     ids = [f"s{i}" for i in range(1100)]
-    await asyncio.gather(*(store.open_stream("a", id, record(), NOW) for id in ids))
+    await asyncio.gather(*(store.open_stream("a", at(id), record(), NOW) for id in ids))
     stale = [0, 499, 500, 1099]
     before = [record(seq=i in stale) for i in range(len(ids))]
     after = [record(seq=2, deadline=NOW + 20 + REMEMBER_EXPIRED)] * len(ids)
-    assert await store.commit_streams("a", ids, before, after) == stale
+    assert await store.commit_streams("a", commit(ids, before, after)) == stale
     await store.expire(NOW + 10)
-    assert [i for i, fate in enumerate(await store.fates("a", ids)) if fate] == stale
+    assert [i for i, fate in enumerate(await store.fates("a", all_at(ids))) if fate] == stale
     await store.delete_cell("a")
     assert set(redis.client.keys()) == {
         f"{PREFIX}{name}".encode() for name in ("count", "revision")

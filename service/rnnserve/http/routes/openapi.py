@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 from rnnserve.http.request import OCTET_STREAM, HttpRequest
 from rnnserve.wire.encodings import JSON, MSGPACK, PROBLEM_JSON
 from rnnserve.wire.problems import Problem
-from rnnserve.wire.requests import NAME_PATTERN
+from rnnserve.wire.requests import ID_PATTERN, NAME_PATTERN
 
 Handler = TypeVar("Handler")
 
@@ -23,12 +23,12 @@ _descriptions: dict[object, dict[str, Any]] = {}
 FILE: dict[str, Any] = {OCTET_STREAM: {"schema": {"type": "string", "format": "binary"}}}
 
 
-def _name(example: str) -> Any:
-    return Path(pattern=f"^{NAME_PATTERN}$", openapi_examples={example: {"value": example}})
+def _name(pattern: str, example: str) -> Any:
+    return Path(pattern=f"^{pattern}$", openapi_examples={example: {"value": example}})
 
 
-CellName = Annotated[str, _name("example")]
-StreamId = Annotated[str, _name("first")]
+CellName = Annotated[str, _name(NAME_PATTERN, "example")]
+StreamId = Annotated[str, _name(ID_PATTERN, "first")]
 
 
 async def _admitted(fastapi_request: Request) -> HttpRequest:

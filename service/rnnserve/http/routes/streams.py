@@ -7,13 +7,18 @@ from fastapi import Query, Response
 from rnnserve.http.routes import examples
 from rnnserve.http.routes.openapi import Admitted, CellName, StreamId, described, takes
 from rnnserve.wire import replies
-from rnnserve.wire.requests import NAME_PATTERN, OpenStream, Step, StepMany
+from rnnserve.wire.requests import ID_PATTERN, OWNER_PATTERN, Migrate, OpenStream, Step, StepMany
+
+WhoseStream = Annotated[
+    str | None,
+    Query(pattern=f"^{OWNER_PATTERN}$", description="For an admin: whose stream is meant."),
+]
 
 
 @described(
     status_code=201,
     response_model=replies.StreamInfo,
-    responses={200: {"model": replies.StreamInfo, "description": "A repeat of the same open."}},
+    responses={200: {"model": replies.StreamInfo, "description": "A repeat, or a resumed stream."}},
     openapi_extra=takes(OpenStream, examples.OPEN_STREAM),
 )
 async def open_stream(request: Admitted, name: CellName, id: StreamId) -> Response:
@@ -49,25 +54,59 @@ async def step_many(request: Admitted, name: CellName) -> Response:
 async def list_streams(
     request: Admitted,
     name: CellName,
-    after: Annotated[str, Query(pattern=f"^({NAME_PATTERN})?$")] = "",
+    after: Annotated[str, Query(pattern=f"^({ID_PATTERN}(/{OWNER_PATTERN})?)?$")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    owner: WhoseStream = None,
 ) -> Response:
     """The key's live streams in the order of their ids. An admin sees all."""
     streams = request.service.streams
-    return await request.reply(await streams.page(name, request.caller, after, limit))
+    return await request.reply(await streams.page(name, request.caller, after, limit, owner))
 
 
 @described(response_model=replies.StreamInfo)
 async def read_stream(
-    request: Admitted, name: CellName, id: StreamId, epoch: str | None = None
+    request: Admitted,
+    name: CellName,
+    id: StreamId,
+    epoch: str | None = None,
+    owner: WhoseStream = None,
 ) -> Response:
-    """The stream with its state."""
+    """The stream with its state, and the latest frame of its output."""
     streams = request.service.streams
-    return await request.reply(await streams.read(name, id, request.caller, epoch))
+    return await request.reply(await streams.read(name, id, request.caller, epoch, owner))
 
 
 @described(status_code=204)
 async def close_stream(
-    request: Admitted, name: CellName, id: StreamId, epoch: str | None = None
+    request: Admitted,
+    name: CellName,
+    id: StreamId,
+    epoch: str | None = None,
+    owner: WhoseStream = None,
 ) -> None:
-    await request.service.streams.close(name, id, request.caller, epoch)
+    await request.service.streams.close(name, id, request.caller, epoch, owner)
+
+
+@described(response_model=replies.StreamInfo, openapi_extra=takes(Migrate, {}))
+async def migrate_stream(
+    request: Admitted,
+    name: CellName,
+    id: StreamId,
+    epoch: str | None = None,
+    owner: WhoseStream = None,
+) -> Response:
+    """Move a stream to another version. It keeps its state and its seq."""
+    version = (await request.read(Migrate)).version
+    migration = request.service.migration
+    return await request.reply(
+        await migration.of_one(name, id, version, request.caller, epoch, owner)
+    )
+
+
+@described(response_model=replies.Migrated, openapi_extra=takes(Migrate, {}))
+async def migrate_all(request: Admitted, name: CellName) -> Response:
+    """Move all of a model's streams to one version, whoever owns them."""
+    version = (await request.read(Migrate)).version
+    return await request.reply(
+        await request.service.migration.of_all(name, version, request.caller)
+    )

@@ -81,6 +81,10 @@ SECTIONS = {
         Route("POST", f"{_CELL}/step", streams.step_many, "step_many", INFERENCE, MOVES, fast=True),
         Route("GET", f"{_CELL}/streams", streams.list_streams, "list_streams", INFERENCE, READS),
         Route("GET", _STREAM, streams.read_stream, "read_stream", INFERENCE, READS),
+        Route("POST", f"{_STREAM}/migrate", streams.migrate_stream, "migrate_stream", ADMIN,
+              COMMITS, audit=True),
+        Route("POST", f"{_CELL}/migrate", streams.migrate_all, "migrate_all", ADMIN, COMMITS,
+              audit=True),
     ],
     "browsers": [
         Route("GET", f"{_CELL}/live", browsers.show_live, "show_live", INFERENCE, READS),

@@ -30,7 +30,10 @@ async def run(service: Service, name: str, call: InferCall, requester: Requester
 
 
 def stream_id(sequence_id: int | str) -> str:
-    """The id as it is written or, if that cannot name a stream, its hash."""
+    """The id as it is written or, if that is no plain name, its hash.
+
+    An id with : or @ could name a stream, but sequences that are stored have its hash.
+    """
     text = str(sequence_id)
     if _NAME.fullmatch(text):
         return text
@@ -69,7 +72,7 @@ class _SequenceStep:
         self._streams = model.stream_signature
         self._call = call
         self._requester = requester
-        self._caller = requester.caller
+        self._caller = requester.caller._replace(is_admin=False)  # its ids mean only its own
         self._id = stream_id(call.parameters.sequence_id)
 
     async def run(self) -> InferResult:
@@ -171,7 +174,7 @@ class _SequenceStep:
                 raise
             info = await streams.read(self._name, self._id, self._caller)
             live = str(info["epoch"])
-            if not live.startswith(_EPOCH_PREFIX) or info["owner"] != self._caller.name:
+            if not live.startswith(_EPOCH_PREFIX):
                 raise
             if self._call.parameters.seq != "any":
                 return live, False

@@ -9,8 +9,9 @@ from rnnserve.stores.embedded import failures
 from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.stores.embedded.cells import EmbeddedCells
 from rnnserve.stores.embedded.database.stream_file import open_streams
-from rnnserve.stores.embedded.database.writer import Writer
 from rnnserve.stores.embedded.folders import Presence, disk_usage, locked, make_folder
+from rnnserve.stores.embedded.journal.journal import Journal
+from rnnserve.stores.embedded.journal.ring import Ring
 from rnnserve.stores.embedded.streams import EmbeddedStreams
 from rnnserve.support.settings import Settings
 
@@ -22,9 +23,13 @@ async def opened(settings: Settings) -> AsyncIterator[Store]:
             make_folder(settings.data_dir)
             cells = CellFiles(settings.data_dir / "cells")
             file = stack.enter_context(open_streams(settings))
-        writer = stack.enter_context(closing(Writer(file)))
+            ring = stack.enter_context(closing(Ring(file.folder)))
         threads = stack.enter_context(ThreadPoolExecutor(thread_name_prefix="rnnserve-store"))
-        yield EmbeddedStore(settings, cells, file, writer, threads)
+        store = EmbeddedStore(settings, cells, file, Journal(ring), threads)
+        try:
+            yield store
+        finally:
+            await store.close()
 
 
 @contextmanager
@@ -43,5 +48,8 @@ class EmbeddedStore(EmbeddedStreams, EmbeddedCells):
         return await self._in_thread(lambda: disk_usage(self._settings.data_dir))
 
     async def expire(self, now: float) -> None:
-        await self._expire_streams(now)
-        await self._in_thread(self._tidy_cells)
+        try:
+            await self._expire_streams(now)
+            await self._in_thread(self._tidy_cells)
+        finally:
+            await self._look_after_journal()

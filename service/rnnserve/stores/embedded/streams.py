@@ -1,22 +1,28 @@
-"""The contract for streams, on the data directory."""
+"""The contract for streams, on the data directory. `journal` says how steps are kept."""
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 
-from rnnserve.stores import records
+from rnnserve.stores.addresses import owner_of
 from rnnserve.stores.checksums import report_damage
 from rnnserve.stores.embedded import failures
 from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.stores.embedded.database.stream_file import StreamFile
-from rnnserve.stores.embedded.database.tables import Txn, key_of
-from rnnserve.stores.embedded.database.writer import Writer
+from rnnserve.stores.embedded.database.tables import EXPIRED, LIVE, Txn, key_of
+from rnnserve.stores.embedded.journal.current import CurrentStreams
+from rnnserve.stores.embedded.journal.journal import Journal, Trail
+from rnnserve.stores.embedded.journal.write_back import WriteBack
 from rnnserve.stores.embedded.part import PAUSE, EmbeddedPart, Result
-from rnnserve.stores.streams import Fate, Opening
+from rnnserve.stores.embedded.writer import Writer
+from rnnserve.stores.records import PIECES_AT, Header, Record
+from rnnserve.stores.streams import Commit, Fate, Opening, Replacing
 from rnnserve.support.resources import shares
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 
 
 class EmbeddedStreams(EmbeddedPart):
@@ -25,73 +31,198 @@ class EmbeddedStreams(EmbeddedPart):
         settings: Settings,
         cells: CellFiles,
         file: StreamFile,
-        writer: Writer,
+        journal: Journal,
         threads: ThreadPoolExecutor,
     ) -> None:
         super().__init__(settings, cells, file, threads)
         self._key_count = settings.key_count()
-        self._writer = writer
+        self._journal = journal
+        self._current = CurrentStreams(file.tables, journal)
+        self._writer = Writer(file.tables, journal)
+        self._write_back = WriteBack(file, journal, self._writer)
+
+    async def close(self) -> None:
+        await self._write_back.close()
+        await self._writer.close()
+        await self._journal.close()
 
     def now(self) -> float:
         return time.time()
 
-    async def open_stream(self, cell: str, id: str, record: bytes, now: float) -> Opening:
-        key = key_of(cell, id)
-        header = records.header(record)
+    async def open_stream(self, cell: str, address: str, record: Record, now: float) -> Opening:
+        key = key_of(cell, address)
+        owner = owner_of(address)
 
         def add(txn: Txn) -> Opening:
-            if self._tables.is_live(txn, key, now):
+            earlier = self._current.record(txn, cell, address)
+            if earlier and Header.unpack(earlier.header).deadline > now:
                 return "exists"
-            if not self._cells.weights_path(cell, header.version).exists():
+            if not self._has_version(cell, record):
                 return "no_version"
-            if self._lack_of_room(txn, header.owner):
-                self._tables.expire_some(txn, now)
-                if refusal := self._lack_of_room(txn, header.owner):
+            if self._lack_of_room(txn, owner):
+                self._expire_some(now, txn)
+                if refusal := self._lack_of_room(txn, owner):
                     return refusal
-            if self._tables.is_newly_damaged(txn, key):
-                report_damage(cell, id)
-            self._tables.add(txn, key, record)
+            if earlier is None and self._tables.status(txn, key) == LIVE:
+                report_damage(cell, address)
+            self._file.keep_room(txn, self._tables.add(txn, key, record), 1)
             return "opened"
 
-        return await self._write(add, [record])
+        return await self._write(add)
 
-    async def read_streams(self, cell: str, ids: Sequence[str]) -> list[bytes | None]:
-        keys = [key_of(cell, id) for id in ids]
+    async def read_headers(self, cell: str, addresses: Sequence[str]) -> list[bytes | None]:
         with self._refusing():
+            self._journal.catch_up()
+            return [trail and trail.header for trail in self._trails(cell, addresses)]
+
+    async def read_streams(self, cell: str, addresses: Sequence[str]) -> list[Record | None]:
+        journal = self._journal
+        with self._refusing():
+            while True:  # again, if what was read may have been overwritten
+                journal.catch_up()
+                found = [self._unless_damaged(self._current.record, cell, a) for a in addresses]
+                if not journal.has_moved_on():
+                    break
+            if self._settings.sync:
+                trails = filter(None, map(journal.trails_of(cell).get, addresses))
+                await journal.flushed(max((trail.last_entry + 1 for trail in trails), default=0))
+        return found
+
+    async def commit_streams(self, cell: str, commit: Commit) -> list[int]:
+        with self._refusing():
+            async with self._journal:
+                conflicts = self._append(cell, commit)
+        self._write_back.start_if_crowded()
+        if conflicts is None:
+            return await self._write(partial(self._commit_to_database, cell, commit))
+        if self._settings.sync:
             try:
-                with self._tables.reading() as txn:
-                    return self._tables.read(txn, keys)
-            except failures.DAMAGED_PAGE:
-                return [self._read_if_intact(key) for key in keys]
+                await self._journal.flushed(self._journal.position)
+            except OSError as error:
+                detail = f"the disk did not confirm this change: {error}"
+                raise Problem("outcome_unknown", detail) from None
+        return conflicts
 
-    async def commit_streams(
-        self, cell: str, ids: Sequence[str], before: Sequence[bytes], after: Sequence[bytes]
-    ) -> list[int]:
-        keys = [key_of(cell, id) for id in ids]
-        return await self._write(lambda txn: self._tables.replace(txn, keys, before, after), after)
+    async def replace_stream(
+        self, cell: str, address: str, before: bytes, record: Record
+    ) -> Replacing:
+        def replace(txn: Txn) -> Replacing:
+            if self._current.header(txn, cell, address) != before:
+                return "changed"
+            if not self._has_version(cell, record):
+                return "no_version"
+            self._file.keep_room(txn, self._tables.add(txn, key_of(cell, address), record), 1)
+            return "replaced"
 
-    async def close_stream(self, cell: str, id: str, before: bytes) -> bool:
-        return await self._write(lambda txn: self._tables.close(txn, key_of(cell, id), before))
+        return await self._write(replace)
+
+    async def close_stream(self, cell: str, address: str, before: bytes) -> bool:
+        def close(txn: Txn) -> bool:
+            if self._current.header(txn, cell, address) != before:
+                return False
+            self._tables.remove(txn, key_of(cell, address))
+            return True
+
+        return await self._write(close)
 
     async def list_streams(self, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
-        with self._refusing(), self._tables.reading() as txn:
-            return self._tables.headers(txn, cell, after, limit)
+        with self._refusing():
+            self._journal.catch_up()
+            with self._tables.reading() as txn:
+                addresses = self._tables.addresses(txn, cell, after)
+                found = ((each, self._current.header(txn, cell, each)) for each in addresses)
+                return list(islice(((each, header) for each, header in found if header), limit))
 
     async def count_streams(self) -> dict[str, int]:
         cells = await self._in_thread(self._cells.recorded_names)
         with self._refusing(), self._tables.reading() as txn:
             return {cell: self._tables.count_of_cell(txn, cell) for cell in cells}
 
-    async def fates(self, cell: str, ids: Sequence[str]) -> list[Fate | None]:
+    async def fates(self, cell: str, addresses: Sequence[str]) -> list[Fate | None]:
         unknown: Fate | None = "lost" if self._file.has_loss() else None
         with self._refusing():
-            return [await self._fate(key_of(cell, id)) or unknown for id in ids]
+            return [await self._fate(cell, address) or unknown for address in addresses]
 
     async def _expire_streams(self, now: float) -> None:
         while self._is_due(now):
-            await self._write(lambda txn: self._tables.expire_some(txn, now))
+            await self._write(partial(self._expire_some, now))
             await asyncio.sleep(PAUSE)
         await self._in_thread(partial(self._tidy, now))
+
+    async def _look_after_journal(self) -> None:
+        with self._refusing():
+            await self._write_back.do_chores()
+
+    def _append(self, cell: str, commit: Commit) -> list[int] | None:
+        """Returns the conflicts, or None if the journal has no room."""
+        generations = []
+        conflicts = []
+        trails = self._trails(cell, commit.addresses)
+        for row, (trail, before) in enumerate(zip(trails, commit.before, strict=True)):
+            if trail is not None and trail.header == before:
+                generations.append(trail.generation)
+            else:
+                conflicts.append(row)
+        if conflicts:
+            commit = commit.without(conflicts)
+        if generations and not self._journal.append(cell, generations, commit):
+            return None
+        return conflicts
+
+    def _commit_to_database(self, cell: str, commit: Commit, txn: Txn) -> list[int]:
+        """The slow way, which writes each stream whole."""
+        conflicts = []
+        size = 0
+        for row, (address, before, after, piece) in enumerate(zip(*commit, strict=True)):
+            record = self._current.unchecked_record(txn, cell, address)
+            if record is None or record.header != before:
+                conflicts.append(row)
+                continue
+            pieces = [*record.pieces[: after[PIECES_AT] - 1], piece] if piece else record.pieces
+            size += self._tables.put(txn, key_of(cell, address), Record(after, pieces))
+        self._file.keep_room(txn, size, len(commit.addresses))
+        return conflicts
+
+    def _trails(self, cell: str, addresses: Sequence[str]) -> list[Trail | None]:
+        try:
+            with self._tables.reading() as txn:
+                return self._current.trails(txn, cell, addresses)
+        except failures.DAMAGED_PAGE:
+            return [self._unless_damaged(self._current.trail, cell, each) for each in addresses]
+
+    def _unless_damaged(
+        self, read: Callable[[Txn, str, str], Result], cell: str, address: str
+    ) -> Result | None:
+        """In a transaction of its own, since a damaged page ends it."""
+        try:
+            with self._tables.reading() as txn:
+                return read(txn, cell, address)
+        except failures.DAMAGED_PAGE:
+            return None
+
+    async def _fate(self, cell: str, address: str) -> Fate | None:
+        key = key_of(cell, address)
+
+        def remove_if_damaged(txn: Txn) -> int | None:
+            is_live = self._tables.status(txn, key) == LIVE
+            if is_live and self._current.record(txn, cell, address) is None:
+                self._tables.remove_damaged(txn, key, self.now())
+            return self._tables.status(txn, key)
+
+        try:
+            with self._tables.reading() as txn:
+                status = self._tables.status(txn, key)
+            if status == LIVE:  # it is damaged, or has been opened meanwhile
+                status = await self._writer.write(remove_if_damaged)
+        except failures.DAMAGED_PAGE as error:
+            failures.report_damaged_page(error)
+            return "damaged"
+        if status is None or status == LIVE:
+            return None
+        return "expired" if status == EXPIRED else "damaged"
+
+    def _has_version(self, cell: str, record: Record) -> bool:
+        return self._cells.weights_path(cell, Header.unpack(record.header).version).exists()
 
     def _lack_of_room(self, txn: Txn, owner: str) -> Opening | None:
         limit = self._settings.max_streams
@@ -103,28 +234,8 @@ class EmbeddedStreams(EmbeddedPart):
             return "over_share"
         return None
 
-    def _read_if_intact(self, key: bytes) -> bytes | None:
-        try:
-            with self._tables.reading() as txn:
-                return self._tables.read(txn, [key])[0]
-        except failures.DAMAGED_PAGE:
-            return None
-
-    async def _fate(self, key: bytes) -> Fate | None:
-        def remove(txn: Txn) -> None:
-            if self._tables.is_newly_damaged(txn, key):  # unless it was opened anew meanwhile
-                self._tables.remove_damaged(txn, key, self.now())
-
-        try:
-            with self._tables.reading() as txn:
-                fate = self._tables.fate(txn, key)
-                is_news = fate == "damaged" and self._tables.is_newly_damaged(txn, key)
-        except failures.DAMAGED_PAGE as error:
-            failures.report_damaged_page(error)
-            return "damaged"
-        if is_news:
-            await self._writer.write(remove)
-        return fate
+    def _expire_some(self, now: float, txn: Txn) -> None:
+        self._tables.expire_some(txn, now, partial(self._current.header, txn))
 
     def _is_due(self, now: float) -> bool:
         with self._refusing(), self._tables.reading() as txn:
@@ -134,8 +245,6 @@ class EmbeddedStreams(EmbeddedPart):
         self._file.forget_dead_readers()
         self._file.forget_loss_before(now - self._settings.stream_ttl)
 
-    async def _write(
-        self, change: Callable[[Txn], Result], records: Sequence[bytes] = ()
-    ) -> Result:
+    async def _write(self, change: Callable[[Txn], Result]) -> Result:
         with self._refusing():
-            return await self._writer.write(change, records)
+            return await self._writer.write(change)

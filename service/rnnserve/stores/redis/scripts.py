@@ -2,17 +2,16 @@
 
 from importlib.resources import files
 
-from rnnserve.stores.records import HEADER_SIZE
-from rnnserve.stores.redis import seals
+from rnnserve.stores.records import HEADER_SIZE, MOST_LOGGED_FRAMES, PIECES_AT
 from rnnserve.stores.redis.link import Script
 from rnnserve.stores.streams import REMEMBER_DAMAGED, REMEMBER_EXPIRED
 
 PREFIX = "rnnserve:1.1:"
 
-DAMAGED_SUFFIX = " damaged"  # after an id, among those that are remembered as expired
+DAMAGED = "!"  # before an address, among those that are remembered as gone
 
-_FILES = "common.lua", "cells.lua", "streams.lua"
-_DISPATCH = "return operations[ARGV[1]](unpack(ARGV, 2, 9))"
+_FILES = "common.lua", "cells.lua", "streams.lua", "format_1.lua"
+_DISPATCH = "return operations[ARGV[1]](unpack(ARGV, 2, 10))"
 
 
 def key(kind: str, name: str) -> str:
@@ -25,8 +24,9 @@ def _script(flags: str) -> Script:
         "HEADER_SIZE": HEADER_SIZE,
         "REMEMBER_EXPIRED": REMEMBER_EXPIRED,
         "REMEMBER_DAMAGED": REMEMBER_DAMAGED,
-        "SEAL": seals.FIELD_SUFFIX,
-        "DAMAGED": DAMAGED_SUFFIX,
+        "PIECES_AT": PIECES_AT,
+        "MOST_PIECES": 1 + MOST_LOGGED_FRAMES,
+        "DAMAGED": DAMAGED,
     }
     head = "".join(f"local {name} = {value!r}\n" for name, value in constants.items())
     body = "".join(files(__package__).joinpath("lua", name).read_text("utf-8") for name in _FILES)

@@ -10,6 +10,7 @@ from rnnserve.stores.base import Store
 from rnnserve.stores.redis.cells import RedisCells
 from rnnserve.stores.redis.checks import check, read_info
 from rnnserve.stores.redis.link import Link
+from rnnserve.stores.redis.migration import migrate
 from rnnserve.stores.redis.streams import RedisStreams
 from rnnserve.support.settings import Settings
 
@@ -26,5 +27,5 @@ async def opened(settings: Settings) -> AsyncIterator[Store]:
         store = RedisStore(link, settings)
         await store.set_clock()
         await check(link, allow_lossy=settings.allow_lossy_store)
-        await store.index_owners()
+        await migrate(link)
         yield store

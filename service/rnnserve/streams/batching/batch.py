@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnserve.stores.records import owner_field
+from rnnserve.stores.addresses import address_of, holder_for
 from rnnserve.streams.pending import PendingStep
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
@@ -14,28 +14,38 @@ from rnnserve.wire.tensors import Array
 Span = tuple[PendingStep, slice]  # neighbouring streams of one request
 
 
-class Batch:
-    """Its spans' columns end to end, and the records that were read for them."""
+def addresses_in(spans: list[Span]) -> list[str]:
+    addresses = []
+    for step, streams in spans:
+        ending = address_of("", holder_for(step.requester.caller))
+        addresses += [id + ending for id in step.ids[streams]]
+    return addresses
 
-    def __init__(self, spans: list[Span], records: list[Any]) -> None:
+
+class Batch:
+    """Its spans' columns end to end, and the headers that were read for them."""
+
+    def __init__(self, spans: list[Span], addresses: list[str], headers: list[Any]) -> None:
         self.spans = spans
-        self.records = records
-        self.ids: list[str] = []
-        self.owners: list[bytes] = []
+        self.addresses = addresses
+        self.headers = headers
+        self.states: list[bytes] = []  # that belong to the headers, once they have been found
         self.seqs: list[int | str] = []
         self.epochs: list[int | str | None] = []
         self.lengths: list[int] = []
         self.digests: list[int] = []
         for step, streams in spans:
-            self.ids += step.ids[streams]
-            self.owners += [owner_field(step.requester.caller.name)] * (
-                streams.stop - streams.start
-            )
             self.seqs += step.seqs[streams]
             self.epochs += step.epochs[streams]
             self.lengths += step.lengths[streams]
             self.digests += step.digests[streams]
         self.steps = max(self.lengths, default=0)
+
+    @property
+    def owner(self) -> str:
+        """The key to which its work is counted."""
+        first_step, _ = self.spans[0]
+        return first_step.requester.caller.name
 
     @cached_property
     def origins(self) -> list[tuple[PendingStep, int]]:
@@ -45,7 +55,8 @@ class Batch:
     def only(self, rows: Sequence[int]) -> "Batch":
         origins = [self.origins[row] for row in rows]
         spans = [(step, slice(i, i + 1)) for step, i in origins]
-        return Batch(spans, [self.records[row] for row in rows])
+        addresses = [self.addresses[row] for row in rows]
+        return Batch(spans, addresses, [self.headers[row] for row in rows])
 
     def fail(self, rows: Iterable[int], problem: Problem) -> None:
         """A stream keeps its first error."""
@@ -63,7 +74,7 @@ class Batch:
         parts = [step.inputs[name][:steps, streams] for step, streams in self.spans]
         if steps and min(map(len, parts)) == steps:
             return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts, 1)
-        whole = np.zeros((steps, len(self.ids)), frame)
+        whole = np.zeros((steps, len(self.addresses)), frame)
         start = 0
         for part in parts:
             end = start + part.shape[1]

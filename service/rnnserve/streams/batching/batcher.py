@@ -8,7 +8,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextvars import Context
+from functools import partial
 
+from rnnserve.stores.addresses import holder_for, holder_of, id_of
 from rnnserve.streams.batching.batch import Span
 from rnnserve.streams.batching.bucket import MAX_ROWS, Bucket, length_class, rows_in_batch
 from rnnserve.streams.batching.order import StreamOrder
@@ -17,7 +19,17 @@ from rnnserve.support.resources.shares import QueueShares
 
 _ENOUGH_ROWS = 64  # a request of this many gains nothing by waiting for company
 
-RunBatch = Callable[[str, list[Span]], Awaitable[None]]
+RunBatch = Callable[[str, list[Span], Callable[[], None]], Awaitable[None]]
+
+
+class _Running:
+    """A batch that is under way. It keeps its bucket busy until it has been computed."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        bucket.is_busy = True
+        self.bucket: Bucket | None = bucket
+        self.steps: list[PendingStep] = []
+        self.task: asyncio.Task[None] | None = None  # None, if a caller's own task runs it
 
 
 class _ModelQueue:
@@ -26,9 +38,9 @@ class _ModelQueue:
     def __init__(self, name: str) -> None:
         self.name = name
         self.rows = 0
-        # By key, so that naming another key's stream does not hold that stream up.
-        self.orders: dict[str, StreamOrder] = defaultdict(StreamOrder)
+        self.orders: dict[str, StreamOrder] = defaultdict(StreamOrder)  # by holder
         self.buckets: dict[int, Bucket] = defaultdict(Bucket)
+        self.running: set[_Running] = set()
         self.is_scheduled = False
 
     def bucket_of(self, step: PendingStep) -> Bucket:
@@ -36,7 +48,10 @@ class _ModelQueue:
 
 
 class Batcher:
-    """`run` gets a model's name and a batch. It settles every stream, and never raises."""
+    """`run` gets a model's name, a batch, and what to call once only its commit is left.
+
+    It settles every stream, and never raises.
+    """
 
     def __init__(self, run: RunBatch, places: QueueShares) -> None:
         self._run = run
@@ -55,7 +70,7 @@ class Batcher:
         owner = step.requester.caller.name
         self._places.take(owner, step.places)
         queue.rows += len(step.ids)
-        queue.orders[owner].add(step)
+        queue.orders[holder_for(step.requester.caller)].add(step)
         if not step.blockers:
             queue.bucket_of(step).add(step)
 
@@ -76,8 +91,7 @@ class Batcher:
                 # This saves two rounds of the loop. A shared batch has a task of its own, since
                 # cancelling one caller must not touch another's step.
                 bucket = queue.bucket_of(step)
-                bucket.is_busy = True
-                await self._run_batch(queue, bucket)
+                await self._run_batch(queue, bucket, _Running(bucket))
             else:
                 settled = self._loop.create_future()
                 self.watch(step, lambda: None if settled.done() else settled.set_result(None))
@@ -94,22 +108,23 @@ class Batcher:
         step.on_settled = None
         self._places.give_back(step.requester.caller.name, step.places)
         queue = self._queues[step.cell]
-        bucket = queue.bucket_of(step)
-        running = [each for each, _ in bucket.running]
-        if step not in running:
+        if not step.running:
             step.inputs = {}  # it keeps its place in the order, but not its memory
             self._schedule(queue)
-        elif bucket.task and all(each.is_abandoned for each in running):
-            bucket.task.cancel()
+            return
+        for batch in queue.running:
+            if batch.task and step in batch.steps and all(s.is_abandoned for s in batch.steps):
+                batch.task.cancel()
 
-    def pin(self, cell: str, id: str, epoch: int | str) -> None:
-        """Give the epoch to the steps on this id that are queued now, and that name none."""
+    def pin(self, cell: str, address: str, epoch: int | str) -> None:
+        """Give the epoch to the steps on this stream that are queued now, and that name none."""
         queue = self._queues.get(cell)
-        for order in queue.orders.values() if queue else ():
-            for step in order.steps_on(id):
-                index = step.ids.index(id)
-                if step.epochs[index] is None:
-                    step.epochs[index] = epoch
+        order = queue.orders.get(holder_of(address)) if queue else None
+        id = id_of(address)
+        for step in order.steps_on(id) if order else ():
+            index = step.ids.index(id)
+            if step.epochs[index] is None:
+                step.epochs[index] = epoch
 
     def by_cell(self) -> dict[str, int]:
         """How many streams' steps are waiting or running."""
@@ -127,7 +142,7 @@ class Batcher:
         rows = len(step.ids)
         if queue.rows != rows or step.is_settled or rows > rows_in_batch(step.steps):
             return False
-        return not queue.bucket_of(step).is_busy
+        return not step.taken and not queue.bucket_of(step).is_busy
 
     def _schedule(self, queue: _ModelQueue) -> None:
         if not queue.is_scheduled:
@@ -145,31 +160,43 @@ class Batcher:
         if self._is_closed:
             return
         for bucket in idle:
-            bucket.is_busy = True
-            bucket.task = self._loop.create_task(self._run_batch(queue, bucket))
-            self._tasks.add(bucket.task)
-            bucket.task.add_done_callback(self._tasks.discard)
+            batch = _Running(bucket)
+            batch.task = self._loop.create_task(self._run_batch(queue, bucket, batch))
+            self._tasks.add(batch.task)
+            batch.task.add_done_callback(self._tasks.discard)
 
-    async def _run_batch(self, queue: _ModelQueue, bucket: Bucket) -> None:
-        spans, finished = bucket.take()
-        finished += [step for step, streams in spans if streams.stop == len(step.ids)]
-        bucket.running = spans
+    async def _run_batch(self, queue: _ModelQueue, bucket: Bucket, batch: _Running) -> None:
+        spans, abandoned = bucket.take()
+        batch.steps = [step for step, _ in spans] + abandoned
+        for step in batch.steps:
+            step.running += 1
+        queue.running.add(batch)
         try:
-            await self._run(queue.name, spans)
+            await self._run(queue.name, spans, partial(self._free_bucket, queue, batch))
         except asyncio.CancelledError:
-            for step in finished:  # nobody is waiting for these any more
+            for step in batch.steps:  # nobody is waiting for these any more
                 step.on_settled = None
             raise
         finally:
-            bucket.running = []
-            bucket.task = None
-            for step in finished:
-                self._settle(queue, step)
-            bucket.is_busy = False
+            queue.running.remove(batch)
+            batch.task = None
+            for step in batch.steps:
+                step.running -= 1
+                if not step.running and step.taken == len(step.ids):
+                    self._settle(queue, step)
+            self._free_bucket(queue, batch)
             if queue.rows:
                 self._schedule(queue)
             else:
                 del self._queues[queue.name]
+
+    def _free_bucket(self, queue: _ModelQueue, batch: _Running) -> None:
+        bucket = batch.bucket
+        if bucket is not None:
+            batch.bucket = None
+            bucket.is_busy = False
+            if bucket.rows:
+                self._schedule(queue)
 
     def _settle(self, queue: _ModelQueue, step: PendingStep) -> None:
         """Also the abandoned steps that were waiting for it, however long their line."""
@@ -178,11 +205,15 @@ class Batcher:
             step = settling.pop()
             owner = step.requester.caller.name
             queue.rows -= len(step.ids)
-            for following in queue.orders[owner].remove(step):
+            holder = holder_for(step.requester.caller)
+            order = queue.orders[holder]
+            for following in order.remove(step):
                 if following.is_abandoned:
                     settling.append(following)
                 else:
                     queue.bucket_of(following).add(following)
+            if order.is_empty():
+                del queue.orders[holder]
             if not step.is_abandoned:
                 self._places.give_back(owner, step.places)
             step.is_settled = True

@@ -1,6 +1,5 @@
 """Steps that are free to run and whose chunks are of like lengths, and the choice of a batch."""
 
-import asyncio
 from collections import deque
 
 from rnnserve.streams.batching.batch import Span
@@ -24,14 +23,12 @@ def rows_in_batch(steps: int) -> int:
 
 
 class Bucket:
-    """It runs one batch at a time."""
+    """It computes one batch at a time, while the commits of earlier ones may be under way."""
 
     def __init__(self) -> None:
         self._ready: dict[str, deque[PendingStep]] = {}  # by key
         self.rows = 0  # that are waiting
         self.is_busy = False
-        self.running: list[Span] = []
-        self.task: asyncio.Task[None] | None = None  # None, if a caller's own task runs the batch
 
     def add(self, step: PendingStep) -> None:
         owner = step.requester.caller.name

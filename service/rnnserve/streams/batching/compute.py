@@ -1,28 +1,40 @@
-"""The arithmetic of one batch: inputs and records in, outputs and new records out."""
+"""The arithmetic of one batch: inputs and states in; outputs, states and their commit out."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from rnncell import FrameError
 from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
+from rnnserve.stores.records import MOVING, Header
+from rnnserve.stores.streams import Commit
 from rnnserve.streams.batching.batch import Batch
-from rnnserve.streams.states import record_layout
+from rnnserve.streams.states.layout import RecordLayout, record_layout
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
 
 
-def advance(served: ServedModel, batch: Batch, clock: Callable[[], float]) -> list[bytes]:
-    """Deliver the outputs, and return the next records. A row that fails keeps its record."""
-    failed: list[int] = []
+class Advanced(NamedTuple):
+    """The rows that have not failed, and what they come to."""
+
+    batch: Batch
+    commit: Commit
+    states: list[bytes]
+
+
+def advance(served: ServedModel, batch: Batch, clock: Callable[[], float]) -> Advanced:
+    """Also delivers the outputs."""
+    failed: set[int] = set()
 
     def fail(is_bad: Array, problem: Problem) -> None:
         """`is_bad` is (steps, rows, ...)."""
         other_axes = (0, *range(2, is_bad.ndim))
         rows = np.flatnonzero(is_bad.any(axis=other_axes)).tolist()
         batch.fail(rows, problem)
-        failed.extend(rows)
+        failed.update(rows)
 
     # Bad rows run all the same: the engine keeps rows apart.
     inputs = {}
@@ -40,44 +52,79 @@ def advance(served: ServedModel, batch: Batch, clock: Callable[[], float]) -> li
         inputs[name] = array
 
     layout = record_layout(served)
-    table = layout.table(batch.records)
-    states = table["state"]
+    rows = layout.rows(batch.states)
     is_ragged = batch.lengths.count(batch.steps) < len(batch.lengths)
     try:
-        out = served.step(inputs, states, batch.lengths if is_ragged else None)
+        out = served.step(inputs, rows, batch.lengths if is_ragged else None)
     except FrameError as error:
         out = error.out
         for row, cause in error.causes.items():
             batch.fail([row], Problem("invalid_tensor", cause))
-            failed.append(row)
+            failed.add(row)
 
-    if not arrays.is_modest(states):
-        fail(~np.isfinite(states[None]), arrays.overflowed("the state"))
+    if not arrays.is_modest(rows):
+        fail(~np.isfinite(rows[None]), arrays.overflowed("the state"))
     if out.dtype.kind == "f" and not arrays.is_modest(out):
         largest = np.array([[step.largest_output] for step, _ in batch.origins])
         fail(~(np.abs(out) <= largest), arrays.overflowed(served.frames.output_name))
 
-    reached = [seq + 1 for seq in table["seq"].tolist()]
-    table["seq"] = reached
-    table["digest"] = batch.digests
-    table["deadline"] = table["ttl"] + clock()
+    states = layout.states(rows)
+    commit, reached = _commit_of(layout, batch, inputs, states, out, clock())
     batch.deliver(out, reached)
-    later = layout.records(table, batch.records, out, batch.lengths)
-    for row in failed:
-        later[row] = batch.records[row]
-    return later
+    if not failed:
+        return Advanced(batch, commit, states)
+    sound = [row for row in range(len(states)) if row not in failed]
+    return Advanced(batch.only(sound), commit.without(failed), [states[row] for row in sound])
 
 
-def recall(served: ServedModel, batch: Batch) -> Batch:
+def _commit_of(
+    layout: RecordLayout,
+    batch: Batch,
+    inputs: dict[str, Array],
+    states: list[bytes],
+    out: Array,
+    now: float,
+) -> tuple[Commit, list[int]]:
+    """With the seq that each row reaches. A row logs its inputs, or writes a checkpoint."""
+    headers = []
+    pieces = []
+    reached = []
+    columns = zip(batch.headers, batch.lengths, batch.digests, strict=True)
+    for row, (header, length, digest) in enumerate(columns):
+        seq, _, _, ttl, checksum, count, logged, has_output = MOVING.unpack_from(header)
+        if not length:
+            piece = b""
+        elif logged + length <= layout.most_logged_frames:
+            piece = layout.logged(inputs, row, length)
+            checksum = xxh3_64_intdigest(piece, checksum)  # as `records.checksum_of`
+            count += 1
+            logged += length
+        else:
+            piece = layout.checkpoint(states[row], batch.states[row], out, row, length)
+            checksum = xxh3_64_intdigest(piece)
+            count = 1
+            logged = 0
+        seq += 1
+        has_output = has_output or length > 0
+        moving = MOVING.pack(seq, digest, now + ttl, ttl, checksum, count, logged, has_output)
+        headers.append(moving + header[MOVING.size :])
+        pieces.append(piece)
+        reached.append(seq)
+    return Commit(batch.addresses, batch.headers, headers, pieces), reached
+
+
+def recall(served: ServedModel, batch: Batch, checkpoints: list[bytes]) -> Batch:
     """Answer repeats from their memos. Returns the rest, rewound to be computed again."""
     layout = record_layout(served)
     rest = []
-    for row, record in enumerate(batch.records):
-        out = layout.latest_output(record, batch.lengths[row])
+    for row, checkpoint in enumerate(checkpoints):
+        out = layout.remembered_output(checkpoint, batch.lengths[row])
         if out is None:
             rest.append(row)
         else:
             batch.only([row]).deliver(out, [int(batch.seqs[row])])
     batch = batch.only(rest)
-    batch.records = [layout.rewound(record) for record in batch.records]
+    batch.states = [layout.earlier_state(checkpoints[row]) for row in rest]
+    headers = map(Header.unpack, batch.headers)
+    batch.headers = [header._replace(seq=header.seq - 1).pack() for header in headers]
     return batch

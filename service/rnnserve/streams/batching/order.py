@@ -6,11 +6,14 @@ from rnnserve.streams.pending import PendingStep
 
 
 class StreamOrder:
-    """The unsettled steps of one key on one model. A step may run once it is first everywhere."""
+    """The unsettled steps of one holder on one model. A step runs once it is first everywhere."""
 
     def __init__(self) -> None:
         self._first: dict[str, PendingStep] = {}  # by stream id
         self._behind: dict[str, deque[PendingStep]] = {}  # only for streams that have several
+
+    def is_empty(self) -> bool:
+        return not self._first
 
     def add(self, step: PendingStep) -> None:
         """Count the streams on which it must wait, as its `blockers`."""

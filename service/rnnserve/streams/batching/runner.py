@@ -1,18 +1,23 @@
 """One batch against the store: read, compute, and commit the streams that are still as read."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 
-from rnnserve.models.catalogue import Catalogue, again_if_removed
+from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.loaded import LoadedModels
 from rnnserve.models.served import ServedModel
-from rnnserve.stores import records
+from rnnserve.models.versions.loader import again_if_removed
+from rnnserve.stores.addresses import id_of
 from rnnserve.stores.base import Store
-from rnnserve.stores.records import peek
+from rnnserve.stores.records import Header, Record, has_epoch, peek
+from rnnserve.stores.streams import Commit
 from rnnserve.streams import refusals
 from rnnserve.streams.batching import admission, compute
-from rnnserve.streams.batching.batch import Batch, Span
+from rnnserve.streams.batching.batch import Batch, Span, addresses_in
+from rnnserve.streams.batching.compute import Advanced
+from rnnserve.streams.states.cache import StateCache
+from rnnserve.streams.states.replay import Replayer
 from rnnserve.support.failures import as_problem
 from rnnserve.support.metrics import Metrics
 from rnnserve.support.resources.offload import LOOP_COST, Offload
@@ -24,46 +29,63 @@ _SLOWEST_PACE = 2e8  # multiply-adds a second: a hundredth of what a free core d
 
 
 class BatchRunner:
+    """Its methods add to `again` the streams that must be read and judged afresh."""
+
     def __init__(
         self,
         store: Store,
         catalogue: Catalogue,
         loaded: LoadedModels,
+        state_cache: StateCache,
+        replayer: Replayer,
         offload: Offload,
         metrics: Metrics,
     ) -> None:
         self._store = store
         self._catalogue = catalogue
         self._loaded = loaded
+        self._state_cache = state_cache
+        self._replayer = replayer
         self._offload = offload
         self._metrics = metrics
 
-    async def run(self, cell: str, spans: list[Span]) -> None:
-        """Settle every stream. One that another worker moved is judged afresh."""
+    async def run(self, cell: str, spans: list[Span], on_computed: Callable[[], None]) -> None:
+        """Settle every stream. After `on_computed`, the next batch may run beside the commit."""
         while spans:
             try:
                 batches = await self._read(cell, spans)
             except Exception as error:
                 _refuse(spans, error)
                 return
-            spans = []
-            for (version, is_repeat), batch in batches.items():
+            again: list[Span] = []
+            computed = []
+            for (version_field, is_repeat), batch in batches.items():
+                version = version_field.decode()
                 try:
-                    spans += await self._advance(cell, version.decode(), is_repeat, batch)
+                    advanced = await self._compute(cell, version, is_repeat, batch, again)
                 except Exception as error:
                     _refuse(batch.spans, error)
+                else:
+                    if advanced and advanced.states:
+                        computed.append((version, advanced))
+            if not again:
+                on_computed()
+            for version, advanced in computed:
+                try:
+                    await self._commit(cell, version, advanced, again)
+                except Exception as error:
+                    _refuse(advanced.batch.spans, error)
+            spans = [(step, some) for step, some in again if not _has_failed(step.errors, some)]
 
     async def _read(self, cell: str, spans: list[Span]) -> dict[Work, Batch]:
         """The steps that may run. The others have failed."""
-        ids: list[str] = []
-        for step, streams in spans:
-            ids += step.ids[streams]
+        addresses = addresses_in(spans)
         # Made after the read, during which a close may still pin an epoch.
-        batch = Batch(spans, await self._store.read_streams(cell, ids))
-        columns = batch.records, ids, batch.owners, batch.epochs, batch.seqs, batch.digests
+        batch = Batch(spans, addresses, await self._store.read_headers(cell, addresses))
+        columns = batch.headers, addresses, batch.epochs, batch.seqs, batch.digests
         verdicts = list(map(_judge, repeat(self._store.now()), *columns))
         first = verdicts[0]
-        if type(first) is tuple and verdicts.count(first) == len(ids):  # the usual case
+        if type(first) is tuple and verdicts.count(first) == len(addresses):  # the usual case
             return {first: batch}
 
         rows: dict[Work | None, list[int]] = defaultdict(list)
@@ -72,87 +94,144 @@ class BatchRunner:
                 batch.fail([row], verdict)
             else:
                 rows[verdict].append(row)
-        if absent := rows.get(None):
-            problems = await refusals.missing(self._store, cell, [ids[row] for row in absent])
-            for row, problem in zip(absent, problems, strict=True):
-                batch.fail([row], problem)
+        await self._fail_missing(cell, batch, rows[None])
         return {work: batch.only(some) for work, some in rows.items() if work}
 
-    async def _advance(self, cell: str, version: str, is_repeat: bool, batch: Batch) -> list[Span]:
-        """Returns the streams that must be read again."""
+    async def _compute(
+        self, cell: str, version: str, is_repeat: bool, batch: Batch, again: list[Span]
+    ) -> Advanced | None:
+        """What there is to commit."""
         served = self._loaded.get(cell, version)
         if served is None:
-            again = _pinned(batch)
-            await self._load_version_of(cell, batch.ids[0])
-            return again
+            again += _pinned(batch)
+            await self._load_version_of(cell, batch.addresses[0])
+            return None
         batch = _admitted(served, batch)
-        if is_repeat:
-            batch = compute.recall(served, batch)
-        if not batch.ids:
-            return []
-        self._metrics.batch(cell, len(batch.ids))
-        work = (batch.steps or 1) * len(batch.ids) * served.frames.work
+        if is_repeat and batch.spans:
+            batch = await self._recalled(cell, served, batch, again)
+        elif batch.spans:
+            batch = await self._with_states(cell, served, batch, again)
+        if not batch.spans:
+            return None
+        self._metrics.batch(cell, len(batch.addresses))
+        work = (batch.steps or 1) * len(batch.addresses) * served.frames.work
         if work > LOOP_COST and not is_repeat:
             await self._keep_alive(cell, batch, work / _SLOWEST_PACE)
-        first_step, _ = batch.spans[0]
-        owner = first_step.requester.caller.name
-        later = await self._offload.run(
-            owner, work, compute.advance, served, batch, self._store.now, is_live=True
+        advanced = await self._offload.run(
+            batch.owner, work, compute.advance, served, batch, self._store.now, is_live=True
         )
-        if is_repeat or later == batch.records:
-            return []
-        conflicts = await self._store.commit_streams(cell, batch.ids, batch.records, later)
-        return _pinned(batch.only(conflicts).without_failed()) if conflicts else []
+        return None if is_repeat else advanced
+
+    async def _commit(self, cell: str, version: str, advanced: Advanced, again: list[Span]) -> None:
+        batch, commit, states = advanced
+        conflicts = await self._store.commit_streams(cell, commit)
+        if conflicts:
+            again += _pinned(batch.only(conflicts))
+            commit = commit.without(conflicts)
+            states = [state for row, state in enumerate(states) if row not in conflicts]
+        self._state_cache.put(cell, version, commit.addresses, commit.after, states)
+
+    async def _with_states(
+        self, cell: str, served: ServedModel, batch: Batch, again: list[Span]
+    ) -> Batch:
+        """With the states that its headers stand for, from this worker's memory or the store."""
+        known = self._state_cache.get(cell, served.version, batch.addresses)
+        states = [
+            cached[1] if cached and cached[0] == header else None
+            for cached, header in zip(known, batch.headers, strict=True)
+        ]
+        if None in states:
+            wanted = [row for row, state in enumerate(states) if state is None]
+            records = await self._records(cell, batch, wanted, again)
+            earlier = [known[row] for row in records]
+            replayed = await self._replayer.states(
+                served, batch.owner, [*records.values()], earlier
+            )
+            for row, state in zip(records, replayed, strict=True):
+                states[row] = state
+            if len(records) < len(wanted):
+                batch = batch.only([row for row, state in enumerate(states) if state is not None])
+        batch.states = [state for state in states if state is not None]
+        return batch
+
+    async def _recalled(
+        self, cell: str, served: ServedModel, batch: Batch, again: list[Span]
+    ) -> Batch:
+        """Answer the repeats that have a memo. Returns those that must be computed again."""
+        records = await self._records(cell, batch, range(len(batch.addresses)), again)
+        checkpoints = await self._replayer.checkpoints(served, batch.owner, [*records.values()])
+        return compute.recall(served, batch.only(list(records)), checkpoints)
+
+    async def _records(
+        self, cell: str, batch: Batch, rows: Sequence[int], again: list[Span]
+    ) -> dict[int, Record]:
+        """Of those among the rows whose streams are still as they were judged."""
+        found = await self._store.read_streams(cell, [batch.addresses[row] for row in rows])
+        records = {}
+        missing = []
+        for row, record in zip(rows, found, strict=True):
+            if record is None:
+                missing.append(row)
+            elif record.header == batch.headers[row]:
+                records[row] = record
+            else:
+                again += _pinned(batch.only([row]))
+        await self._fail_missing(cell, batch, missing)
+        return records
+
+    async def _fail_missing(self, cell: str, batch: Batch, rows: list[int]) -> None:
+        if rows:
+            problems = await refusals.missing(self._store, cell, [batch.addresses[r] for r in rows])
+            for row, problem in zip(rows, problems, strict=True):
+                batch.fail([row], problem)
 
     @again_if_removed
-    async def _load_version_of(self, cell: str, id: str) -> None:
-        (record,) = await self._store.read_streams(cell, [id])
-        if record is not None:
-            await self._catalogue.model(cell, records.header(record).version)
+    async def _load_version_of(self, cell: str, address: str) -> None:
+        (header,) = await self._store.read_headers(cell, [address])
+        if header is not None:
+            await self._catalogue.model(cell, Header.unpack(header).version)
 
     async def _keep_alive(self, cell: str, batch: Batch, seconds: float) -> None:
         """Put off the deadlines that a long step might outlast, in the store and in the batch."""
         end = self._store.now() + seconds
-        deadlines = [records.header(record).deadline for record in batch.records]
-        rows = [row for row, deadline in enumerate(deadlines) if deadline < end]
+        headers = list(map(Header.unpack, batch.headers))
+        rows = [row for row, header in enumerate(headers) if header.deadline < end]
         if not rows:
             return
         due = batch.only(rows)
         # Well past the end, so that another worker with the same step leaves them as they are.
-        kept = [records.renewed(record, end + seconds) for record in due.records]
+        kept = [headers[r]._replace(deadline=end + seconds + headers[r].ttl).pack() for r in rows]
+        commit = Commit(due.addresses, due.headers, kept, [b""] * len(rows))
         try:
-            conflicts = await self._store.commit_streams(cell, due.ids, due.records, kept)
+            conflicts = await self._store.commit_streams(cell, commit)
         except Problem as problem:
             if problem.code != "outcome_unknown":
                 raise
             raise Problem("store_unavailable", "the store went away before the step") from None
         for place in set(range(len(rows))).difference(conflicts):
-            batch.records[rows[place]] = kept[place]
+            batch.headers[rows[place]] = kept[place]
 
 
 def _judge(
     now: float,
-    record: bytes | None,
-    id: str,
-    owner: bytes,
+    header: bytes | None,
+    address: str,
     epoch: int | str | None,
     seq: int | str,
     digest: int,
 ) -> Work | Problem | None:
-    if record is None:
+    if header is None:
         return None
-    latest, latest_digest, deadline, version, holder = peek(record)
+    latest, latest_digest, deadline, version = peek(header)
     if deadline <= now:
-        return refusals.expired(id)
-    if owner != holder:
-        return refusals.foreign(id)
-    if epoch is not None and not records.has_epoch(record, epoch):
-        return refusals.wrong_epoch(id, records.header(record))
+        return refusals.expired(id_of(address))
+    if epoch is not None and not has_epoch(header, epoch):
+        return refusals.wrong_epoch(id_of(address), Header.unpack(header))
     if seq == latest + 1 or isinstance(seq, str):
         return version, False
     if seq == latest > 0 and digest == latest_digest:
         return version, True
-    return refusals.wrong_seq(id, latest, seq)
+    return refusals.wrong_seq(id_of(address), Header.unpack(header), seq)
 
 
 def _admitted(served: ServedModel, batch: Batch) -> Batch:
@@ -169,9 +248,14 @@ def _admitted(served: ServedModel, batch: Batch) -> Batch:
 
 def _pinned(batch: Batch) -> list[Span]:
     """So that each is judged afresh by its own stream, and never by a successor with its id."""
-    for (step, index), record in zip(batch.origins, batch.records, strict=True):
-        step.epochs[index] = records.header(record).epoch
+    for (step, index), header in zip(batch.origins, batch.headers, strict=True):
+        step.epochs[index] = Header.unpack(header).epoch
     return batch.spans
+
+
+def _has_failed(errors: dict[int, Problem], streams: slice) -> bool:
+    """A span that is to run again has failed as a whole, or not at all."""
+    return streams.start in errors
 
 
 def _refuse(spans: Iterable[Span], error: Exception) -> None:

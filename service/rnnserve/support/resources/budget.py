@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from rnnserve.support.resources import shares
@@ -22,11 +23,16 @@ class _Waiter(NamedTuple):
 
 
 class MemoryBudget:
-    """Loaded weights take their part first, and requests share the rest."""
+    """Loaded weights take their part first, and requests share the rest.
+
+    Cached states of streams use up to half of that rest, and give way to any request.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.limit = settings.memory_budget()
         self.used = 0  # by requests
+        self.cached = 0
+        self.shrink_cache: Callable[[], None] = lambda: None  # lowers `cached`, in the end to 0
         self._room = self.limit  # for requests
         self._keys = settings.key_count()
         self._max_buffered = settings.max_buffered_bytes
@@ -38,7 +44,20 @@ class MemoryBudget:
     def set_weights(self, size: int) -> None:
         """Stored models are always loaded, so requests keep some room whatever those take."""
         self._room = self.limit - min(size, weights_limit(self.limit))
+        self._fit_cache()
         self._wake()
+
+    @property
+    def most_cached(self) -> int:
+        return self._room // 2
+
+    def set_cached(self, size: int) -> None:
+        self.cached = size
+        self._fit_cache()
+
+    def _fit_cache(self) -> None:
+        while self.cached > max(0, min(self.most_cached, self._room - self.used)):
+            self.shrink_cache()
 
     @property
     def largest(self) -> int:
@@ -97,6 +116,8 @@ class Reservation:
         budget._by_owner[self.owner] = of_owner
         budget.used = used
         self.size += size
+        if used + budget.cached > budget._room:
+            budget._fit_cache()
         return True
 
     def add_now(self, size: int) -> None:

@@ -8,13 +8,14 @@ Only what the latest commit leads to is read. The other pages hold states that s
 
 import os
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 _MAGIC = 0xBEEFC0DE
 _PAGE_HEADER = struct.Struct("=Q2xHHH")  # its number, flags, the start and end of its free space
-_META = struct.Struct("=16xI20xI84xQ8xQ")  # magic, page size, root of the tables, commit's number
+_META = struct.Struct("=16xI20xI36xQ40xQ8xQ")
 _TABLE = struct.Struct("=32xQQ")  # how many entries it has, its root
 _NODE = struct.Struct("=IHH")  # size of the value, flags, size of the key
 _PAGE_NUMBER = struct.Struct("=Q")
@@ -32,6 +33,16 @@ class StoredTable(NamedTuple):
     items: Iterator[tuple[bytes, bytes]]  # those that can be read. Their bytes may be wrong.
 
 
+class _Meta(NamedTuple):
+    """One of the first two pages, which describe the last two commits."""
+
+    magic: int
+    page_size: int
+    free_root: int  # of the pages that commits have freed, by the commits' numbers
+    root: int  # of the tables
+    number: int
+
+
 class _Page(NamedTuple):
     data: bytes
     is_leaf: bool
@@ -44,10 +55,17 @@ class Pages:
         self._descriptor = file.fileno()
         self._file_size = os.fstat(self._descriptor).st_size
         try:
-            self._page_size, root = self._latest_commit()
+            first = _Meta(*_META.unpack(self._read(0, _META.size)))
+            second = _Meta(*_META.unpack(self._read(first.page_size, _META.size)))
         except struct.error:
             raise Damaged from None
-        self._tables = dict(self._items(root))
+        if first.magic != _MAGIC or second.magic != _MAGIC or not first.page_size:
+            raise Damaged  # one alone may be the earlier
+        self._page_size = first.page_size
+        numbers = self._commit_numbers(first, second)
+        self.has_wrong_commit_number = numbers != (first.number, second.number)
+        latest = first if numbers[0] > numbers[1] else second
+        self._tables = dict(self._items(latest.root))
 
     def table(self, name: bytes) -> StoredTable:
         size, root = self._size_and_root(name)
@@ -58,15 +76,21 @@ class Pages:
         _, root = self._size_and_root(name)
         return all(_sizes_add_up(page) for page in self._pages(root))
 
-    def _latest_commit(self) -> tuple[int, int]:
-        """The first two pages describe the last two commits. One alone may be the earlier."""
-        magic, page_size, root, number = _META.unpack(self._read(0, _META.size))
-        other_magic, _, other_root, other_number = _META.unpack(self._read(page_size, _META.size))
-        if magic != _MAGIC or other_magic != _MAGIC or not page_size:
+    def _commit_numbers(self, first: _Meta, second: _Meta) -> tuple[int, int]:
+        """A flipped bit in one would undo the latest commit, so the free pages have a say."""
+        of_first = self._number_by_free_pages(first)
+        of_second = self._number_by_free_pages(second)
+        flipped = (of_first ^ first.number).bit_count() + (of_second ^ second.number).bit_count()
+        if abs(of_first - of_second) == 1 and flipped == 1:
+            return of_first, of_second
+        if abs(first.number - second.number) > 1:  # one is wrong, so either may be the latest
             raise Damaged
-        if abs(number - other_number) > 1:  # one is wrong, so either may be the latest
-            raise Damaged
-        return page_size, root if number > other_number else other_root
+        return first.number, second.number
+
+    def _number_by_free_pages(self, meta: _Meta) -> int:
+        """Every commit but a file's first frees a page."""
+        keys = [key for key, _ in self._items(meta.free_root)]
+        return int.from_bytes(keys[-1], sys.byteorder) if keys else meta.number
 
     def _size_and_root(self, name: bytes) -> tuple[int, int]:
         try:

@@ -17,12 +17,14 @@ import lmdb
 from lmdb.verify import VerifyError, verify
 
 from rnncell.model.weights.files import flush
-from rnnserve.stores import records
+from rnnserve.stores import format_1
+from rnnserve.stores.addresses import UNKNOWN_HOLDER, address_of
 from rnnserve.stores.embedded.database import tables
 from rnnserve.stores.embedded.database.pages import Damaged, Pages
 from rnnserve.stores.embedded.database.stream_folder import StreamFolder
 from rnnserve.stores.embedded.database.tables import IndexEntry, Tables, Txn
 from rnnserve.stores.embedded.folders import Presence, locked
+from rnnserve.stores.records import Record
 from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
@@ -36,13 +38,10 @@ _ITEMS_PER_TRANSACTION = 1000
 def make_fit(folder: StreamFolder, map_size: int) -> None:
     if not folder.was_used():
         _rebuild(folder, map_size, [])
-    elif folder.missed_flushes():
-        _record_loss(folder, "the machine stopped before the streams were on its disk (--no-sync)")
-        _rebuild(folder, map_size, [])
     elif fault := _fault_in(folder):
         log.error("repairing %s, which is damaged: %s", folder.data, fault)
         _rebuild(folder, map_size, [(folder, _copy)])
-    folder.flush()
+    flush(folder.data)  # a server may have been killed before it did
 
     earlier = StreamFolder(folder.path.with_name("streams-v1"))
     if earlier.path.exists():
@@ -62,7 +61,10 @@ def _fault_in(folder: StreamFolder) -> str | None:
         if faults:
             return str(faults[0])
         with folder.data.open("rb") as file:
-            if not all(map(Pages(file).sizes_add_up, tables.TABLE_NAMES)):
+            pages = Pages(file)
+            if pages.has_wrong_commit_number:
+                return "a commit has the wrong number"
+            if not all(map(pages.sizes_add_up, tables.TABLE_NAMES)):
                 return "an entry has the wrong size"
     except VerifyError as error:
         return str(error)
@@ -143,8 +145,9 @@ def _copy(pages: Pages, target: Tables) -> bool:
     streams = pages.table(tables.STREAMS)
     accounted_for = 0
     for txn, (key, value) in _in_transactions(target, streams.items):
-        if record := tables.intact_record(key, value):
-            target.add(txn, key, record)
+        if stored := tables.stored_header(key, value):
+            record = Record(stored.header, tables.stored_pieces(value))
+            target.add(txn, key, record, stored.generation)  # so that its steps still count
             accounted_for += 1
 
     now = time.time()
@@ -164,13 +167,18 @@ def _copy_format_1(pages: Pages, target: Tables) -> bool:
     """Its `streams` holds records without checksums, and `expired` the times to forget them at."""
     for txn, (key, until) in _in_transactions(target, pages.table(b"expired").items):
         if _is_key(key) and len(until) == tables.TIME.size:
-            target.remove_and_remember(txn, key, tables.EXPIRED, *tables.TIME.unpack(until))
+            unowned = address_of(key.decode(), UNKNOWN_HOLDER).encode()
+            target.remove_and_remember(txn, unowned, tables.EXPIRED, *tables.TIME.unpack(until))
 
     streams = pages.table(b"streams")
     copied = 0
-    for txn, (key, record) in _in_transactions(target, streams.items):
-        if _is_key(key) and records.has_header(record):
-            target.add(txn, key, record)
+    for txn, (key, data) in _in_transactions(target, streams.items):
+        if not _is_key(key):
+            continue
+        cell, id = tables.split_key(key)
+        if stream := format_1.migrated(id, data):
+            address, record = stream
+            target.add(txn, tables.key_of(cell, address), record)
             copied += 1
     return copied == streams.size
 

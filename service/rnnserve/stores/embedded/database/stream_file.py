@@ -5,7 +5,6 @@ it in two ways. The map is larger than `max_store_bytes`, and the file is longer
 use, by a reserve of real disk space. A transaction that adds anything must leave both so.
 """
 
-import logging
 import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -17,10 +16,8 @@ from rnnserve.stores.embedded.database import recovery
 from rnnserve.stores.embedded.database.stream_folder import StreamFolder
 from rnnserve.stores.embedded.database.tables import TABLE_NAMES, Tables, Txn
 from rnnserve.stores.embedded.folders import Presence, locked, make_folder
+from rnnserve.stores.embedded.journal.recovery import recover as recover_journal
 from rnnserve.support.settings import GIB, KIB, MIB, Settings
-from rnnserve.wire.problems import Problem
-
-log = logging.getLogger(__name__)
 
 FORMAT = 2
 
@@ -34,7 +31,7 @@ _GROWTH = bytes(256 * KIB)  # what the file grows by at a time
 class StreamFile:
     def __init__(self, env: lmdb.Environment, folder: StreamFolder, max_bytes: int) -> None:
         self.tables = Tables(env)
-        self.is_synced: bool = env.flags()["sync"]
+        self.folder = folder.path
         self._env = env
         self._folder = folder
         self._max_bytes = max_bytes
@@ -77,7 +74,7 @@ class StreamFile:
 
 @contextmanager
 def open_streams(settings: Settings) -> Iterator[StreamFile]:
-    """The first process to come makes the file fit, and the last to go flushes it."""
+    """The first process to come makes the file and the journal fit."""
     folder = StreamFolder(settings.data_dir / f"streams-v{FORMAT}")
     map_size = _map_size(settings.max_store_bytes)
     make_folder(folder.path)
@@ -86,17 +83,15 @@ def open_streams(settings: Settings) -> Iterator[StreamFile]:
             presence = stack.enter_context(closing(Presence(folder.users)))
             if presence.is_alone():
                 recovery.make_fit(folder, map_size)
-                _choose_flushing(folder, settings.sync)
-            is_synced = _follow_flushing(folder, settings.sync)
-            env = stack.enter_context(_open_environment(folder, map_size, is_synced))
+                recover_journal(folder.path, settings.max_store_bytes)
+            env = stack.enter_context(_open_environment(folder, map_size))
             file = StreamFile(env, folder, min(settings.max_store_bytes, map_size // 2))
         file.forget_dead_readers()
         try:
             yield file
         finally:
-            with locked(folder.path), stack.pop_all():
-                if presence.is_alone():
-                    folder.flush()
+            with locked(folder.path):
+                stack.close()
 
 
 def _map_size(max_bytes: int) -> int:
@@ -106,36 +101,13 @@ def _map_size(max_bytes: int) -> int:
     return wanted if limit == resource.RLIM_INFINITY else min(wanted, limit // 4)
 
 
-def _choose_flushing(folder: StreamFolder, sync: bool) -> None:
-    if not sync:
-        try:
-            folder.mark_unsynced()
-        except OSError as error:
-            log.warning("%s cannot be written: %s", folder.unsynced, error)
-
-
-def _follow_flushing(folder: StreamFolder, sync: bool) -> bool:
-    """Whether to flush. All must do as the first does: one that does not flush risks every page."""
-    is_synced = not folder.unsynced.exists()
-    if sync and not is_synced:
-        raise Problem(
-            "store_unavailable",
-            f"a server with --no-sync uses {folder.path.parent}, so steps there are not safe from "
-            "a power cut: stop it, or pass --no-sync or another --data-dir",
-        )
-    if is_synced and not sync:
-        log.warning("flushing every step in spite of --no-sync, as all who share this store do")
-    return is_synced
-
-
-def _open_environment(folder: StreamFolder, map_size: int, sync: bool) -> lmdb.Environment:
+def _open_environment(folder: StreamFolder, map_size: int) -> lmdb.Environment:
     # LMDB maps its lock file, and on a full disk a sparse one ends the process with SIGBUS.
     if not folder.lock.exists():
         write_atomically(folder.lock, bytes((MAX_READERS + 64) * _BYTES_PER_READER))
     return lmdb.open(
         str(folder.path),
         map_size=map_size,
-        sync=sync,
         mode=0o700,
         readahead=False,
         max_readers=MAX_READERS,

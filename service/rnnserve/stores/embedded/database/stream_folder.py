@@ -1,15 +1,8 @@
-"""The folder of streams, and what its files say about them.
-
-Without a flush at each commit, the LMDB file survives its process, but a power cut may mix old and
-new pages in ways that no check finds. So a marker names the boot during which it is written that
-way. A file that another boot left marked is never read.
-"""
+"""The folder of streams, and what its files say about them."""
 
 import subprocess
 import sys
 from pathlib import Path
-
-from rnncell.model.weights.files import flush, write_atomically
 
 
 def boot_id() -> bytes:
@@ -24,7 +17,7 @@ class StreamFolder:
         self.data = path / "data.mdb"
         self.lock = path / "lock.mdb"  # LMDB's, which is made after `data`
         self.users = path / "users"  # for the `Presence` of those that have `data` open
-        self.unsynced = path / "unsynced"  # the marker
+        self.unsynced = path / "unsynced"  # see `missed_flushes`
         self.checked = path / "checked"  # as old as the latest check of `data`
         self.lost = path / "lost.mdb"  # as old as the latest loss of streams that cannot be named
 
@@ -32,14 +25,8 @@ class StreamFolder:
         return self.data.exists() or self.lock.exists()
 
     def missed_flushes(self) -> bool:
+        """With --no-sync, the first release named the boot during which it left out LMDB's flushes.
+
+        A power cut may then mix old and new pages in ways that no check finds.
+        """
         return self.unsynced.exists() and self.unsynced.read_bytes() != boot_id()
-
-    def mark_unsynced(self) -> None:
-        write_atomically(self.unsynced, boot_id())
-
-    def flush(self) -> None:
-        """Put on the disk what was written without flushes, and remove the marker."""
-        if self.unsynced.exists():
-            flush(self.data)
-            self.unsynced.unlink()
-            flush(self.path)

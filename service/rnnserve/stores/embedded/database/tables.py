@@ -1,25 +1,32 @@
-"""Streams in LMDB. A step touches `streams` alone; the other tables change at open and close.
+"""Streams in LMDB. A key is cell/address.
 
-    streams     cell/id        -> the record, and its checksum
-    index       cell/id        -> an `IndexEntry`, for a live stream or one that was lately removed
-    due         time, cell/id  -> nothing
+    streams     key            -> its generation and header, their checksum, and its pieces
+    index       key            -> an `IndexEntry`, for a live stream or one that was lately removed
+    due         time, key      -> nothing
     by_version  cell/version   -> the number of its live streams
     by_owner    /owner         -> the same
+
+A record gets a new, random generation each time that it is written. Steps in the journal name the
+generation that they follow, so writing or removing a record makes them void at one stroke.
 
 An entry's time is never later than its stream's deadline. Expiry moves it on if the stream has been
 stepped since. The index holds all that it takes to remove a stream whose record is damaged.
 """
 
+import secrets
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice, takewhile
 from typing import NamedTuple, Self, TypeAlias
 
 import lmdb
+import msgspec
 
-from rnnserve.stores import checksums, records
-from rnnserve.stores.checksums import checksum, report_damage
-from rnnserve.stores.streams import REMEMBER_DAMAGED, REMEMBER_EXPIRED, Fate
+from rnnserve.stores import checksums
+from rnnserve.stores.addresses import owner_of
+from rnnserve.stores.checksums import report_damage
+from rnnserve.stores.records import HEADER_SIZE, Header, Record
+from rnnserve.stores.streams import REMEMBER_DAMAGED, REMEMBER_EXPIRED
 
 Txn: TypeAlias = "lmdb.Transaction[bytes]"
 Table: TypeAlias = "lmdb._Database"
@@ -33,6 +40,8 @@ TIME = struct.Struct(">d")  # positive ones sort as their bytes do
 
 LIVE, EXPIRED, DAMAGED = range(3)
 _ENTRY = struct.Struct(">dB32s64s")
+_GENERATION_SIZE = 8
+_PIECES_START = _GENERATION_SIZE + HEADER_SIZE + checksums.SIZE
 
 
 class IndexEntry(NamedTuple):
@@ -50,20 +59,34 @@ class IndexEntry(NamedTuple):
         return _ENTRY.pack(*self).rstrip(b"\0")
 
 
-def key_of(cell: str, id: str) -> bytes:
-    return f"{cell}/{id}".encode()
+class StoredHeader(NamedTuple):
+    generation: int
+    header: bytes
 
 
-def with_checksum(key: bytes, record: bytes) -> bytes:
-    return record + checksum(key, record)
+def key_of(cell: str, address: str) -> bytes:
+    return f"{cell}/{address}".encode()
 
 
-def intact_record(key: bytes, value: bytes | None) -> bytes | None:
-    """The record, unless there is none or it is damaged."""
-    if value is None:
+def split_key(key: bytes) -> tuple[str, str]:
+    cell, _, address = key.decode(errors="replace").partition("/")
+    return cell, address
+
+
+def stored_header(key: bytes, value: bytes) -> StoredHeader | None:
+    """None if it is damaged."""
+    data = checksums.unsealed(key, value[:_PIECES_START])
+    if data is None:
         return None
-    record = value[: -checksums.SIZE]
-    return record if value.endswith(checksum(key, record)) else None
+    return StoredHeader(int.from_bytes(data[:_GENERATION_SIZE]), data[_GENERATION_SIZE:])
+
+
+def stored_pieces(value: bytes) -> list[bytes]:
+    """They may be damaged, which their header's checksum shows."""
+    try:
+        return msgspec.msgpack.decode(memoryview(value)[_PIECES_START:], type=list[bytes])
+    except msgspec.DecodeError:
+        return []
 
 
 class Tables:
@@ -80,32 +103,20 @@ class Tables:
         """A transaction that excludes every other writer."""
         return self._env.begin(self._streams, write=True)
 
-    def read(self, txn: Txn, keys: Sequence[bytes]) -> list[bytes | None]:
-        cursor = txn.cursor()
-        return [intact_record(key, cursor.get(key)) for key in keys]
+    def header(self, txn: Txn, key: bytes) -> StoredHeader | None:
+        return stored_header(key, txn.get(key, b""))
 
-    def headers(self, txn: Txn, cell: str, after: str, limit: int) -> list[tuple[str, bytes]]:
-        prefix = key_of(cell, "")
-        items = _items(txn, self._streams, prefix, start=after.encode() + b"\0")
-        sound = ((key, value) for key, value in items if intact_record(key, value))
-        return [
-            (key.removeprefix(prefix).decode(), value[: records.HEADER_SIZE])
-            for key, value in islice(sound, limit)
-        ]
+    def pieces(self, txn: Txn, key: bytes) -> list[bytes]:
+        return stored_pieces(txn.get(key, b""))
 
-    def fate(self, txn: Txn, key: bytes) -> Fate | None:
+    def addresses(self, txn: Txn, cell: str, after: str) -> Iterator[str]:
+        """In order."""
+        items = _items(txn, self._streams, key_of(cell, ""), start=after.encode() + b"\0")
+        return (split_key(key)[1] for key, _ in items)
+
+    def status(self, txn: Txn, key: bytes) -> int | None:
         entry = self._entry(txn, key)
-        if entry is None or self._record(txn, key):
-            return None
-        return "expired" if entry.status == EXPIRED else "damaged"
-
-    def is_newly_damaged(self, txn: Txn, key: bytes) -> bool:
-        entry = self._entry(txn, key)
-        return entry is not None and entry.status == LIVE and not self._record(txn, key)
-
-    def is_live(self, txn: Txn, key: bytes, now: float) -> bool:
-        record = self._record(txn, key)
-        return record is not None and records.header(record).deadline > now
+        return None if entry is None else entry.status
 
     def is_due(self, txn: Txn, now: float) -> bool:
         return bool(self._due_keys(txn, now, limit=1))
@@ -130,32 +141,24 @@ class Tables:
             total += pages * stat["psize"]
         return total
 
-    def add(self, txn: Txn, key: bytes, record: bytes) -> None:
-        header = records.header(record)
-        entry = IndexEntry(header.deadline, LIVE, header.version.encode(), header.owner.encode())
+    def add(self, txn: Txn, key: bytes, record: Record, generation: int | None = None) -> int:
+        """In place of any earlier stream. Returns its size."""
+        header = Header.unpack(record.header)
+        owner = owner_of(split_key(key)[1])
+        entry = IndexEntry(header.deadline, LIVE, header.version.encode(), owner.encode())
         self.remove(txn, key)
-        txn.put(key, with_checksum(key, record))
         self._enter(txn, key, entry)
         self._recount(txn, key, entry, +1)
+        return self.put(txn, key, record, generation)
 
-    def replace(
-        self, txn: Txn, keys: Sequence[bytes], before: Sequence[bytes], after: Sequence[bytes]
-    ) -> list[int]:
-        """Returns the positions of the records that are no longer as `before`."""
-        cursor = txn.cursor()
-        conflicts = []
-        for position, key in enumerate(keys):
-            if cursor.get(key, b"").startswith(before[position]):
-                cursor.put(key, with_checksum(key, after[position]))
-            else:
-                conflicts.append(position)
-        return conflicts
-
-    def close(self, txn: Txn, key: bytes, before: bytes) -> bool:
-        if self._record(txn, key) != before:
-            return False
-        self.remove(txn, key)
-        return True
+    def put(self, txn: Txn, key: bytes, record: Record, generation: int | None = None) -> int:
+        """A later record of a stream that is there, on the same version. Returns its size."""
+        if generation is None:
+            generation = secrets.randbits(8 * _GENERATION_SIZE)
+        start = checksums.sealed(key, generation.to_bytes(_GENERATION_SIZE) + record.header)
+        value = start + msgspec.msgpack.encode(record.pieces)
+        txn.put(key, value)
+        return len(value)
 
     def remove(self, txn: Txn, key: bytes) -> None:
         """Remove every trace of a stream, whether it is live or remembered."""
@@ -173,8 +176,7 @@ class Tables:
         self._enter(txn, key, IndexEntry(until, status))
 
     def remove_damaged(self, txn: Txn, key: bytes, now: float) -> None:
-        cell, _, id = key.decode(errors="replace").partition("/")
-        report_damage(cell, id)
+        report_damage(*split_key(key))
         self.remove_and_remember(txn, key, DAMAGED, now + REMEMBER_DAMAGED)
 
     def remove_some(self, txn: Txn, cell: str) -> bool:
@@ -189,25 +191,25 @@ class Tables:
                 return True
         return False
 
-    def expire_some(self, txn: Txn, now: float) -> None:
+    def expire_some(
+        self, txn: Txn, now: float, header_of: Callable[[str, str], bytes | None]
+    ) -> None:
+        """`header_of` gives a stream's latest header, by its cell and address."""
         for due_key in self._due_keys(txn, now, limit=CHUNK):
             txn.delete(due_key, db=self._due)
             key = due_key[TIME.size :]
             entry = self._entry(txn, key)
             if entry is None:
                 continue
-            record = self._record(txn, key)
-            if record is None and entry.status == LIVE:
+            header = header_of(*split_key(key))
+            if header is None and entry.status == LIVE:
                 self.remove_damaged(txn, key, now)
-            elif record is None:
+            elif header is None:
                 self.remove(txn, key)
-            elif (deadline := records.header(record).deadline) > now:
+            elif (deadline := Header.unpack(header).deadline) > now:
                 self._enter(txn, key, entry._replace(time=deadline))
             else:
                 self.remove_and_remember(txn, key, EXPIRED, now + REMEMBER_EXPIRED)
-
-    def _record(self, txn: Txn, key: bytes) -> bytes | None:
-        return intact_record(key, txn.get(key))
 
     def _entry(self, txn: Txn, key: bytes) -> IndexEntry | None:
         data = txn.get(key, db=self._index)

@@ -1,226 +1,255 @@
 -- Streams.
 --
---   count          the number of streams
---   chores         zset  name, by the time at which expiry must next visit the cell
---   records:CELL   hash  id -> record, and id .. SEAL -> its checksums (`seals.py`)
---   headers:CELL   hash  id -> the record's header, so that no script has to load a state
---   ids:CELL       zset  id, in order
---   owned:CELL     zset  owner .. '\0' .. id, in order
---   due:CELL       zset  id, by a time never later than its deadline
---   expired:CELL   zset  id, or id .. DAMAGED, by the time at which to forget it
+--   count           the number of streams
+--   visits          zset  cell, by the time at which expiry must next visit it
+--   heads:CELL      hash  address -> its header, and that header's checksum
+--   pieces:CELL     hash  address .. ' ' .. number -> a piece. The checkpoint is number 1.
+--   pinned:CELL     hash  address -> its version, so that one with a damaged header can be removed
+--   owners:CELL     hash  owner -> the number of its streams
+--   addresses:CELL  zset  address, in order
+--   deadlines:CELL  zset  address, by a time never later than its deadline
+--   gone:CELL       zset  address, or DAMAGED .. address, by the time at which to forget it
 --
--- A step touches `records` and `headers` alone.
--- Replicas of the first release may run beside these. They know nothing of seals or of `owned`.
+-- A step touches `heads` and `pieces` alone.
 
-local COUNT, CHORES = PREFIX .. 'count', PREFIX .. 'chores'
+local COUNT, VISITS = PREFIX .. 'count', PREFIX .. 'visits'
 local PAGE = 500 -- streams that one pass handles: the server answers nobody meanwhile
 
-local function deadline_and_version(header)
-  local _, _, deadline, _, version = struct.unpack('<I8I8ddc32', header) -- as `records.peek`
-  return deadline, version:match('^%Z*')
+local function deadline_of(header)
+  return (struct.unpack('<d', header, 17)) -- as `records.peek`
 end
 
-local function owner_prefix(header)
-  return header:sub(133, 196):match('^%Z*') .. '\0' -- as `records.peek`
+local function piece_count(header)
+  return header:byte(PIECES_AT + 1)
 end
 
-local function header_in_record(cell, id)
-  local record = call('HGET', key('records', cell), id)
-  return record and record:sub(1, HEADER_SIZE)
+local function owner_of(address)
+  return address:match(' ([^/]*)')
 end
 
--- `copy` is what `headers` holds. Where that differs, the record decides: the copy may be damaged.
-local function has_header(cell, id, header, copy)
-  return copy == header or (copy and header_in_record(cell, id) == header)
+local function is_header(sealed, header)
+  return sealed and sealed:sub(1, #header) == header
 end
 
-local function count_of_owner(prefix)
+local function piece_fields(address, first, last)
+  local fields = {}
+  for number = first, last do
+    fields[#fields + 1] = address .. ' ' .. number
+  end
+  return unpack(fields)
+end
+
+local function count_of_owner(owner)
   local count = 0
   for _, cell in ipairs(call('HKEYS', CELLS)) do
-    count = count + call('ZLEXCOUNT', key('owned', cell), '[' .. prefix, '(' .. prefix .. '\255')
+    count = count + (call('HGET', key('owners', cell), owner) or 0)
   end
   return count
 end
 
 local function visit_by(cell, time)
-  call('ZADD', CHORES, 'LT', time, cell)
+  call('ZADD', VISITS, 'LT', time, cell)
 end
 
-local function remove_stream(cell, id, header)
-  call('HDEL', key('records', cell), id, id .. SEAL)
-  call('HDEL', key('headers', cell), id)
-  call('ZREM', key('ids', cell), id)
-  call('ZREM', key('owned', cell), owner_prefix(header) .. id)
-  call('ZREM', key('due', cell), id)
+-- Returns whether that was the last.
+local function count_down(hash, field)
+  return call('HINCRBY', hash, field, -1) <= 0 and call('HDEL', hash, field)
+end
+
+local function release_version(cell, version)
   call('DECR', COUNT)
-  local _, version = deadline_and_version(header)
-  if call('HINCRBY', key('users', cell), version, -1) <= 0 then
-    call('HDEL', key('users', cell), version)
+  if count_down(key('users', cell), version) then
     visit_by(cell, 0)
   end
 end
 
+local function remove_stream(cell, address)
+  call('HDEL', key('heads', cell), address)
+  call('HDEL', key('pieces', cell), piece_fields(address, 1, MOST_PIECES))
+  call('ZREM', key('addresses', cell), address)
+  call('ZREM', key('deadlines', cell), address)
+  local version = call('HGET', key('pinned', cell), address)
+  if version then
+    call('HDEL', key('pinned', cell), address)
+    count_down(key('owners', cell), owner_of(address))
+    release_version(cell, version)
+  end
+end
+
+-- In place of any earlier stream.
+local function add_stream(cell, address, version, sealed, checkpoint)
+  if call('HEXISTS', key('pinned', cell), address) == 1 then
+    remove_stream(cell, address)
+  end
+  call('HSET', key('heads', cell), address, sealed)
+  call('HSET', key('pieces', cell), address .. ' 1', checkpoint)
+  call('HSET', key('pinned', cell), address, version)
+  call('ZADD', key('addresses', cell), 0, address)
+  call('ZADD', key('deadlines', cell), deadline_of(sealed), address)
+  call('ZREM', key('gone', cell), address, DAMAGED .. address)
+  call('HINCRBY', key('owners', cell), owner_of(address), 1)
+  call('HINCRBY', key('users', cell), version, 1)
+  call('INCR', COUNT)
+  visit_by(cell, deadline_of(sealed))
+end
+
+local function remember(cell, name, forget_at)
+  call('ZADD', key('gone', cell), forget_at, name)
+  visit_by(cell, forget_at)
+end
+
 local function expire_streams(cell, now)
-  for _, id in ipairs(call('ZRANGE', key('due', cell), 0, now, 'BYSCORE', 'LIMIT', 0, PAGE)) do
-    local header = call('HGET', key('headers', cell), id)
-    local deadline = deadline_and_version(header)
-    if deadline > now then
-      call('ZADD', key('due', cell), deadline, id)
+  local due = call('ZRANGE', key('deadlines', cell), 0, now, 'BYSCORE', 'LIMIT', 0, PAGE)
+  for _, address in ipairs(due) do
+    local sealed = call('HGET', key('heads', cell), address)
+    if sealed and #sealed > HEADER_SIZE and deadline_of(sealed) > now then
+      call('ZADD', key('deadlines', cell), deadline_of(sealed), address)
     else
-      remove_stream(cell, id, header)
-      call('ZADD', key('expired', cell), now + REMEMBER_EXPIRED, id)
+      remove_stream(cell, address)
+      remember(cell, address, now + REMEMBER_EXPIRED)
     end
   end
-  local forgotten = call('ZCOUNT', key('expired', cell), 0, now)
+  local forgotten = call('ZCOUNT', key('gone', cell), 0, now)
   if forgotten > 0 then
-    call('ZREMRANGEBYRANK', key('expired', cell), 0, math.min(forgotten, PAGE) - 1)
+    call('ZREMRANGEBYRANK', key('gone', cell), 0, math.min(forgotten, PAGE) - 1)
   end
 end
 
 function drop_streams(cell)
-  call('DECRBY', COUNT, call('HLEN', key('headers', cell)))
-  for _, kind in ipairs({ 'users', 'records', 'headers', 'ids', 'owned', 'due', 'expired' }) do
+  call('DECRBY', COUNT, call('HLEN', key('pinned', cell)))
+  local kinds = { 'users', 'heads', 'pieces', 'pinned', 'owners', 'addresses', 'deadlines', 'gone' }
+  for _, kind in ipairs(kinds) do
     call('UNLINK', key(kind, cell))
   end
-  call('ZREM', CHORES, cell)
+  call('ZREM', VISITS, cell)
 end
 
-function operations.open_stream(cell, id, record, seal, now, limit, share, limit_over_share)
-  local earlier = call('HGET', key('headers', cell), id)
-  local live = earlier and header_in_record(cell, id)
-  if live and deadline_and_version(live) > tonumber(now) then
+function operations.open_stream(
+  cell, address, version, sealed, checkpoint, now, limit, share, limit_over_share)
+  local earlier = call('HGET', key('heads', cell), address)
+  if earlier and deadline_of(earlier) > tonumber(now) then
     return 'exists'
   end
-  local deadline, version = deadline_and_version(record)
   if call('HEXISTS', key('versions', cell), version) == 0 then
     return 'no_version'
   end
-  local count = tonumber(call('GET', COUNT) or 0)
-  local owner = owner_prefix(record)
-  if earlier then
-    remove_stream(cell, id, earlier)
-  elseif count >= tonumber(limit) then
-    return 'full'
-  elseif count >= tonumber(limit_over_share) and count_of_owner(owner) >= tonumber(share) then
-    return 'over_share'
+  if not earlier then
+    local count = tonumber(call('GET', COUNT) or 0)
+    if count >= tonumber(limit) then
+      return 'full'
+    end
+    if count >= tonumber(limit_over_share)
+      and count_of_owner(owner_of(address)) >= tonumber(share) then
+      return 'over_share'
+    end
   end
-  call('HSET', key('records', cell), id, record, id .. SEAL, seal)
-  call('ZADD', key('owned', cell), 0, owner .. id)
-  call('HSET', key('headers', cell), id, record:sub(1, HEADER_SIZE))
-  call('ZADD', key('ids', cell), 0, id)
-  call('ZADD', key('due', cell), deadline, id)
-  call('ZREM', key('expired', cell), id, id .. DAMAGED)
-  call('HINCRBY', key('users', cell), version, 1)
-  call('INCR', COUNT)
-  visit_by(cell, deadline)
+  add_stream(cell, address, version, sealed, checkpoint)
   return 'opened'
 end
 
--- After the cell come all the ids, the headers that they must have, their new records, and the
--- seals of those. Returns the positions of the streams that have other headers.
+function operations.replace_stream(cell, address, version, sealed, checkpoint, before)
+  if not is_header(call('HGET', key('heads', cell), address), before) then
+    return 'changed'
+  end
+  if call('HEXISTS', key('versions', cell), version) == 0 then
+    return 'no_version'
+  end
+  add_stream(cell, address, version, sealed, checkpoint)
+  return 'replaced'
+end
+
+-- After the cell come the addresses. Returns each stream's sealed header, followed by its pieces.
+function operations.read_streams(cell)
+  local found = {}
+  for i = 3, #ARGV do
+    local sealed = call('HGET', key('heads', cell), ARGV[i])
+    local record = {}
+    if sealed then
+      local count = math.max(piece_count(sealed) or 1, 1)
+      record = call('HMGET', key('pieces', cell), piece_fields(ARGV[i], 1, count))
+      table.insert(record, 1, sealed)
+    end
+    found[i - 2] = record
+  end
+  return found
+end
+
+-- After the cell come the columns of a `Commit`, whose new headers are sealed.
+-- Returns the positions of the streams that have other headers.
 function operations.commit_streams(cell)
   local count = (#ARGV - 2) / 4
   local conflicts = {}
   for first = 3, count + 2, PAGE do -- Lua's stack bounds a call's arguments
     local last = math.min(first + PAGE - 1, count + 2)
-    local found = call('HMGET', key('headers', cell), unpack(ARGV, first, last))
-    local records, headers, n = {}, {}, 0
+    local found = call('HMGET', key('heads', cell), unpack(ARGV, first, last))
+    local heads, pieces = {}, {}
     for i = first, last do
-      local id = ARGV[i]
-      if has_header(cell, id, ARGV[i + count], found[i - first + 1]) then
-        local record = ARGV[i + 2 * count]
-        records[2 * n + 1], records[2 * n + 2] = id, record
-        records[2 * n + 3], records[2 * n + 4] = id .. SEAL, ARGV[i + 3 * count]
-        headers[n + 1], headers[n + 2] = id, record:sub(1, HEADER_SIZE)
-        n = n + 2
+      local address, before = ARGV[i], ARGV[i + count]
+      local after, piece = ARGV[i + 2 * count], ARGV[i + 3 * count]
+      if is_header(found[i - first + 1], before) then
+        table.insert(heads, address)
+        table.insert(heads, after)
+        if piece ~= '' then
+          table.insert(pieces, address .. ' ' .. piece_count(after))
+          table.insert(pieces, piece)
+        end
+        if piece_count(after) < piece_count(before) then -- a checkpoint ends the log
+          call('HDEL', key('pieces', cell), piece_fields(address, 2, piece_count(before)))
+        end
       else
-        conflicts[#conflicts + 1] = i - 3
+        table.insert(conflicts, i - 3)
       end
     end
-    if n > 0 then
-      call('HSET', key('records', cell), unpack(records))
-      call('HSET', key('headers', cell), unpack(headers))
+    if #heads > 0 then
+      call('HSET', key('heads', cell), unpack(heads))
+    end
+    if #pieces > 0 then
+      call('HSET', key('pieces', cell), unpack(pieces))
     end
   end
   return conflicts
 end
 
--- For records that do not match their seals. After the time come three arguments for each: its id,
--- its header as read, and 1 if the seal was made for that header. Removes those that are damaged.
--- Returns how many are sound, and the ids of the damaged ones. The others have changed since.
-function operations.examine_streams(cell, now)
-  local sound = 0
-  local damaged = {}
-  for i = 4, #ARGV, 3 do
-    local id, header, seal_is_current = ARGV[i], ARGV[i + 1], ARGV[i + 2] == '1'
-    local copy = call('HGET', key('headers', cell), id)
-    if copy == header and not seal_is_current then -- the first release wrote it
-      sound = sound + 1
-    elseif header_in_record(cell, id) == header then
-      if copy then
-        remove_stream(cell, id, copy)
-      else
-        call('HDEL', key('records', cell), id, id .. SEAL)
-      end
-      call('ZADD', key('expired', cell), now + REMEMBER_DAMAGED, id .. DAMAGED)
-      visit_by(cell, now + REMEMBER_DAMAGED)
-      damaged[#damaged + 1] = id
-    end
-  end
-  return { sound, damaged }
-end
-
--- Returns the cells whose `owned` must be made anew.
-function operations.clear_stale_owners()
-  local stale = {}
-  for _, cell in ipairs(call('HKEYS', CELLS)) do
-    if call('ZCARD', key('owned', cell)) ~= call('ZCARD', key('ids', cell)) then
-      call('UNLINK', key('owned', cell))
-      stale[#stale + 1] = cell
-    end
-  end
-  return stale
-end
-
--- Returns the last id of a page, or nil after the last page.
-function operations.index_some_owners(cell, after)
-  local ids = call('ZRANGE', key('ids', cell), '(' .. after, '+', 'BYLEX', 'LIMIT', 0, PAGE)
-  for _, id in ipairs(ids) do
-    call('ZADD', key('owned', cell), 0, owner_prefix(call('HGET', key('headers', cell), id)) .. id)
-  end
-  return ids[#ids] or false
-end
-
-function operations.close_stream(cell, id, header)
-  if not has_header(cell, id, header, call('HGET', key('headers', cell), id)) then
+-- Unless it has changed since `sealed` was read. Returns 1 if it was removed.
+function operations.remove_damaged(cell, address, sealed, now)
+  if call('HGET', key('heads', cell), address) ~= sealed then
     return 0
   end
-  remove_stream(cell, id, header)
+  remove_stream(cell, address)
+  remember(cell, DAMAGED .. address, now + REMEMBER_DAMAGED)
+  return 1
+end
+
+function operations.close_stream(cell, address, header)
+  if not is_header(call('HGET', key('heads', cell), address), header) then
+    return 0
+  end
+  remove_stream(cell, address)
   return 1
 end
 
 function operations.list_streams(cell, after, limit)
-  local found = call('ZRANGE', key('ids', cell), '(' .. after, '+', 'BYLEX', 'LIMIT', 0, limit)
-  for i, id in ipairs(found) do
-    found[i] = { id, call('HGET', key('headers', cell), id) }
+  local found = call('ZRANGE', key('addresses', cell), '(' .. after, '+', 'BYLEX', 'LIMIT', 0, limit)
+  for i, address in ipairs(found) do
+    found[i] = { address, call('HGET', key('heads', cell), address) or '' }
   end
   return found
 end
 
 function operations.count_streams()
-  return of_every_cell('HLEN', 'headers')
+  return of_every_cell('HLEN', 'pinned')
 end
 
 -- Does a page of one cell's chores. Returns 0 if none were due.
 function operations.expire_some(now)
-  local cell = call('ZRANGE', CHORES, 0, now, 'BYSCORE', 'LIMIT', 0, 1)[1]
+  local cell = call('ZRANGE', VISITS, 0, now, 'BYSCORE', 'LIMIT', 0, 1)[1]
   if not cell then
     return 0
   end
   expire_streams(cell, tonumber(now))
   drop_unused_versions(cell)
-  call('ZREM', CHORES, cell)
-  for _, kind in ipairs({ 'due', 'expired' }) do
+  call('ZREM', VISITS, cell)
+  for _, kind in ipairs({ 'deadlines', 'gone' }) do
     local time = call('ZRANGE', key(kind, cell), 0, 0, 'WITHSCORES')[2]
     if time then
       visit_by(cell, time)

@@ -1,0 +1,184 @@
+"""One worker's view of the journal: where each stream's latest steps are."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from rnnserve.stores.embedded.journal import entries
+from rnnserve.stores.embedded.journal.entries import JournalEntry
+from rnnserve.stores.embedded.journal.ring import CAPACITY, END, FLUSHED, FREE, START, Ring
+from rnnserve.stores.records import PIECES_AT
+from rnnserve.stores.streams import Commit
+
+log = logging.getLogger(__name__)
+
+MOST_TRAILS = 50_000  # of about 600 bytes each, in every worker
+
+
+class Trail(msgspec.Struct, gc=False):
+    """A stream's steps in the journal. They count only while its record has this generation."""
+
+    generation: int
+    header: bytes | None  # the latest. None if it is damaged
+    pieces: list[tuple[int, int]] = []  # the position and size of each since the checkpoint
+    first_entry: int = 0  # the position of the first that it needs
+    last_entry: int = 0
+    checked_at: int = -1  # the database's commit at which the generation was last compared
+
+    def is_empty(self) -> bool:
+        return not self.last_entry  # positions begin at the second round
+
+
+class Journal:
+    """Only the event loop changes it. `async with journal` excludes every other writer."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.position = 0  # up to which this worker has followed it
+        self.start = 0  # as this worker last saw it
+        self._marks = ring.marks
+        self._trails: dict[str, dict[str, Trail]] = {}  # by cell and address
+        self._trail_count = 0
+        self._turn = asyncio.Lock()
+        self._threads = ThreadPoolExecutor(2, "rnnserve-journal")  # one flushes, and one locks
+        self._flushing: asyncio.Task[None] | None = None
+        self._flush_waiters: list[tuple[int, asyncio.Future[None]]] = []
+
+    async def close(self) -> None:
+        if self._flushing:
+            await self._flushing
+        self._threads.shutdown()
+
+    async def __aenter__(self) -> None:
+        await self._turn.acquire()
+        if not self.ring.lock(wait=False):
+            loop = asyncio.get_running_loop()
+            locking = loop.run_in_executor(self._threads, lambda: self.ring.lock(wait=True))
+            try:
+                await asyncio.shield(locking)
+            except BaseException:
+                locking.add_done_callback(lambda _: self._unlock())
+                raise
+        try:
+            self.catch_up()
+        except BaseException:
+            self._unlock()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._unlock()
+
+    def _unlock(self) -> None:
+        self.ring.unlock()
+        self._turn.release()
+
+    def trails_of(self, cell: str) -> Mapping[str, Trail]:
+        return self._trails.get(cell, {})
+
+    def all_trails(self) -> Iterator[tuple[str, str, Trail]]:
+        for cell, trails in self._trails.items():
+            for address, trail in trails.items():
+                yield cell, address, trail
+
+    def is_crowded(self) -> bool:
+        in_use = self.position - self._marks[FREE]
+        return 4 * in_use > 3 * self._marks[CAPACITY] or self._trail_count > MOST_TRAILS
+
+    def has_moved_on(self) -> bool:
+        """Whether entries were given up since `catch_up`. They may have been overwritten."""
+        return self._marks[START] != self.start
+
+    def catch_up(self) -> None:
+        """Take in what other workers have done."""
+        while self.has_moved_on() or self.position < self._marks[END]:
+            if self.has_moved_on():
+                self._forget_before(self._marks[START])
+                continue
+            entry = entries.read(self.ring, self.position)
+            if self.has_moved_on():
+                continue
+            if entry:
+                self._take_in(entry)
+            else:
+                log.error("%s is damaged: streams may have lost their latest steps", self.ring.path)
+                self.position = entries.next_readable(self.ring, self.position, self._marks[END])
+
+    def append(self, cell: str, generations: Sequence[int], commit: Commit) -> bool:
+        """With the journal held. False if there is no room."""
+        entry, data = entries.encode(self.ring, self.position, cell, generations, commit)
+        if entry.end > self._marks[FREE] + self._marks[CAPACITY]:
+            return False
+        try:
+            self.ring.write(entry.start, data)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return False
+            raise
+        self._marks[END] = entry.end
+        self._take_in(entry)
+        return True
+
+    async def flushed(self, position: int) -> None:
+        """Return once all before it is on the disk. All who wait share a flush."""
+        if position <= self._marks[FLUSHED]:
+            return
+        done = asyncio.get_running_loop().create_future()
+        self._flush_waiters.append((position, done))
+        if self._flushing is None:
+            self._flushing = asyncio.create_task(self._flush_while_wanted())
+        await done
+
+    async def _flush_while_wanted(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._flush_waiters:
+            failure = None
+            try:
+                await loop.run_in_executor(self._threads, self.ring.flush)
+            except OSError as error:
+                failure = error
+            waiters = [each for each in self._flush_waiters if not each[1].cancelled()]
+            self._flush_waiters = []
+            for position, done in waiters:
+                if failure:
+                    done.set_exception(failure)
+                elif position <= self._marks[FLUSHED]:
+                    done.set_result(None)
+                else:
+                    self._flush_waiters.append((position, done))
+        self._flushing = None
+
+    def _take_in(self, entry: JournalEntry) -> None:
+        trails = self._trails.setdefault(entry.cell, {})
+        count_before = len(trails)
+        start = entry.start
+        at = entry.pieces_start
+        headers: Sequence[bytes | None] = entry.headers or [None] * len(entry.sizes)
+        columns = entry.addresses, entry.generations, headers, entry.sizes
+        for address, generation, header, size in zip(*columns, strict=True):
+            trail = trails.get(address)
+            if trail is None or trail.generation != generation:
+                trail = trails[address] = Trail(generation, header, first_entry=start)
+            trail.header = header
+            trail.last_entry = start
+            if size and header and header[PIECES_AT] == 1:  # a checkpoint
+                trail.first_entry = start
+                trail.pieces = [(at, size)]
+            elif size:
+                trail.pieces.append((at, size))
+            at += size
+        self._trail_count += len(trails) - count_before
+        self.position = entry.end
+
+    def _forget_before(self, start: int) -> None:
+        kept: dict[str, dict[str, Trail]] = {}
+        for cell, address, trail in self.all_trails():
+            if trail.first_entry >= start:
+                kept.setdefault(cell, {})[address] = trail
+        self._trails = kept
+        self._trail_count = sum(map(len, kept.values()))
+        self.start = start
+        self.position = max(self.position, start)

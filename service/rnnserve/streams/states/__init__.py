@@ -1,0 +1,1 @@
+"""A stream's state: as it is stored, as it is computed again, and as a worker keeps it."""
