@@ -40,22 +40,22 @@ class Outputs(BaseModel):
     y: list[list[list[float]]]
 
 
-def _session(model: Path) -> onnxruntime.InferenceSession:
+def one_thread_session(model: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     return onnxruntime.InferenceSession(model, options)
 
 
 def _lstm(model: Path) -> tuple[Run, int, int]:
-    session = _session(model)
+    session = one_thread_session(model)
     width, hidden = (each.shape[2] for each in session.get_inputs()[:2])
     return lambda x, h, c: session.run(None, {"x": x, "h0": h, "c0": c}), width, hidden
 
 
 def _silero(folder: Path) -> tuple[Run, int, int]:
     """The makers ship a file for a single stream's frames, and one for a batch of streams."""
-    single = _session(folder / "silero_vad_16k_sequence.onnx")
-    batched, rate = _session(folder / "silero_vad.onnx"), np.array(16_000)
+    single = one_thread_session(folder / "silero_vad_16k_sequence.onnx")
+    batched, rate = one_thread_session(folder / "silero_vad.onnx"), np.array(16_000)
 
     def run(x: np.ndarray, h: np.ndarray, c: np.ndarray) -> Sequence[np.ndarray]:
         if x.shape[1] == 1:
@@ -67,7 +67,7 @@ def _silero(folder: Path) -> tuple[Run, int, int]:
 
 
 def _add_forward(app: FastAPI, model: Path) -> None:
-    session = _session(model)
+    session = one_thread_session(model)
     zeros = {each.name: np.zeros(each.shape, np.float32) for each in session.get_inputs()}
     shape, outputs = zeros["x"].shape, [session.get_outputs()[0].name]
 
@@ -122,7 +122,9 @@ def _add_streams(app: FastAPI, model: Path) -> None:
 
 def create_app(model: Path) -> FastAPI:
     app = FastAPI()
-    has_fixed_shapes = model.is_file() and isinstance(_session(model).get_inputs()[0].shape[0], int)
+    has_fixed_shapes = model.is_file() and isinstance(
+        one_thread_session(model).get_inputs()[0].shape[0], int
+    )
     (_add_forward if has_fixed_shapes else _add_streams)(app, model)
 
     @app.get("/readyz")
@@ -132,15 +134,18 @@ def create_app(model: Path) -> FastAPI:
     return app
 
 
-if __name__ == "__main__":
-    application = create_app(Path(sys.argv[1]))
+def serve(application: FastAPI, port: int) -> None:
     gc.freeze()
     uvicorn.run(
         application,
-        port=int(sys.argv[2]),
+        port=port,
         log_level="warning",
         access_log=False,
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=75,
     )
+
+
+if __name__ == "__main__":
+    serve(create_app(Path(sys.argv[1])), int(sys.argv[2]))

@@ -91,7 +91,7 @@ def program(
 
 
 @contextmanager
-def _server(core: int, *arguments: object) -> Iterator[tuple[int, int]]:
+def module(core: int, *arguments: object) -> Iterator[tuple[int, int]]:
     """The port and the process id of `python -m ARGUMENTS PORT`, until the block ends."""
     port = free_port()
     with program(core, [sys.executable, "-m", *arguments, port], lambda: is_ready(port)) as pid:
@@ -114,7 +114,7 @@ def process(core: int) -> Iterator[tuple[int, int, Path]]:
     """Our server without cells: its port, its process id and its data directory."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        _server(core, "rnnserve", "serve", "--data-dir", folder, "--port") as (port, pid),
+        module(core, "rnnserve", "serve", "--data-dir", folder, "--port") as (port, pid),
     ):
         yield port, pid, Path(folder)
 
@@ -130,7 +130,7 @@ def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
 def both(core: int, cell: rnncell.Cell, baselines_model: object) -> Iterator[Servers]:
     with (
         ours(core, cell) as port,
-        _server(core, "benchmarks.load.baseline", baselines_model) as (baseline, _),
+        module(core, "benchmarks.load.baseline", baselines_model) as (baseline, _),
     ):
         yield Servers(port, baseline, cell)
 
