@@ -8,7 +8,7 @@ import pytest
 from websockets.frames import Opcode
 
 from rnnserve.http import websocket
-from rnnserve.http.connections.protocols import MAX_UNREAD_PONGS
+from rnnserve.http.connections.socket_protocol import MAX_UNREAD_PONGS
 from rnnserve.service import running
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.settings import Settings

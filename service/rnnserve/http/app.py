@@ -27,7 +27,8 @@ from rnnserve.wire.replies import ProblemDetails
 _DESCRIPTION = """Recurrent networks (RNN, LSTM, GRU) over HTTP.
 
 The examples run as they stand, from the top down. Every message is JSON or MessagePack.
-Steps also travel over a WebSocket at `/v1/cells/{name}/ws`, and Triton's and KServe's clients
+Steps also travel over a WebSocket at `/v1/cells/{name}/ws`, and raw frames or audio over one at
+`/v1/cells/{name}/live`. Triton's and KServe's clients
 find the Open Inference Protocol at `/v2`."""
 
 

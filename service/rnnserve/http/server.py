@@ -24,7 +24,8 @@ from uvicorn.supervisors import Multiprocess
 
 from rnnserve.http.app import create_app
 from rnnserve.http.connections.pool import ConnectionPool
-from rnnserve.http.connections.protocols import WebSocketProtocol, new_connection
+from rnnserve.http.connections.protocols import new_connection
+from rnnserve.http.connections.socket_protocol import WebSocketProtocol
 from rnnserve.support import logs
 from rnnserve.support.settings import MIB, Settings
 

@@ -1,13 +1,12 @@
-"""uvicorn's HTTP and WebSocket protocols, mended. No other file knows their insides.
+"""uvicorn's HTTP protocol, mended. Only this file and socket_protocol.py know uvicorn's insides.
 
 Every override prevents a fault that its comment names, except `_send_whole`, which is for speed.
 Before allowing a new release of uvicorn, run the service's tests on it.
 """
 
 import asyncio
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from enum import Enum, auto
 from http import HTTPStatus
 from itertools import chain
@@ -16,15 +15,10 @@ from typing import Any, cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.frames import Close, Frame, Opcode
-from websockets.http11 import Request
 
 from rnnserve.http.connections.connection import (
     CONNECTION,
     MIN_BYTES_PER_SECOND,
-    RESTART,
-    TRY_LATER,
     UNCOUNTED_BYTES,
     Connection,
 )
@@ -34,11 +28,6 @@ from rnnserve.wire.encodings import JSON, PROBLEM_JSON
 from rnnserve.wire.problems import Problem
 
 MAX_PIPELINED = 1024  # requests on one connection that wait for their replies
-MAX_UNREAD_PONGS = 1024  # for a WebSocket's client whose buffers are full already
-
-SHORTCUT = "rnnserve.shortcut"  # in a socket's scope's state: a weak reference to its protocol
-
-_LEAST_FRAGMENT = 1024  # bytes
 
 
 def new_connection(settings: Settings, pool: ConnectionPool, **options: Any) -> Connection:
@@ -311,76 +300,3 @@ class HttpProtocol(HttpToolsProtocol):
 
 def _head(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     return b"\r\n".join([first_line, *map(b": ".join, headers), b"\r\n"])
-
-
-class WebSocketProtocol(WebSocketsSansIOProtocol):
-    """Bounds what a client can make it hold, and lets the application finish at a stop.
-
-    It also has a shortcut for small binary messages, which spares each a queue and two tasks.
-    """
-
-    # The application may set this. It gets the messages that need not wait behind others, and
-    # says whether it has taken each. The rest come through `receive`.
-    offer_binary: Callable[[bytes], bool] | None = None
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._connection = cast(Connection, transport)
-        self._silent_periods = 0
-        self._unread_pongs = 0
-
-    def handle_connect(self, event: Request) -> None:
-        super().handle_connect(event)
-        if not self.close_sent:
-            self.scope["state"][SHORTCUT] = weakref.ref(self)
-
-    def handle_bytes(self, event: Frame) -> None:
-        offer = self.offer_binary
-        if not (offer and event.fin and self.queue.empty() and offer(bytes(event.data))):
-            super().handle_bytes(event)
-
-    def try_send_binary(self, data: bytes) -> bool:
-        """Whether it was sent. If not, it must go through `send`."""
-        if len(data) > UNCOUNTED_BYTES or self.close_sent or not self.writable.is_set():
-            return False
-        self._connection.write(Frame(Opcode.BINARY, data).serialize(mask=False))
-        return True
-
-    def handle_cont(self, event: Frame) -> None:
-        """Joins tiny fragments, which would hold much more memory than is counted."""
-        if len(self.frames[-1]) < _LEAST_FRAGMENT:
-            event.data = b"".join((self.frames.pop(), event.data))
-        super().handle_cont(event)
-
-    def handle_ping(self) -> None:
-        """Pongs are written even if the client reads nothing."""
-        if self._connection.is_writable():
-            self._unread_pongs = 0
-        elif self._unread_pongs < MAX_UNREAD_PONGS:
-            self._unread_pongs += 1
-        elif not self._connection.is_closing():
-            self._connection.abort()
-        super().handle_ping()
-
-    def check_client(self, received: int, is_sending: bool) -> None:
-        """Replaces uvicorn's time-out for a pong, which runs on while we are not reading."""
-        if received or is_sending or not self._connection.is_reading():
-            self._silent_periods = 0
-            return
-        self._silent_periods += 1
-        if self._silent_periods == 2:  # a ping left in the first, and had the second for its pong
-            self._connection.abort()
-
-    def turn_away(self, problem: Problem) -> None:
-        if self.handshake_complete and not self.close_sent:
-            reason = problem.detail[:120]  # all that a close frame holds
-            frame = Frame(Opcode.CLOSE, Close(TRY_LATER, reason).serialize())
-            self._connection.write(frame.serialize(mask=False))
-
-    def shutdown(self) -> None:
-        """uvicorn would close at once, and leave the steps that were taken unanswered."""
-        if self.handshake_complete and not self.close_sent:
-            self.close_timeout = 1
-            self.queue.put_nowait({"type": "websocket.disconnect", "code": RESTART})
-        else:
-            super().shutdown()

@@ -36,8 +36,8 @@ async def show_live(request: Admitted, name: CellName) -> Response:
     model = await request.service.live.admit(name, live_options(request), request.caller.name)
     info: replies.LiveInfo = {
         "version": model.served.version,
-        "input_size": model.caller_input_size,
-        "output_size": model.caller_output_size,
+        "input_size": model.input_size,
+        "output_size": model.output_size,
         "rate": model.audio.rate if model.audio else None,
         "hop": model.audio.hop if model.audio else None,
         "gives_samples": model.gives_samples,

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rnnserve.http.connections.connection import RESTART, TRY_LATER, UNCOUNTED_BYTES
-from rnnserve.http.connections.protocols import SHORTCUT, WebSocketProtocol
+from rnnserve.http.connections.socket_protocol import SHORTCUT, WebSocketProtocol
 from rnnserve.http.request import HttpRequest
 from rnnserve.http.sockets.handshake import CLOSED, accept
 from rnnserve.streams.live.stream import LiveStream
@@ -64,7 +64,7 @@ class LiveSocket:
             model = self._stream.model
             headers = [
                 (b"rnnserve-version", model.served.version.encode()),
-                (b"rnnserve-input-size", b"%d" % model.caller_input_size),
+                (b"rnnserve-input-size", b"%d" % model.input_size),
             ]
             if not model.gives_samples:
                 headers.append((b"rnnserve-values", b"%d" % model.output_size))
@@ -75,8 +75,8 @@ class LiveSocket:
                 budget = self._request.service.budget
                 self._connection.count_incoming(Reservation(budget, self._stream.owner))
             if self._shortcut:
-                self._shortcut.offer_binary = self._offer
-                lifetime.callback(setattr, self._shortcut, "offer_binary", None)
+                self._shortcut.divert(self._offer)
+                lifetime.callback(self._shortcut.divert, lambda _: True)  # later ones are dropped
             writer = asyncio.create_task(self._write(send))
             lifetime.callback(writer.cancel)
             if await self._read(receive) == RESTART:

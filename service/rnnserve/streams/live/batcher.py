@@ -112,7 +112,7 @@ class LiveBatcher:
         if work <= LOOP_COST:
             return model.advance(chunks)
         # The streams were admitted already, so this is counted but never refused.
-        nbytes = model.signature.cost(chunks[0].frames, len(chunks)).nbytes
+        nbytes = model.signature.cost(chunks[0].frames * model.frame_steps, len(chunks)).nbytes
         self._memory.keep(self._memory.size + nbytes)
         try:
             return await self._offload.run(owner, work, model.advance, chunks, is_live=True)

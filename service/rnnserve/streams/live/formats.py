@@ -14,7 +14,7 @@ _MULAW_BIAS = 132  # with which every segment of G.711 begins at a power of two
 @dataclass(frozen=True, eq=False)
 class SampleFormat:
     size: int  # of one number, in bytes
-    silence: bytes
+    silence: bytes  # the byte of which it is made
     decode: Callable[[bytes | bytearray], Array]  # to float32
     encode: Callable[[Array], Array]
 
@@ -68,9 +68,9 @@ def _encode_mulaw(samples: Array) -> Array:
     return _MULAW_CODES.take(_encode_s16(samples))
 
 
-F32 = SampleFormat(4, bytes(4), _decode_f32, _encode_f32)
+F32 = SampleFormat(4, b"\0", _decode_f32, _encode_f32)
 FORMATS = {
     "f32": F32,
-    "s16": SampleFormat(2, bytes(2), _decode_s16, _encode_s16),
+    "s16": SampleFormat(2, b"\0", _decode_s16, _encode_s16),
     "mulaw": SampleFormat(1, b"\xff", _decode_mulaw, _encode_mulaw),
 }

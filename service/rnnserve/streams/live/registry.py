@@ -62,7 +62,7 @@ class LiveStreams:
         if model.audio is None and (options.format != "f32" or options.rate is not None):
             detail = f"{name!r} is no audio model, so it takes format=f32 and no rate"
             raise Problem("invalid_request", detail)
-        served.check_limits(model.signature.cost(1, 1))
+        served.check_limits(model.frame_cost)
         stored = await self._store.count_streams()
         self._check_share(owner, sum(stored.values()))
         return model

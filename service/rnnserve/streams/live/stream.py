@@ -17,6 +17,7 @@ LEAST_CHUNK = 8  # frames that a batch takes from a stream that has them, howeve
 
 _USUAL_WAITING_BYTES = 2**14  # which are reserved from the start
 _BOOKKEEPING_BYTES = 2**15  # its objects, its tasks, and its connection's
+_RESAMPLED_FRAMES = 32  # that are made ahead: enough for the batcher to see a backlog
 _COPIES_OF_CHUNK = 4  # on its way through a batch
 
 
@@ -68,20 +69,14 @@ class LiveStream:
             self._waiting = self._resampler.unconverted
         self._caller_format = format
         self._input_format = F32 if is_resampled else format
-        self._frame_bytes = model.input_size * self._input_format.size
+        self._frame_bytes = model.frame_steps * model.input_size * self._input_format.size
         self._most_waiting = max(MAX_WAITING_BYTES, self._frame_bytes)
         self._reserved_waiting = _USUAL_WAITING_BYTES
-        self._frames_taken = 0
+        self._output_format = self._input_format if model.gives_samples else F32
 
-        self._gives_samples = model.gives_samples
-        self._output_format = self._input_format if self._gives_samples else F32
-        # The part of the model's output, in bytes, that belongs to the caller's input.
-        self._output_start = audio.delay * self._output_format.size if audio else 0
-        self._output_stop: int | None = None
-        self._output_made = 0
-
-        self._is_ending = False
-        self._is_padded = False
+        self._is_ending = False  # the caller has said so
+        self._is_input_over = False  # and all its whole frames have been taken
+        self._has_last_chunk = False
         self._last_problem: Problem | None = None
 
     # What the transport calls.
@@ -131,45 +126,47 @@ class LiveStream:
     def take(self, most_frames: int) -> Chunk:
         frames = min(len(self._frames) // self._frame_bytes, most_frames)
         size = frames * self._frame_bytes
+        is_end = self._has_last_chunk and frames < most_frames
+        if is_end:
+            self._has_last_chunk = False
+            frames += 1
+            size = len(self._frames)
         data = self._frames[:size]
         del self._frames[:size]
-        self._frames_taken += frames
-        return Chunk(frames, data, self._input_format, self._output_format, self._state)
+        return Chunk(frames, data, is_end, self._input_format, self._output_format, self._state)
 
     def deliver(self, output: bytes) -> None:
         """The output of the chunk that was taken."""
-        made = self._output_made
-        self._output_made += len(output)
-        if made < self._output_start or self._output_stop is not None:
-            stop = None if self._output_stop is None else max(self._output_stop - made, 0)
-            output = output[max(self._output_start - made, 0) : stop]
-        if self._resampler and self._gives_samples:
+        if self._resampler and self.model.gives_samples:
             output = self._resampler.convert_output(output)
-        if output:
-            self.listener.on_output(output)
+        self._give(output)
         self._is_queued = False
         self._go_on()
+
+    def _give(self, output: bytes) -> None:
+        if output:
+            self.listener.on_output(output)
 
     def _go_on(self) -> None:
         """Queue for a batch, or end, if it is time to."""
         if self._is_queued or self._is_paused or self.is_over:
             return
         if self._resampler:
-            wanted = LEAST_CHUNK * self._frame_bytes - len(self._frames)
+            wanted = _RESAMPLED_FRAMES * self._frame_bytes - len(self._frames)
             self._frames += self._resampler.take_input(wanted)
         if self._reserved_waiting > _USUAL_WAITING_BYTES:
             self._give_back_room()
-        if self._is_ending and not self._is_padded and len(self._frames) < self._frame_bytes:
-            self._pad()
+        if self._is_ending and not self._is_input_over and len(self._frames) < self._frame_bytes:
+            self._end_input()
 
-        frames = len(self._frames) // self._frame_bytes
+        frames = len(self._frames) // self._frame_bytes + self._has_last_chunk
         if frames:
             self._is_queued = True
             self.ready_at = perf_counter()
             self._enqueue(self, frames)
         elif self._is_ending:
-            if self._resampler and self._gives_samples and (rest := self._resampler.end_output()):
-                self.listener.on_output(rest)
+            if self._resampler and self.model.gives_samples:
+                self._give(self._resampler.end_output())
             self.finish(self._last_problem)
 
     def _give_back_room(self) -> None:
@@ -183,30 +180,24 @@ class LiveStream:
             self.is_full = False
             self.listener.on_room()
 
-    def _pad(self) -> None:
-        """Audio is filled up with silence, until all of it has come out of the model."""
-        self._is_padded = True
-        audio = self.model.audio
-        unit = self._caller_format.size if audio else self._frame_bytes
+    def _end_input(self) -> None:
+        """Once less than a frame is left. Audio has one more chunk, which flushes the model."""
+        self._is_input_over = True
+        is_audio = self.model.audio is not None
+        unit = self._caller_format.size if is_audio else self._frame_bytes
         extra = len(self._waiting) % unit
         if extra:
             del self._waiting[-extra:]
-            what = "sample" if audio else "frame"
+            what = "sample" if is_audio else "frame"
             detail = f"the input ended {extra} bytes into a {what}, which has {unit}"
             self._last_problem = self._last_problem or Problem("invalid_tensor", detail)
-        if audio is None:
-            return
         if self._resampler:
             self._frames += self._resampler.end_input()
-        format = self._input_format
-        samples = self._frames_taken * audio.hop + len(self._frames) // format.size
-        self._frames += format.silence * audio.padding(samples)
-        if self._gives_samples:
-            self._output_stop = self._output_start + samples * format.size
+        self._has_last_chunk = is_audio
 
 
 def _base_bytes(model: LiveModel) -> int:
     """What a stream holds, or adds to a batch."""
     state = 2 * model.signature.state_size
-    chunk = _COPIES_OF_CHUNK * LEAST_CHUNK * (model.input_size + model.output_size)
+    chunk = _COPIES_OF_CHUNK * LEAST_CHUNK * model.frame_values
     return F32.size * (state + chunk) + _BOOKKEEPING_BYTES

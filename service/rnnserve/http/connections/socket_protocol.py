@@ -1,0 +1,181 @@
+"""uvicorn's WebSocket protocol, mended, and with a shortcut for the packets of live sockets."""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from typing import Any, cast
+
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Close, Frame, Opcode
+from websockets.http11 import Request
+from websockets.speedups import apply_mask
+
+from rnnserve.http.connections.connection import RESTART, TRY_LATER, UNCOUNTED_BYTES, Connection
+from rnnserve.wire.problems import Problem
+
+MAX_UNREAD_PONGS = 1024  # for a client whose buffers are full already
+SHORTCUT = "rnnserve.shortcut"  # in a socket's scope's state: a weak reference to its protocol
+
+_LEAST_FRAGMENT = 1024  # bytes
+_FRAMES_PER_TURN = 32  # after which other connections are served
+
+# A frame's first two bytes (RFC 6455, section 5.2).
+_WHOLE_BINARY = 0x82  # a binary message in one frame
+_MASKED = 0x80
+_SIZE_IN_2_BYTES = 126
+_SIZE_IN_8_BYTES = 127
+
+
+class _MendedProtocol(WebSocketsSansIOProtocol):
+    """Bounds what a client can make it hold, and lets the application finish at a stop."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._connection = cast(Connection, transport)
+        self._silent_periods = 0
+        self._unread_pongs = 0
+
+    def handle_cont(self, event: Frame) -> None:
+        """Joins tiny fragments, which would hold much more memory than is counted."""
+        if len(self.frames[-1]) < _LEAST_FRAGMENT:
+            event.data = b"".join((self.frames.pop(), event.data))
+        super().handle_cont(event)
+
+    def handle_ping(self) -> None:
+        """Pongs are written even if the client reads nothing."""
+        if self._connection.is_writable():
+            self._unread_pongs = 0
+        elif self._unread_pongs < MAX_UNREAD_PONGS:
+            self._unread_pongs += 1
+        elif not self._connection.is_closing():
+            self._connection.abort()
+        super().handle_ping()
+
+    def check_client(self, received: int, is_sending: bool) -> None:
+        """Replaces uvicorn's time-out for a pong, which runs on while we are not reading."""
+        if received or is_sending or not self._connection.is_reading():
+            self._silent_periods = 0
+            return
+        self._silent_periods += 1
+        if self._silent_periods == 2:  # a ping left in the first, and had the second for its pong
+            self._connection.abort()
+
+    def turn_away(self, problem: Problem) -> None:
+        if self.handshake_complete and not self.close_sent:
+            reason = problem.detail[:120]  # all that a close frame holds
+            frame = Frame(Opcode.CLOSE, Close(TRY_LATER, reason).serialize())
+            self._connection.write(frame.serialize(mask=False))
+
+    def shutdown(self) -> None:
+        """uvicorn would close at once, and leave the steps that were taken unanswered."""
+        if self.handshake_complete and not self.close_sent:
+            self.close_timeout = 1
+            self.queue.put_nowait({"type": "websocket.disconnect", "code": RESTART})
+        else:
+            super().shutdown()
+
+
+class WebSocketProtocol(_MendedProtocol):
+    """Its shortcut spares a small binary message the general parser, a queue and two tasks."""
+
+    _offer: Callable[[bytes], bool] | None = None
+    _unparsed = b""
+    _is_resting = False  # until its next turn
+    _frame_rest = 0  # bytes of the current frame that the general parser has yet to get
+
+    def divert(self, offer: Callable[[bytes], bool]) -> None:
+        """From now on, `offer` gets binary messages first. Those it declines go to `receive`."""
+        self._offer = offer
+
+    def try_send_binary(self, data: bytes) -> bool:
+        """Whether it was sent. If not, it must go through `send`."""
+        size = len(data)
+        if size > UNCOUNTED_BYTES or self.close_sent or not self.writable.is_set():
+            return False
+        if size < _SIZE_IN_2_BYTES:
+            head = bytes((_WHOLE_BINARY, size))
+        else:
+            head = bytes((_WHOLE_BINARY, _SIZE_IN_2_BYTES)) + size.to_bytes(2)
+        self._connection.write(head + data)
+        return True
+
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if not self.close_sent:
+            self.scope["state"][SHORTCUT] = weakref.ref(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self._offer is None:
+            super().data_received(data)
+        else:
+            self._unparsed += data
+            if not self._is_resting:
+                self._parse()
+
+    async def receive(self) -> Any:
+        event = await super().receive()
+        if self._unparsed:
+            self._rest()
+        return event
+
+    def _rest(self) -> None:
+        if not self._is_resting:
+            self._is_resting = True
+            self._connection.set_backlogged(True)
+            self.loop.call_soon(self._go_on)
+
+    def _go_on(self) -> None:
+        self._is_resting = False
+        self._connection.set_backlogged(False)
+        self._parse()
+
+    def _parse(self) -> None:
+        """It stops while a message waits in the queue, which keeps the order and bounds memory."""
+        data = self._unparsed
+        start = 0
+        for _ in range(_FRAMES_PER_TURN):
+            if start == len(data) or self._connection.is_closing():
+                break
+            if not (self.queue.empty() or self.close_sent):
+                self._connection.set_backlogged(True)
+                break
+            size = self._parse_frame(data, start)
+            if not size:
+                break
+            start += size
+        else:
+            self._rest()
+        self._unparsed = data[start:]
+
+    def _parse_frame(self, data: bytes, start: int) -> int:
+        """Returns how many bytes it has used: none, if they end within a frame's head."""
+        if not self._frame_rest:
+            payload, end = _extent_of_frame(data, start)
+            if payload > len(data):
+                return 0
+            is_binary = data[start] == _WHOLE_BINARY and end <= len(data)
+            is_valid = data[start + 1] & _MASKED and end - payload <= self.config.ws_max_size
+            if is_binary and is_valid and not self.frames:  # and it is amid no other's fragments
+                assert self._offer is not None
+                if self._offer(apply_mask(data[payload:end], data[payload - 4 : payload])):
+                    return end - start
+            self._frame_rest = end - start
+        piece = data[start : start + self._frame_rest]
+        self._frame_rest -= len(piece)
+        super().data_received(piece)
+        return len(piece)
+
+
+def _extent_of_frame(data: bytes, start: int) -> tuple[int, int]:
+    """Where its payload begins and ends. If its head is cut short, both are past the data."""
+    if start + 2 > len(data):
+        return start + 2, start + 2
+    second = data[start + 1]
+    size = second & ~_MASKED
+    payload = start + 2
+    if size >= _SIZE_IN_2_BYTES:
+        payload += 8 if size == _SIZE_IN_8_BYTES else 2
+        size = int.from_bytes(data[start + 2 : payload])
+    if second & _MASKED:
+        payload += 4
+    return payload, payload + size
