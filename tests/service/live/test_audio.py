@@ -7,9 +7,14 @@ import numpy as np
 import pytest
 import soxr
 
+import rnncell
 from rnnserve.client import Client, Invalid
+from rnnserve.http.app import create_app
 from rnnserve.streams.live.formats import FORMATS
+from rnnserve.support.settings import Settings
 from tests import optional
+from tests.service.api import Api
+from tests.service.in_process import serving
 from tests.service.live import voices
 from tests.service.live.sockets import END, denial, open_socket, read_to_close, through
 
@@ -17,11 +22,17 @@ SAMPLES = np.random.default_rng(0).uniform(-0.5, 0.5, 5000).astype(np.float32)
 PCM = np.int16(SAMPLES * 65535)
 
 
-@pytest.fixture
-def api(api):
-    voices.serve(api, "echo", voices.echo())
-    voices.serve(api, "meter", voices.meter())
-    return api
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    """One for all, since reading an uploaded graph takes a second."""
+    threads = rnncell.get_num_threads()
+    settings = Settings(data_dir=tmp_path_factory.mktemp("audio"))
+    with serving(settings, create_app(settings)) as http:
+        api = Api(http)
+        voices.serve(api, "echo", voices.echo())
+        voices.serve(api, "meter", voices.meter())
+        yield api
+    rnncell.set_num_threads(threads)
 
 
 def floats(data):

@@ -41,7 +41,8 @@ class _SharedSocket:
         self.reader = asyncio.create_task(self._read())
 
     async def exchange(self, id: int, message: bytes) -> bytes:
-        reply = self._waiting[id] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._waiting[id] = reply
         try:
             await self._socket.send(message)
             return await reply

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Any
 
-from websockets.sync.client import connect
+from websockets.sync.client import ClientConnection, connect
 
 from rnnserve.client.sockets.base import ClientSocket
 
@@ -13,7 +13,7 @@ from rnnserve.client.sockets.base import ClientSocket
 class BlockingSocket:
     def __init__(self, url: str, **options: Any) -> None:
         self._lifetime = ExitStack()
-        self._connection = self._lifetime.enter_context(connect(url, **options))
+        self._connection: ClientConnection = self._lifetime.enter_context(connect(url, **options))
         assert self._connection.response is not None
         self.header: Callable[[str], str | None] = self._connection.response.headers.get
 

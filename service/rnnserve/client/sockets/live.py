@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,11 @@ from rnnserve.wire.tensors import Array
 
 _NORMAL_CLOSE = 1000
 _PIECE = 2**18  # bytes that are sent in one message
-_DTYPES = {"f32": np.dtype("<f4"), "s16": np.dtype("<i2"), "mulaw": np.dtype("u1")}
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype("<f4"),
+    "s16": np.dtype("<i2"),
+    "mulaw": np.dtype("u1"),
+}
 
 
 class AsyncLiveCall:
@@ -31,7 +35,9 @@ class AsyncLiveCall:
         self._is_audio = socket.header("rnnserve-rate") is not None
         self._input_size = int(socket.header("rnnserve-input-size") or 1)
         values = socket.header("rnnserve-values")  # absent if the output is samples
-        self._output = np.dtype(("<f4", (int(values),))) if values else _DTYPES[format]
+        self._output: np.dtype[Any] = (
+            np.dtype(("<f4", (int(values),))) if values else _DTYPES[format]
+        )
         self._is_ended = False
         self._error: ClientError | None = None
 

@@ -16,10 +16,11 @@ async def accept(
     scope: Scope, receive: Receive, send: Send, headers: Iterable[tuple[bytes, bytes]] = ()
 ) -> None:
     # A browser that has offered a subprotocol hangs up unless one is chosen.
-    offers = [offer for offer in scope["subprotocols"] if offer.startswith(SUBPROTOCOL_PREFIX)]
+    offers = scope.get("subprotocols", ())
+    tokens = [offer for offer in offers if offer.startswith(SUBPROTOCOL_PREFIX)]
     message = {
         "type": "websocket.accept",
-        "subprotocol": offers[0] if offers else None,
+        "subprotocol": tokens[0] if tokens else None,
         "headers": [(REQUEST_ID, logs.request_id.get()), *headers],
     }
     await receive()

@@ -28,7 +28,8 @@ def _encode_f32(values: Array) -> Array:
 
 
 def _decode_s16(data: bytes | bytearray) -> Array:
-    return np.frombuffer(data, "<i2") / _FULL_SCALE
+    samples: Array = np.frombuffer(data, "<i2") / _FULL_SCALE
+    return samples
 
 
 def _encode_s16(samples: Array) -> Array:
@@ -43,7 +44,8 @@ def _mulaw_levels() -> Array:
     segment = (bits >> 4) & 7
     step = bits & 15
     magnitude = ((8 * step + _MULAW_BIAS) << segment) - _MULAW_BIAS
-    return np.where(bits & 128, -magnitude, magnitude)
+    levels: Array = np.where(bits & 128, -magnitude, magnitude)
+    return levels
 
 
 def _mulaw_codes() -> Array:
@@ -53,7 +55,7 @@ def _mulaw_codes() -> Array:
     segment = np.log2(biased).astype(int) - 7
     step = (biased >> (segment + 3)) & 15
     bits = np.where(values < 0, 128, 0) | (segment << 4) | step
-    return (255 - bits).astype(np.uint8)
+    return np.asarray(255 - bits, np.uint8)
 
 
 _MULAW_SAMPLES = _mulaw_levels().astype(np.float32) / _FULL_SCALE
