@@ -22,12 +22,21 @@ from rnncell.errors import (
     UnsupportedError,
 )
 from rnncell.graph import Graph
-from rnncell.graphs.audio.shipped import suggested_descriptor
 from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
 from rnncell.graphs.saved import is_saved_graph
-from rnncell.loading import Report, Upload, inspect, join, load, read, read_joined, read_upload
+from rnncell.loading import (
+    Report,
+    Upload,
+    inspect,
+    join,
+    load,
+    read,
+    read_joined,
+    read_upload,
+    suggested_descriptor,
+)
 from rnncell.model.audio.descriptor import Audio
 from rnncell.model.audio.samples import as_samples
 from rnncell.model.descriptor import Descriptor

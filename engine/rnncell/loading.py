@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from rnncell.cell import Cell
 from rnncell.errors import DescriptorError, Error, ModelFileError, TensorError
 from rnncell.graph import Graph
 from rnncell.graphs import saved as saved_graphs
+from rnncell.graphs.audio import shipped
 from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import DEFAULT_LIMITS, UNSIZED_SECONDS, GraphLimits
@@ -20,6 +22,7 @@ from rnncell.importers.kinds import AsGraph, Wishes, choose_kind
 from rnncell.importers.options import DescriptorLike, read_fields, read_options
 from rnncell.importers.source import Arrays, Draft, Source
 from rnncell.model.descriptor import Descriptor
+from rnncell.model.signature import TensorSpec
 from rnncell.model.weights import saved
 from rnncell.model.weights.native import Weights, relaid
 
@@ -115,6 +118,32 @@ def read_joined(
     with translating():
         model, chosen = joined([(file.model, file.descriptor) for file in files], wishes)
     return chosen, model.SerializeToString(deterministic=True)
+
+
+def suggested_descriptor(*paths: str | os.PathLike[str]) -> str | None:
+    """The name of the shipped descriptor that fits a file, or several that are to be joined.
+
+    It goes by their inputs' names and shapes. A graph that takes audio already gets none.
+    """
+    return shipped.fitting_descriptor(*map(_inputs_of, paths))
+
+
+def descriptor_advice(paths: Sequence[str | os.PathLike[str]]) -> str | None:
+    """As a sentence for the command line, which also knows one file of several."""
+    return shipped.advice_on(*map(_inputs_of, paths))
+
+
+def _inputs_of(path: str | os.PathLike[str]) -> Mapping[str, TensorSpec]:
+    """Empty for a file that no shipped descriptor could fit. Loading it will give any error."""
+    from rnncell.graphs.analysis.interface import Interface  # here, since these import onnx
+    from rnncell.importers.onnx import whole
+
+    with suppress(Error), reading(path):
+        if format_name(Path(path)) in ("ONNX", "saved graph"):
+            file = whole.read_path(Path(path), {})
+            if not file.descriptor.audio:
+                return Interface(file.model, file.descriptor).inputs
+    return {}
 
 
 def _kind_of(path: str | os.PathLike[str], wishes: Wishes) -> Choice | AsGraph:

@@ -45,8 +45,7 @@ def test_it_is_suggested_and_gives_what_the_model_s_own_pipeline_gives(
     shared, name, files, pipeline
 ):
     files = [shared / "models" / file for file in files]
-    descriptions = [rnncell.inspect(file, graph=True).graph for file in files]
-    assert rnncell.suggested_descriptor(*descriptions) == name.removesuffix("-8k")
+    assert rnncell.suggested_descriptor(*files) == name.removesuffix("-8k")
     graph = rnncell.join(files, name) if files[1:] else rnncell.load(*files, descriptor=name)
     assert graph.description.runs_on == "slot program"
 

@@ -11,6 +11,7 @@ from rnnserve.cli.operating.models import delete, rollback, versions
 from rnnserve.cli.operating.status import status
 from rnnserve.cli.operating.streams import streams
 from rnnserve.cli.remote import list_cells, push
+from rnnserve.cli.run.command import run
 from rnnserve.cli.serve import serve
 from rnnserve.wire.release import release
 
@@ -33,7 +34,7 @@ def main(
     """Serve recurrent networks (RNN, LSTM, GRU) over HTTP."""
 
 
-for command in serve, inspect, convert, bench, push:
+for command in serve, run, inspect, convert, bench, push:
     app.command()(command)
 app.command("list")(list_cells)
 for command in status, versions, rollback, streams, delete:

@@ -10,12 +10,14 @@ from rnnserve.cli.common import (
     DescriptorFile,
     DType,
     GraphFlag,
-    ModelFile,
+    JoinFlag,
+    ModelFiles,
     Prefix,
     fail,
     failing_on,
 )
 from rnnserve.cli.measuring.timing import median_seconds
+from rnnserve.cli.models import NamedModel
 from rnnserve.cli.text import duration, print_table, summary
 
 if TYPE_CHECKING:
@@ -27,11 +29,12 @@ Sizes = list[int] | None
 
 
 def bench(
-    file: ModelFile,
+    files: ModelFiles,
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
     graph: GraphFlag = False,
+    join: JoinFlag = False,
     steps: Annotated[Sizes, typer.Option(min=1, help="Repeatable; 1 and 100 by default.")] = None,
     batch: Annotated[Sizes, typer.Option(min=1, help="Repeatable; 1 and 64 by default.")] = None,
     threads: Annotated[int | None, typer.Option(help="All available CPUs by default.")] = None,
@@ -40,14 +43,18 @@ def bench(
     """Time a model's forward on this machine, on random input.
 
     For a graph, --batch counts independent runs, and the descriptor gives the open sizes.
+    For an audio model, it counts streams, and --steps the hops that each takes in a call.
     """
     import rnncell
     from rnnserve.cli.measuring import graphs
 
     with failing_on(rnncell.Error):
-        model = rnncell.load(file, prefix, descriptor, dtype, graph=graph, threads=threads)
+        model = NamedModel(files, join, descriptor, prefix, dtype, graph).load(threads=threads)
         if isinstance(model, rnncell.Cell):
             _bench_cell(model, steps, batch, seconds)
+        elif model.descriptor.audio:
+            audio = model.descriptor.audio
+            graphs.bench_audio(model, audio, steps or [1], batch or [1, 64], seconds, MAX_BYTES)
         elif steps:
             fail("--steps is for cells: give a graph's sizes as `shapes` in its --descriptor")
         else:

@@ -10,8 +10,15 @@ import typer
 
 from rnnserve.cli.text import printable
 
-ModelFile = Annotated[
-    Path, typer.Argument(help="An ONNX, Keras, PyTorch, safetensors or npz file.")
+ModelFiles = Annotated[
+    list[Path],
+    typer.Argument(help="An ONNX, Keras, PyTorch, safetensors or npz file; several with --join."),
+]
+JoinFlag = Annotated[
+    bool,
+    typer.Option(
+        "--join", envvar="RNNSERVE_JOIN", help="Make one graph of the files, each feeding the next."
+    ),
 ]
 Prefix = Annotated[
     str | None,
@@ -20,7 +27,8 @@ Prefix = Annotated[
 DescriptorFile = Annotated[
     Path | None,
     typer.Option(
-        envvar="RNNSERVE_DESCRIPTOR", help="A JSON file that says what the model file cannot."
+        envvar="RNNSERVE_DESCRIPTOR",
+        help="A JSON file that says what the model file cannot, or a shipped name, as gtcrn.",
     ),
 ]
 DType = Annotated[

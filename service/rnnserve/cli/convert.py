@@ -10,11 +10,12 @@ from rnnserve.cli.common import (
     DescriptorFile,
     DType,
     GraphFlag,
-    ModelFile,
+    JoinFlag,
     Prefix,
     fail,
     failing_on,
 )
+from rnnserve.cli.models import NamedModel
 from rnnserve.cli.text import printable
 
 if TYPE_CHECKING:
@@ -24,14 +25,18 @@ Arrays = Mapping[str, Any]
 
 
 def convert(
-    file: ModelFile,
-    output: Annotated[
-        Path | None, typer.Argument(help="The saved model to write; none to only --check.")
-    ] = None,
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE... [OUTPUT]",
+            help="The model, or several with --join. Then the file to write; none to only --check.",
+        ),
+    ],
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
     graph: GraphFlag = False,
+    join: JoinFlag = False,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="PRODUCT", help="Keep a product in float32; --check lists them."),
@@ -46,6 +51,7 @@ def convert(
     ] = None,
 ) -> None:
     """Write a model as one file: a saved graph, or a saved cell in any number type."""
+    output = files.pop() if len(files) > 1 else None
     if output is None and check is None:
         fail("name the file to write, or pass --check SAMPLE")
 
@@ -54,7 +60,7 @@ def convert(
     with failing_on(rnncell.Error):
         if output and output.exists() and not _is_saved_model(output):
             fail(f"{output} exists and is not a saved cell or graph, so it is not replaced")
-        chosen, contents = rnncell.read(file, prefix, descriptor, dtype, graph=graph)
+        chosen, contents = NamedModel(files, join, descriptor, prefix, dtype, graph).read()
         if isinstance(chosen, rnncell.Descriptor):
             data = _cell_bytes(chosen, cast(Arrays, contents), keep or [], check)
         elif keep or check:

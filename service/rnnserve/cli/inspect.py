@@ -5,24 +5,40 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, GraphFlag, ModelFile, Prefix, failing_on
-from rnnserve.cli.text import axes_note, print_table, printable, shape_text, summary
+from rnnserve.cli.common import DescriptorFile, GraphFlag, JoinFlag, ModelFiles, Prefix, failing_on
+from rnnserve.cli.models import NamedModel
+from rnnserve.cli.text import audio_text, axes_note, print_table, printable, shape_text, summary
 
 if TYPE_CHECKING:
     import rnncell
 
 
 def inspect(
-    file: ModelFile,
+    files: ModelFiles,
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     graph: GraphFlag = False,
+    join: JoinFlag = False,
 ) -> None:
     """Show what a model file holds, and what would be served. Exits with 1 if nothing would."""
     import rnncell
 
-    with failing_on(rnncell.Error):
-        report = rnncell.inspect(file, prefix, descriptor, graph=graph)
+    named = NamedModel(files, join, descriptor, prefix, graph=graph)
+    named.check()
+    if join:
+        model = named.load(threads=1)
+        assert isinstance(model, rnncell.Graph)
+        _print_graph(model.description, "it is joined from several files")
+    else:
+        with failing_on(rnncell.Error):
+            report = rnncell.inspect(files[0], prefix, descriptor, graph=graph)
+        _print_report(report)
+    suggestion = named.suggestion()
+    if suggestion:
+        typer.echo(f"\n{suggestion}")
+
+
+def _print_report(report: "rnncell.Report") -> None:
     typer.echo(f"Format: {report.format}")
     if report.tensors and not report.graph:  # a graph serves them all, and may have hundreds
         _print_tensors(report)
@@ -81,6 +97,9 @@ def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> 
         "streams": _stream_text(graph),
         "not a cell": why_no_cell,
     }
+    if graph.descriptor.audio:
+        facts["audio"] = audio_text(graph.descriptor.audio)
+        del facts["states"]  # a run takes none
     for label, fact in facts.items():
         typer.echo(printable(f"  {label}: {fact}"))
     fields = graph.descriptor.stated_fields()

@@ -10,12 +10,14 @@ from rnnserve.cli.common import (
     DescriptorFile,
     DType,
     GraphFlag,
-    ModelFile,
+    JoinFlag,
+    ModelFiles,
     Prefix,
     cell_name,
     failing_on,
 )
 from rnnserve.cli.convert import saved_bytes
+from rnnserve.cli.models import NamedModel
 from rnnserve.cli.text import axes_note, print_table, printable, shape_text, summary
 
 if TYPE_CHECKING:
@@ -30,21 +32,22 @@ Key = Annotated[str | None, typer.Option(envvar="RNNSERVE_KEY", help="If the ser
 
 
 def push(
-    file: ModelFile,
+    files: ModelFiles,
     name: Annotated[str | None, typer.Option(help="The file's stem by default.")] = None,
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
     dtype: DType = None,
     graph: GraphFlag = False,
+    join: JoinFlag = False,
     url: Url = None,
     key: Key = None,
 ) -> None:
     """Create or replace a model on a running server. The file is read here."""
     import rnncell
 
-    name = cell_name(file, name)
+    name = cell_name(files[0], name)
     with failing_on(rnncell.Error):
-        chosen, contents = rnncell.read(file, prefix, descriptor, dtype, graph=graph)
+        chosen, contents = NamedModel(files, join, descriptor, prefix, dtype, graph).read()
         data = saved_bytes(chosen, contents)
     with connected(url, key) as client, _progress_bar(name) as progress:
         info = client.push(name, data, progress)

@@ -12,15 +12,18 @@ from rnnserve.cli.common import (
     DescriptorFile,
     DType,
     GraphFlag,
+    JoinFlag,
     Prefix,
     cell_name,
     fail,
-    failing_on,
 )
+from rnnserve.cli.models import NamedModel
 
 if TYPE_CHECKING:
     from rnnserve.cli.model_list import ModelEntry
     from rnnserve.support.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def _option(name: str, help: str) -> Any:
@@ -37,6 +40,7 @@ def serve(
     descriptor: DescriptorFile = None,
     dtype: DType = None,
     graph: GraphFlag = False,
+    join: JoinFlag = False,
     replace: Annotated[bool, _option("replace", "Let files replace what is stored.")] = False,
     host: Annotated[str | None, _option("host", "127.0.0.1 by default.")] = None,
     port: Annotated[int | None, _option("port", "8000 by default.")] = None,
@@ -73,7 +77,7 @@ def serve(
         sync=sync,
     )
     flags = {"prefix": prefix, "descriptor": descriptor, "dtype": dtype, "graph": graph}
-    entries = _entries(files or [], name, flags)
+    named = _named_models(files or [], name, join, flags)
 
     import rnncell
     from rnnserve import startup
@@ -84,14 +88,12 @@ def serve(
 
     logging.config.dictConfig(logs.configuration(settings.log_level))
     limits = graph_limits(settings)
-    with failing_on(rnncell.Error):
-        models = {
-            key: rnncell.load(
-                each.file, each.prefix, each.descriptor, each.dtype, graph=each.graph, limits=limits
-            )
-            for key, each in entries.items()
-        }
-    file_names = {key: entry.file.name for key, entry in entries.items()}
+    models = {key: each.load(limits=limits) for key, each in named.items()}
+    file_names = {key: " + ".join(file.name for file in each.files) for key, each in named.items()}
+    for key, each in named.items():
+        suggestion = each.suggestion()
+        if suggestion:
+            log.info("%r is served as its file is. %s", key, suggestion)
     try:  # before the files are stored, since a server that has the port may share the store
         listener = server.listen(settings)
     except OSError as error:
@@ -123,6 +125,19 @@ def _settings(**flags: object) -> "Settings":
             if variable in os.environ:  # as when the command that was to give it failed
                 fail(f"{variable} is empty: give it a value, or unset it to serve without keys")
     return settings
+
+
+def _named_models(
+    files: list[Path], name: str | None, join: bool, flags: dict[str, Any]
+) -> dict[str, NamedModel]:
+    if join:
+        joined = NamedModel(files, join, **flags)
+        joined.check()
+        return {cell_name(files[0], name): joined}
+    return {
+        key: NamedModel([each.file], join, each.descriptor, each.prefix, each.dtype, each.graph)
+        for key, each in _entries(files, name, flags).items()
+    }
 
 
 def _entries(files: list[Path], name: str | None, flags: dict[str, Any]) -> dict[str, "ModelEntry"]:

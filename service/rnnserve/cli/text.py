@@ -1,9 +1,12 @@
 """What commands print."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
+
+if TYPE_CHECKING:
+    import rnncell
 
 
 def printable(text: str) -> str:
@@ -33,6 +36,11 @@ def summary(descriptor: Mapping[str, Any]) -> str:
 
 def shape_text(shape: Sequence[object]) -> str:
     return f"({', '.join(map(str, shape))})"
+
+
+def audio_text(audio: "rnncell.Audio") -> str:
+    text = f"{audio.rate:,} Hz in hops of {audio.hop} samples"
+    return f"{text}, with a delay of {audio.latency}" if audio.gives_samples else text
 
 
 def axes_note(activation_format: str) -> str:

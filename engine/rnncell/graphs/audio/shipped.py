@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from rnncell.graphs.description import GraphDescription, fits
+from rnncell.graphs.description import fits
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.model.audio.descriptor import Audio, Junction
+from rnncell.model.signature import TensorSpec
 
 _SILERO = Audio(rate=16_000, frame=576, hop=512)
 _SPECTRA = Audio(rate=16_000, frame=512, hop=256, input="spectrum", output="spectrum")
@@ -54,27 +55,31 @@ _FILES: Mapping[str, Sequence[_Inputs]] = {
 }
 
 
-def suggested_descriptor(*files: GraphDescription) -> str | None:
-    """The name of the shipped descriptor for a file, or for several files joined in this order.
-
-    It goes by their inputs' names and shapes. A graph that takes audio already gets none.
-    """
+def fitting_descriptor(*files: Mapping[str, TensorSpec]) -> str | None:
+    """The name for a file with these inputs, or for several that are joined in this order."""
     for name, expected in _FILES.items():
         if len(files) == len(expected) and all(map(_has_inputs, files, expected)):
             return name
     return None
 
 
-def descriptor_that_joins(file: GraphDescription) -> str | None:
-    """The name of the shipped descriptor for several files, of which this is one."""
+def advice_on(*files: Mapping[str, TensorSpec]) -> str | None:
+    """A sentence on the shipped descriptor that fits such files, or needs more of them."""
+    fitting = fitting_descriptor(*files)
+    if fitting:
+        return f"With the shipped descriptor {fitting!r}, it takes audio: --descriptor {fitting}"
     for name, expected in _FILES.items():
-        if len(expected) > 1 and any(_has_inputs(file, inputs) for inputs in expected):
-            return name
+        for place, inputs in enumerate(expected, 1):
+            if files and _has_inputs(files[0], inputs) and len(expected) > 1:
+                return (
+                    f"The file is part {place} of the {len(expected)} that the shipped descriptor "
+                    f"{name!r} makes an audio model of: give them in order, and --join "
+                    f"--descriptor {name}"
+                )
     return None
 
 
-def _has_inputs(file: GraphDescription, expected: _Inputs) -> bool:
+def _has_inputs(inputs: Mapping[str, TensorSpec], expected: _Inputs) -> bool:
     return all(
-        name in file.inputs and fits(file.inputs[name].shape, shape)
-        for name, shape in expected.items()
+        name in inputs and fits(inputs[name].shape, shape) for name, shape in expected.items()
     )

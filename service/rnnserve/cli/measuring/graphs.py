@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
 import typer
@@ -11,7 +12,7 @@ import typer
 import rnncell
 from rnnserve.cli.common import fail
 from rnnserve.cli.measuring.timing import median_seconds
-from rnnserve.cli.text import duration, print_table, printable, shape_text
+from rnnserve.cli.text import audio_text, duration, print_table, printable, shape_text
 from rnnserve.wire.tensors import Array
 
 Shapes = dict[str, tuple[int, ...]]
@@ -38,6 +39,32 @@ def bench(graph: rnncell.Graph, counts: Sequence[int], seconds: float, max_bytes
     sizes = ", ".join(f"{name} {shape_text(shape)}" for name, shape in shapes.items())
     runs_on = graph.description.runs_on
     typer.echo(printable(f"graph ({runs_on}); {sizes}; threads: {graph.threads}") + "\n")
+    print_table(rows)
+
+
+def bench_audio(
+    graph: rnncell.Graph,
+    audio: rnncell.Audio,
+    hop_counts: Sequence[int],
+    stream_counts: Sequence[int],
+    seconds: float,
+    max_bytes: int,
+) -> None:
+    signature = graph.stream_signature
+    rows = [["hops", "streams", "per call", "per hop", "times real time"]]
+    for hops, streams in product(hop_counts, stream_counts):
+        if signature.cost(hops * audio.hop, streams).nbytes > max_bytes:
+            fail(f"{hops} hops of {streams} streams take more than {max_bytes >> 30} GiB of memory")
+        x = _drawn("float32", (hops * audio.hop, streams, 1)) / 10
+        states = np.zeros((streams, signature.state_size), np.float32)
+        (time,) = median_seconds([partial(graph.step, {"x": x}, states)], seconds)
+        per_hop = time / (hops * streams)
+        speed = audio.hop / audio.rate / per_hop
+        rows.append([str(hops), str(streams), duration(time), duration(per_hop), f"{speed:,.0f}"])
+    typer.echo(
+        f"graph ({graph.description.runs_on}); {audio_text(audio)}; threads: {graph.threads}"
+    )
+    typer.echo()
     print_table(rows)
 
 

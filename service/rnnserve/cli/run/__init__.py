@@ -1,0 +1,1 @@
+"""rnnserve run: a recording through an audio model, with no server."""
