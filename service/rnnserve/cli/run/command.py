@@ -15,7 +15,7 @@ from rnnserve.cli.text import printable
 
 if TYPE_CHECKING:
     import rnncell
-    from rnnserve.cli.run.recordings import Recording
+    from rnnserve.cli.run.recordings import SoundSource
     from rnnserve.wire.tensors import Array
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg")
@@ -50,11 +50,11 @@ def run(
     with opened(recording) as source, failing_on(rnncell.Error):
         model, audio = _audio_model(named)
         write = outputs.writer_for(audio, output)
-        with _progress_bar(source) as blocks, outputs.replacing(output) as temporary:
-            try:
+        try:
+            with outputs.replacing(output) as temporary, _progress_bar(source) as blocks:
                 summary = write(model, audio, source, blocks, temporary)
-            except rnncell.TensorError as error:
-                fail(f"{recording}: {error}")
+        except rnncell.TensorError as error:
+            fail(f"{recording}: {error}")
         typer.echo(printable(f"wrote {output}: {summary}"))
     if plot:
         from rnnserve.cli.run import pictures
@@ -96,7 +96,7 @@ def _audio_model(named: NamedModel) -> tuple["rnncell.Graph", "rnncell.Audio"]:
 
 
 @contextmanager
-def _progress_bar(source: "Recording") -> Iterator[Iterator["Array"]]:
+def _progress_bar(source: "SoundSource") -> Iterator[Iterator["Array"]]:
     """Gives the recording's blocks, and moves as they are taken."""
     from rich import progress
     from rich.console import Console

@@ -10,11 +10,11 @@ import soundfile
 
 from rnncell import Audio, Graph
 from rnnserve.cli.common import fail
-from rnnserve.cli.run.recordings import Recording, resampled
+from rnnserve.cli.run.recordings import SoundSource, resampled
 from rnnserve.wire.tensors import Array
 
 # Writes the file, and says in a few words what it holds.
-Writer = Callable[[Graph, Audio, Recording, Iterable[Array], Path], str]
+Writer = Callable[[Graph, Audio, SoundSource, Iterable[Array], Path], str]
 
 _FINE_TYPES = ("PCM_24", "PCM_32", "FLOAT", "DOUBLE")  # those with more than 16 bits
 _MOST_WAV_BYTES = 2**32 - 2**10  # its header has 32 bits for the size
@@ -57,7 +57,7 @@ def _through(model: Graph, blocks: Iterable[Array], channels: int) -> Iterator[A
 
 
 def _write_sound(
-    model: Graph, audio: Audio, source: Recording, blocks: Iterable[Array], path: Path
+    model: Graph, audio: Audio, source: SoundSource, blocks: Iterable[Array], path: Path
 ) -> str:
     """With the recording's rate, channels and length."""
     channels = source.channels
@@ -74,7 +74,7 @@ def _write_sound(
 
 
 @contextmanager
-def _sound_file(path: Path, source: Recording) -> Iterator[Callable[[Array], None]]:
+def _sound_file(path: Path, source: SoundSource) -> Iterator[Callable[[Array], None]]:
     """Its errors are `OSError`s, so that they are not taken for the recording's."""
     container = path.suffix[1:].upper()
     if container == "WAV" and 8 * source.length * source.channels > _MOST_WAV_BYTES:
@@ -107,7 +107,7 @@ def _as_os_error() -> Iterator[None]:
 
 
 def _rows(
-    model: Graph, audio: Audio, source: Recording, blocks: Iterable[Array]
+    model: Graph, audio: Audio, source: SoundSource, blocks: Iterable[Array]
 ) -> Iterator[Array]:
     """(frames, K), for the mean of the channels."""
     mono = (block.mean(axis=1, keepdims=True) for block in blocks)
@@ -120,7 +120,7 @@ def _width(model: Graph) -> int:
 
 
 def _write_table(
-    model: Graph, audio: Audio, source: Recording, blocks: Iterable[Array], path: Path
+    model: Graph, audio: Audio, source: SoundSource, blocks: Iterable[Array], path: Path
 ) -> str:
     """Each row begins with the time at which its hop does."""
     width = _width(model)
@@ -136,7 +136,7 @@ def _write_table(
 
 
 def _write_array(
-    model: Graph, audio: Audio, source: Recording, blocks: Iterable[Array], path: Path
+    model: Graph, audio: Audio, source: SoundSource, blocks: Iterable[Array], path: Path
 ) -> str:
     """numpy pads a header so that its first size can grow, so it is written again in place."""
     count = 0

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rnncell import Audio
-from rnnserve.cli.run.recordings import Recording, opened
+from rnnserve.cli.run.recordings import SoundSource, opened
 from rnnserve.wire.tensors import Array
 
 _COLUMNS = 1200
@@ -30,7 +30,7 @@ def draw(audio: Audio, recording: Path, output: Path, picture: Path) -> None:
     figure.savefig(picture)
 
 
-def _columns(source: Recording) -> Iterator[Array]:
+def _columns(source: SoundSource) -> Iterator[Array]:
     """The mean of the channels, in pieces of one length."""
     for block in source.blocks(-(-source.length // _COLUMNS)):
         yield block.mean(axis=1)

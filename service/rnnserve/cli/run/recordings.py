@@ -15,7 +15,7 @@ _BLOCK_SAMPLES = 2**16  # over all channels
 _LEAST_RATE = 1000  # below it the header is damaged, and resampling a block would fill the memory
 
 
-class Recording:
+class SoundSource:
     def __init__(self, file: soundfile.SoundFile) -> None:
         self._file = file
         self.rate: int = file.samplerate
@@ -33,7 +33,7 @@ class Recording:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Recording]:
+def opened(path: Path) -> Iterator[SoundSource]:
     # Python opens it, since libsndfile's own message does not say why it could not.
     with failing_on(), path.open("rb") as stream:
         try:
@@ -42,7 +42,7 @@ def opened(path: Path) -> Iterator[Recording]:
                     fail(f"{path} holds no samples")
                 if file.samplerate < _LEAST_RATE:
                     fail(f"{path} has a rate of {file.samplerate} Hz, which is too low for sound")
-                yield Recording(file)
+                yield SoundSource(file)
         except soundfile.LibsndfileError as error:
             fail(f"cannot read {path} as sound, such as WAV or FLAC: {error.error_string}")
 
