@@ -53,7 +53,7 @@ def run():
         assert result.exit_code == int(fails), result.output
         if not fails:
             return result.stdout
-        (line,) = (line for line in result.stderr.splitlines() if "━" not in line)
+        (line,) = (line for line in result.stderr.splitlines() if line and "━" not in line)
         assert line.startswith("error: ")
         return line
 

@@ -37,5 +37,5 @@ def main(
 for command in serve, run, inspect, convert, bench, push:
     app.command()(command)
 app.command("list")(list_cells)
-for command in status, versions, rollback, streams, delete:
-    app.command(rich_help_panel="Looking after a server")(command)
+for operation in status, versions, rollback, streams, delete:
+    app.command(rich_help_panel="Looking after a server")(operation)
