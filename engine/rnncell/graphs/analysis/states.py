@@ -58,7 +58,11 @@ def _found_pairing(interface: Interface, flow: DataFlow) -> Pairing:
     left_over = [name for name in inputs if name not in states]
     if left_over:
         doubt = f"no output continues {listed(left_over)}"
-        return _refusal(doubt, states, ", or fix such an input under `constants`")
+        scalars = [name for name in left_over if interface.inputs[name].shape == ()]
+        if not scalars:
+            return _refusal(doubt, states, ", or fix such an input under `constants`")
+        example = f'{{"constants": {{{json.dumps(scalars[0]):.260}: VALUE}}}}'
+        return _refusal(doubt, states, f". Or, if it never changes, just give its value: {example}")
     for name, output in states.items():
         if output not in flow.affected_by(name):
             return _refusal(f"{output!r:.260} does not depend on {name!r:.260}", states)
