@@ -53,7 +53,6 @@ def test_it_shows_the_files_names(step):
         {"x": X, "gain": np.array(3.0, np.float32)},
         {"x": X, "gain": 2},
         {"x": random(5, 4)},
-        {"x": random(0, 4)},
         {"x": X.astype(np.float64), "h": H.tolist()},
         {"x": X.astype(">f4")},
         {"x": np.asfortranarray(X)},

@@ -204,3 +204,44 @@ def test_such_a_graph_keeps_to_its_memory(processes):
         graph.forward([10**9])
     assert graph.forward([3]).out.tolist() == [0, 0, 0]
     assert len(processes) == 1
+
+
+def recurrent_on_a_slice(op, gates):
+    """It drops the first step and the first row."""
+    return onnx_bytes(
+        f"""(float[t, n, 4] x) => (float[1, ?, 8] h) {{
+            rest = Slice(x, ones, ends)
+            y, h = {op}<hidden_size = 8>(rest, W, R)
+        }}""",
+        ones=[1, 1],
+        ends=[99, 99],
+        W=random(1, gates * 8, 4),
+        R=random(1, gates * 8, 8),
+    )
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "shape"), [("GRU", 3, (1, 3, 4)), ("GRU", 3, (3, 1, 4)), ("LSTM", 4, (3, 1, 4))]
+)
+def test_an_empty_tensor_at_a_recurrent_node_does_not_end_the_process(op, gates, shape):
+    data = recurrent_on_a_slice(op, gates)
+    graph = graph_of(data)
+    with pytest.raises(rnncell.TensorError, match="no steps or no rows"):
+        graph.forward(random(*shape))
+    inputs = {"x": random(3, 3, 4)}
+    assert_same(graph.run(inputs), oracle(data)(inputs))
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (3, 0, 4)])
+def test_an_empty_main_input_is_refused(shape):
+    graph = graph_of(recurrent_on_a_slice("GRU", 3))
+    with pytest.raises(rnncell.TensorError, match="'x' is empty"):
+        graph.forward(random(*shape))
+    with pytest.raises(rnncell.TensorError, match="'x' is empty"):
+        graph.cost({"x": shape})
+
+
+def test_a_failing_node_is_named_plainly():
+    graph = graph_of(onnx_bytes("(float[n] x) => (float[2] y) { [fold] y = Reshape(x, s) }", s=[2]))
+    with pytest.raises(rnncell.TensorError, match=r"these inputs: node 'fold' \(Reshape\): "):
+        graph.forward(random(3))

@@ -82,6 +82,9 @@ class InputChecker:
                 raise TensorError(
                     f"{name!r:.260} must have shape {shown(expected)}, got {shown(shape)}"
                 )
+        main = self._signature.main_input
+        if 0 in shapes.get(main, ()):  # on which several of ONNX Runtime's operators crash
+            raise TensorError(f"{main!r:.260} is empty: its shape is {shown(shapes[main])}")
         return dict(self._state_shapes(shapes))
 
 

@@ -24,7 +24,7 @@ from rnncell.graphs.running import comparison
 from rnncell.graphs.running.isolated import PROCESS_BYTES
 from rnncell.graphs.running.process import compiling
 from rnncell.graphs.running.runtime import RuntimeRunner
-from rnncell.graphs.running.sessions import avoiding_crashes, sessions_within
+from rnncell.graphs.running.sessions import sessions_within
 from rnncell.graphs.tracing import NotTraceable, trace
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.signature import Array, Cost, Model
@@ -32,8 +32,9 @@ from rnncell.model.signature import Array, Cost, Model
 if TYPE_CHECKING:
     from rnncell.graphs.running.slots import SlotGraph
 
-# Of the model's bytes: the file, its parsed form, and ONNX Runtime's plain and packed weights.
-_COPIES_OF_MODEL = 4
+# Of the model's bytes: the file, its parsed and guarded forms, and ONNX Runtime's plain and packed
+# weights.
+_COPIES_OF_MODEL = 5
 _SESSION_BYTES = 2**20
 
 
@@ -57,7 +58,7 @@ class GraphPlan:
         offers: Callable[[], Mapping[str, CellOffer]],
     ) -> None:
         self.model = model
-        self._onnx_bytes = avoiding_crashes(model, onnx_bytes)
+        self._onnx_bytes = onnx_bytes
         self.threads = threads
         self.limits = limits
         self.interface = interface = Interface(model, descriptor)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-import onnx
 import onnxruntime
 
 from rnncell.errors import ModelFileError, TensorError
-from rnncell.graphs.analysis.structure import all_nodes
 from rnncell.graphs.arguments import Feeds
 from rnncell.graphs.limits import out_of_memory
+from rnncell.graphs.running.guards import GUARD, guarded
 from rnncell.model.signature import Array
 
 _FATAL_ONLY = 4  # its log would only repeat the errors that we raise
@@ -21,6 +20,9 @@ _OUT_OF_MEMORY = re.compile("Available memory of|Failed to allocate memory|bad_a
 # Its messages hold a status code, and places in its own source.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ ([^()]*\(.*?\)( const)? )?"
+)
+_FAILED_NODE = re.compile(
+    r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message:"
 )
 _arena_lock = threading.Lock()
 
@@ -44,7 +46,7 @@ class Session:
         self._memory = memory
         try:
             self._session = onnxruntime.InferenceSession(
-                onnx_bytes, options, ["CPUExecutionProvider"], enable_fallback=False
+                guarded(onnx_bytes), options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # its errors have no common base
             if _OUT_OF_MEMORY.search(str(error)):
@@ -79,20 +81,13 @@ def sessions_within(memory: int, threads: int) -> Iterator[Callable[..., Session
         yield partial(Session, threads=threads, memory=memory)
 
 
-def avoiding_crashes(model: onnx.ModelProto, onnx_bytes: bytes) -> bytes:
-    """The model's bytes, after mending in place what is valid but would crash ONNX Runtime."""
-    has_changed = False
-    for node in all_nodes(model.graph):
-        while node.op_type in ("DFT", "STFT") and node.input and not node.input[-1]:
-            del node.input[-1]
-            has_changed = True
-    return model.SerializeToString() if has_changed else onnx_bytes
-
-
 def release_memory_after(options: onnxruntime.RunOptions) -> None:
     """Otherwise an arena keeps the most that any run has needed."""
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(_NOISE.sub("", str(error)[:4000]).split())[:600]
+    message = _NOISE.sub("", str(error)[:4000])
+    if f"Name:'{GUARD}" in message:
+        return "a recurrent node would get no steps or no rows. Is an input too short?"
+    return " ".join(_FAILED_NODE.sub(r"node '\2' (\1):", message).split())[:600]
