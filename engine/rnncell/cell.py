@@ -199,7 +199,10 @@ class Cell:
 
         Inputs and the result are (steps, streams, ...). `lengths` are the streams' real steps.
         """
-        views = self.stream_signature.states_by_layer(states)
+        signature = self.stream_signature
+        if len(inputs) != 1 or "x" not in inputs:
+            signature.frames.check_inputs(inputs)
+        views = signature.states_by_layer(states)
         given = _given(None, None, lengths, inputs.get("attention"))
         for name, view in views.items():
             given[name] = np.ascontiguousarray(view)
