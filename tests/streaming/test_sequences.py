@@ -113,3 +113,23 @@ def test_a_frame_too_large_for_a_slot_program_runs_on_onnx_runtime(monkeypatch):
     outputs = assert_bits_do_not_depend_on_cuts(graph, x, {"side": x}, others=2)
     bands = x.reshape(10, 1, 2, 2).transpose(1, 2, 0, 3)
     assert_close(outputs["y"], oracle(ENCODER)({"bands": bands, "side": x[:, None]})["y"][:, 0, 0])
+
+
+def test_a_scan_along_time_carries_its_state():
+    data = onnx_bytes(
+        """(float[2, t] x) => (float[2, t] y, float[2] last) {
+            last, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1],
+                body = step (float[2] level, float[2] frame) => (float[2] next, float[2] out) {
+                    kept = Mul(level, decay)
+                    next = Add(kept, frame)
+                    out = Tanh(next)
+                }>(start, x)
+        }""",
+        start=np.float32([1, -2]),
+        decay=np.float32(0.9),
+    )
+    x = random(2, 12)
+    expected = oracle(data)({"x": x})
+    outputs = assert_bits_do_not_depend_on_cuts(graph_of(data), np.ascontiguousarray(x.T))
+    assert_close(outputs["y"], expected["y"].T)
+    assert_close(outputs["last"][-1], expected["last"])

@@ -9,7 +9,7 @@ from onnx import helper
 
 from rnncell.graphs.streaming.frame_graph import NotStreamable
 from rnncell.graphs.streaming.rewriting.probing import Probe, Prober
-from rnncell.graphs.streaming.rewriting.timeline import Live, Operand, Timed, Untimed, located
+from rnncell.graphs.streaming.rewriting.timeline import Live, Operand, Timed, located
 from rnncell.graphs.streaming.rewriting.writer import FrameWriter
 from rnncell.graphs.tracing.limits import NotTraceable
 from rnncell.graphs.tracing.nodes import Node
@@ -69,7 +69,7 @@ def _fitted_to_frame(
     node: Node, operands: Operands, results: Mapping[str, Live], prober: Prober, writer: FrameWriter
 ) -> tuple[Node, Operands]:
     """Constants that are repeated for each step are cut down to one frame."""
-    wanted = {name: _frame_of(result).shape for name, result in results.items()}
+    wanted = {name: result.frame().shape for name, result in results.items()}
     frames = {
         name: each.frame() if isinstance(each, Timed) else each for name, each in operands.items()
     }
@@ -103,10 +103,6 @@ def _one_frame_of(values: Array, timed: Timed) -> Array:
         return values
     frames = [values.compress(timed.steps == step, axis) for step in np.unique(timed.steps)]
     return frames[0] if all(np.array_equal(each, frames[0]) for each in frames) else values
-
-
-def _frame_of(tensor: Live) -> Untimed:
-    return tensor.frame() if isinstance(tensor, Timed) else tensor
 
 
 def _moved(probe: Probe, writer: FrameWriter) -> dict[str, Live]:

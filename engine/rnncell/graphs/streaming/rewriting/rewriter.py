@@ -68,12 +68,10 @@ class Rewriter:
         except NotTraceable as refusal:
             raise NotStreamable(f"its time axis cannot be traced: {refusal}") from None
 
-        def frame(tensor: Live) -> Untimed:
-            return tensor.frame() if isinstance(tensor, Timed) else tensor
-
         added = self._writer.states
-        model = self._writer.finish(map(frame, inputs), map(frame, outputs.values()))
-        every_input = [*map(frame, inputs), *(state for state, _ in added.values())]
+        frames = [tensor.frame() for tensor in inputs]
+        model = self._writer.finish(frames, [tensor.frame() for tensor in outputs.values()])
+        every_input = [*frames, *(state for state, _ in added.values())]
         return FrameGraph(
             model,
             shapes={tensor.name: tensor.shape for tensor in every_input},

@@ -24,6 +24,9 @@ class Untimed:
     dtype: np.dtype[Any]
     is_final: bool = False
 
+    def frame(self) -> "Untimed":
+        return self
+
 
 @dataclass(frozen=True, eq=False)
 class Timed:

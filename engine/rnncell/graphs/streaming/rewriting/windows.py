@@ -80,7 +80,9 @@ def _extent(node: Node, operands: Operands, axis: int, rank: int) -> int:
     """The steps from a window's first tap to its last."""
     kernel = node.attributes.get("kernel_shape")
     if kernel is None:
-        kernel = np.shape(operands[node.inputs[1]])[_FIRST_SPATIAL_AXIS:]  # type: ignore[arg-type]
+        weights = operands[node.inputs[1]]
+        assert not isinstance(weights, list)
+        kernel = weights.shape[_FIRST_SPATIAL_AXIS:]
     dilation = node.attributes.get("dilations", [1] * rank)[axis]
     return int((kernel[axis] - 1) * dilation + 1)
 
