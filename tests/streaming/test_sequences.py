@@ -50,24 +50,24 @@ def test_an_input_without_time_must_be_said_to_be_no_state():
     assert_close(out, oracle(data)({"x": x, "h0": h0})["y"].reshape(5, 3))
 
 
-@pytest.mark.parametrize("steps", ["t", 6])
-def test_states_are_added_to_those_of_the_file(steps):
+@pytest.mark.parametrize(("steps", "reach"), [("t", 1), ("t", 300), (400, 2)])
+def test_states_are_added_to_those_of_the_file(steps, reach):
     data = onnx_bytes(
         f"""(float[1, 4, {steps}] x, float[1, 1, 3] h)
             => (float[{steps}, 1, 1, 3] y, float[1, 1, 3] h_n) {{
-            filtered = Conv<pads=[1, 0]>(x, K)
+            filtered = Conv<pads=[{reach}, 0], dilations=[{reach}]>(x, K)
             by_step = Transpose<perm=[2, 0, 1]>(filtered)
             y, h_n = GRU<hidden_size=3>(by_step, W, R, "", "", h)
         }}""",
         K=random(4, 4, 2),
         **GRU,
     )
-    x = random(1, 4, 6)
+    x = random(1, 4, 400)
     h = random(1, 1, 3)
     expected = oracle(data)({"x": x, "h": h})
     stream = graph_of(data).stream({"h": h})
     assert list(stream.states) == ["h", "filtered.history"]
-    assert_close(stream.step(x[0].T), expected["y"].reshape(6, 3))
+    assert_close(stream.step(x[0].T), expected["y"].reshape(400, 3))
     assert_close(stream.states["h"], expected["h_n"])
 
 

@@ -93,9 +93,15 @@ def _with_an_open_axis(model: onnx.ModelProto, whole: GraphPlan) -> StreamPlan |
 
 def _along(guess: TimeAxes, framing: Framing, whole: GraphPlan) -> StreamPlan | _Refusal | None:
     """None if nothing in the graph runs along these axes."""
-    if whole.states and guess.is_open:
-        with suppress(NotStreamable):  # its own states may be all that it needs
-            return _checked(framing.as_it_is(guess.axes), guess, whole)
+    outcome = _rewritten(guess, framing, whole)
+    if not isinstance(outcome, StreamPlan) and whole.states and guess.is_open:
+        # Its own states may be all that it needs. Only the check shows that, so it is a long one.
+        with suppress(NotStreamable):
+            return _checked(framing.as_it_is(guess.axes), whole, _MOST_CHECKED_STEPS)
+    return outcome
+
+
+def _rewritten(guess: TimeAxes, framing: Framing, whole: GraphPlan) -> StreamPlan | _Refusal | None:
     try:
         rewriter = framing.rewriter(guess)
     except NotStreamable as refusal:
@@ -105,17 +111,16 @@ def _along(guess: TimeAxes, framing: Framing, whole: GraphPlan) -> StreamPlan | 
         if not rewriter.has_met_recurrence and not (guess.is_open and frame.history):
             return None
         framing.check_batch(guess, frame)
-        return _checked(frame, guess, whole)
+        # An open axis is checked at another length than was traced, which fills every history.
+        other_length = min(TRACED_STEPS + 4 + frame.history, _MOST_CHECKED_STEPS)
+        return _checked(frame, whole, other_length if guess.is_open else guess.length)
     except NotStreamable as refusal:
         met = rewriter.has_met_recurrence, rewriter.has_met_window
         return _Refusal(*met, guess.is_open, rewriter.nodes_done, str(refusal))
 
 
-def _checked(frame: FrameGraph, guess: TimeAxes, whole: GraphPlan) -> StreamPlan:
+def _checked(frame: FrameGraph, whole: GraphPlan, steps: int) -> StreamPlan:
     plan = plan_frame(frame, whole)
-    steps = guess.length
-    if guess.is_open:  # at another length than was traced, and one that fills every history
-        steps = min(TRACED_STEPS + 4 + frame.history, _MOST_CHECKED_STEPS)
     check_stream(whole, plan.stepper, steps)
     return plan
 
