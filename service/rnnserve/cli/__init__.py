@@ -9,7 +9,7 @@ from rnnserve.cli.convert import convert
 from rnnserve.cli.inspect import inspect
 from rnnserve.cli.operating.models import delete, rollback, versions
 from rnnserve.cli.operating.status import status
-from rnnserve.cli.operating.streams import streams
+from rnnserve.cli.operating.streams import migrate, streams
 from rnnserve.cli.remote import list_cells, push
 from rnnserve.cli.run.command import run
 from rnnserve.cli.serve import serve
@@ -37,5 +37,5 @@ def main(
 for command in serve, run, inspect, convert, bench, push:
     app.command()(command)
 app.command("list")(list_cells)
-for operation in status, versions, rollback, streams, delete:
+for operation in status, versions, rollback, streams, migrate, delete:
     app.command(rich_help_panel="Looking after a server")(operation)

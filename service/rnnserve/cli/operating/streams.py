@@ -1,6 +1,10 @@
 """rnnserve streams and migrate"""
 
-from rnnserve.cli.operating.common import ModelName, time_text
+from typing import Annotated
+
+import typer
+
+from rnnserve.cli.operating.common import ModelName, full_version, time_text
 from rnnserve.cli.remote import Key, Url, connected
 from rnnserve.cli.text import print_table
 
@@ -14,3 +18,25 @@ def streams(name: ModelName, url: Url = None, key: Key = None) -> None:
         for each in found
     ]
     print_table([("ID", "OWNER", "SEQ", "VERSION", "EXPIRES"), *rows])
+
+
+def migrate(
+    name: ModelName,
+    version: Annotated[
+        str | None,
+        typer.Option(help="A stored version, or its first digits. The current one by default."),
+    ] = None,
+    stream: Annotated[str | None, typer.Option(help="One stream's id. All by default.")] = None,
+    url: Url = None,
+    key: Key = None,
+) -> None:
+    """Move a model's streams to another version. They keep their state and their seq."""
+    with connected(url, key) as client:
+        version = full_version(client, name, version) or client.cell(name)["version"]
+        if stream is None:
+            count = client.migrate(name, version)
+            moved = "1 stream" if count == 1 else f"{count:,} streams"
+        else:
+            client.resume(name, stream).migrate(version)
+            moved = f"stream {stream!r}"
+    typer.echo(f"moved {moved} to version {version}")
