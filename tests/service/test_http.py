@@ -176,6 +176,7 @@ def test_refusals_log_nothing_of_headers_queries_and_bodies(api, caplog):
         api.forward("a", x=X, version="hush"),
         api.open("a", "s", fork_of="hush"),
         api.send("PUT", "a/weights", {"hush": X}),
+        api.http.post("/v1/tokens", json={"model": "hush"}),
         api.http.post(infer, headers={"content-encoding": "hush"}),
         api.http.post(infer, content=b"{}", headers={"inference-header-content-length": "hush"}),
         api.http.post(infer, json={"inputs": [tensor]}),

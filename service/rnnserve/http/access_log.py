@@ -23,7 +23,6 @@ _FLOODS = {"overloaded", "not_ready"}  # refusals that are counted, and logged o
 _LOGGED_DETAILS = {
     "unauthorized",
     "not_found",
-    "cell_not_found",
     "method_not_allowed",
     "no_weights",
     "body_too_large",
