@@ -85,11 +85,6 @@ class LayerChain:
         elif np.any(shift):
             self.add("scale", shift=self._per_feature(shift))
 
-    def add_standardization(self, mean: Array, deviation: Array) -> None:
-        """(x - mean) / deviation. One layer would lose digits where the mean is large."""
-        self.add_shift(-mean)
-        self.add_scale(1 / deviation.astype(np.float64))
-
     def add_recurrent(self, name: str, part: Draft) -> None:
         if self.after:
             raise ModelFileError(
