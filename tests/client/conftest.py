@@ -44,6 +44,10 @@ def cell(server, name):
     return server.api.serve(name)
 
 
+def _is_progress_bar(line):
+    return "━" in line or " 0% " in line
+
+
 @pytest.fixture
 def run():
     """`run(*arguments)` gives a command's output, and `run(..., fails=True)` its one line."""
@@ -53,7 +57,7 @@ def run():
         assert result.exit_code == int(fails), result.output
         if not fails:
             return result.stdout
-        (line,) = (line for line in result.stderr.splitlines() if line and "━" not in line)
+        (line,) = (line for line in result.stderr.splitlines() if not _is_progress_bar(line))
         assert line.startswith("error: ")
         return line
 
