@@ -103,8 +103,13 @@ class Service:
         return await self.reports.metrics_text()
 
     def _usage(self) -> WorkerUsage:
-        budget = self.budget
-        return WorkerUsage(budget.limit, self.loaded.nbytes, budget.used, len(self._connections))
+        return WorkerUsage(
+            memory_limit=self.budget.limit,
+            memory_weights=self.loaded.nbytes,
+            memory_requests=self.budget.used,
+            memory_states=self.budget.cached,
+            connections=len(self._connections),
+        )
 
 
 @asynccontextmanager

@@ -54,6 +54,7 @@ class StatusReports:
                 "limit": total.memory_limit,
                 "weights": total.memory_weights,
                 "requests": total.memory_requests,
+                "states": total.memory_states,
             },
             "store": {"kind": self._store_kind, "bytes": await self._store.size()},
             "streams": await self._store.count_streams(),

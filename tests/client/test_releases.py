@@ -90,6 +90,8 @@ def test_migrate_moves_one_stream_or_all(run, client, released):
     for id in "abc":
         client.stream(released, id)
     run("migrate", released, "--stream", "b", "--version", OLD.version[:6])
+    assert "needs --stream" in run("migrate", released, "--owner", "ann", fails=True)
+    run("migrate", released, "--stream", "b", "--owner", "ann", fails=True)
     assert versions() == [NEW.version, OLD.version, NEW.version]
     client.rollback(released)
     assert "moved 2 streams" in run("migrate", released)

@@ -79,14 +79,14 @@ def test_a_hang_up_cancels_the_request(api, monkeypatch, path, body):
 
 def test_an_upload_that_has_arrived_is_finished_after_a_hang_up(api, monkeypatch):
     before = api.serve("a", WIDE).version
-    outline, started, go_on = Catalogue.outline, threading.Event(), threading.Event()
+    interface, started, go_on = Catalogue.interface, threading.Event(), threading.Event()
 
-    async def slow_outline(*args):  # which comes before the body is read
+    async def slow_interface(*args):  # which comes before the body is read
         started.set()
         await asyncio.to_thread(go_on.wait, 30)
-        return await outline(*args)
+        return await interface(*args)
 
-    monkeypatch.setattr(Catalogue, "outline", slow_outline)
+    monkeypatch.setattr(Catalogue, "interface", slow_interface)
     body = pack(factories.weights(WIDE, seed=1))
     with linked(api, request("PUT", "/v1/cells/a/weights", body)) as link:
         assert started.wait(30)

@@ -220,8 +220,10 @@ def test_metrics_and_status_show_versions_memory_and_the_stores_size(start_app, 
 
     status = ok(api.http.get("/v1/status"))
     weights = found["memory_weights_bytes",]
-    assert status["memory"] == {"limit": 2**30, "weights": weights, "requests": 0}
+    assert status["memory"] == {"limit": 2**30, "weights": weights, "requests": 0, "states": 0}
     assert (status["store"]["kind"], status["streams"]) == (kind, {"a": 1})
+    ok(api.step("a", "s", [[0.0] * 256], 1))
+    assert scrape(api)["memory_states_bytes",] >= 2 * 4 * 256
 
 
 @pytest.mark.slow

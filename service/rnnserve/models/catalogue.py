@@ -22,8 +22,6 @@ from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.replies import CellInfo
 
-__all__ = ["Catalogue", "again_if_removed", "cell_not_found"]
-
 log = logging.getLogger(__name__)
 
 _UNBUILT = "?"  # in place of a version, to ask for room before the weights take any

@@ -51,6 +51,7 @@ class WorkerUsage(NamedTuple):
     memory_limit: int
     memory_weights: int
     memory_requests: int
+    memory_states: int
     connections: int
     workers: int = 1
 
@@ -150,6 +151,7 @@ class _Snapshot:
             ("memory_limit_bytes", "The workers' memory budgets.", usage.memory_limit),
             ("memory_weights_bytes", "Held by loaded versions.", usage.memory_weights),
             ("memory_requests_bytes", "Reserved by requests.", usage.memory_requests),
+            ("memory_states_bytes", "Held by cached states of streams.", usage.memory_states),
             ("connections", "Open connections, WebSockets included.", usage.connections),
             ("workers", "Worker processes.", usage.workers),
         )

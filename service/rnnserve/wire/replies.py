@@ -73,11 +73,12 @@ class CellList(TypedDict):
 
 
 class MemoryInfo(TypedDict):
-    """In bytes. `limit` is the budget, which loaded weights and requests share."""
+    """In bytes. `limit` is the budget, which loaded weights, requests and cached states share."""
 
     limit: int
     weights: int
     requests: int
+    states: int
 
 
 class StoreInfo(TypedDict):

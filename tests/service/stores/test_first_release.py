@@ -63,6 +63,17 @@ def test_cells_and_streams_go_on_where_they_were(kind, settings, start_app):
     np.testing.assert_allclose(y, answers["next"]["y"], atol=1e-6)  # this CPU may be another
 
 
+def test_its_versions_can_be_rolled_back_to(kind, settings, start_app):
+    old, new = (ANSWERS[kind][id]["version"] for id in ("old", "new"))
+    api = start_app(**settings)
+    (entry,) = ok(api.get("a"))["history"]
+    assert (entry["version"], entry["created_at"]) == (new, None)
+    api.serve("a")
+    assert ok(api.http.post("/v1/cells/a/rollback"))["version"] == new
+    assert ok(api.http.post("/v1/cells/a/rollback", json={"version": old}))["version"] == old
+    assert ok(start_app(**settings).get("a"))["version"] == old
+
+
 def versions(answers):
     return sorted(answers[id]["version"] for id in ("old", "new"))
 

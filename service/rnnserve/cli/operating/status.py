@@ -1,36 +1,22 @@
 """rnnserve status"""
 
+from typing import TYPE_CHECKING
+
 import typer
 
 from rnnserve.cli.remote import Key, Url, connected
 from rnnserve.cli.text import print_table
 
+if TYPE_CHECKING:
+    from rnnserve.wire.replies import ServerStatus
+
 
 def status(url: Url = None, key: Key = None) -> None:
     """Show a running server's memory, connections, store and models. Fails if it is not ready."""
-    from rich.filesize import decimal
-
     with connected(url, key) as client:
         server = client.status()
         cells = client.cells()
-    memory = {name: decimal(server["memory"][name]) for name in ("limit", "weights", "requests")}
-    store = server["store"]
-    store_size = "size unknown" if store["bytes"] is None else decimal(store["bytes"])
-    print_table(
-        [
-            (
-                "server",
-                f"rnnserve {server['release']}, {'ready' if server['ready'] else 'not ready'}",
-            ),
-            ("workers", server["workers"]),
-            ("connections", server["connections"]),
-            (
-                "memory",
-                "{weights} of weights and {requests} of requests, of {limit}".format_map(memory),
-            ),
-            ("store", f"{store['kind']}, {store_size}"),
-        ]
-    )
+    _print_server(server)
     if cells:
         rows: list[tuple[object, ...]] = [("NAME", "VERSION", "STORED", "STREAMS")]
         for cell in cells:
@@ -41,3 +27,23 @@ def status(url: Url = None, key: Key = None) -> None:
         print_table(rows)
     if not server["ready"]:
         raise typer.Exit(1)
+
+
+def _print_server(server: "ServerStatus") -> None:
+    from rich.filesize import decimal
+
+    readiness = "ready" if server["ready"] else "not ready"
+    memory = server["memory"]
+    store = server["store"]
+    store_size = "size unknown" if store["bytes"] is None else decimal(store["bytes"])
+    rows = [
+        ("server", f"rnnserve {server['release']}, {readiness}"),
+        ("workers", server["workers"]),
+        ("connections", server["connections"]),
+        ("memory budget", decimal(memory["limit"])),
+        ("  weights", decimal(memory["weights"])),
+        ("  requests", decimal(memory["requests"])),
+        ("  cached states", decimal(memory["states"])),
+        ("store", f"{store['kind']}, {store_size}"),
+    ]
+    print_table(rows)
