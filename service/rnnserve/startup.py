@@ -14,7 +14,7 @@ from rnnserve.models.versions import history, writing
 from rnnserve.models.versions.descriptions import report_release
 from rnnserve.stores import embedded, open_store
 from rnnserve.stores.base import Store
-from rnnserve.stores.cells import CellRecord, HistoryEntry, Inventory
+from rnnserve.stores.cells import CellRecord, Inventory
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 
@@ -142,7 +142,7 @@ async def _install(
     entry = None
     if version is not None:
         files.append(version)
-        entry = HistoryEntry(version, outline.weight_bytes, store.now(), file=file_name)
+        entry = history.new_entry(version, outline, store.now(), file=file_name)
     record = CellRecord(name, outline.stored, version, tuple(files[-_REMEMBERED_FILES:]))
     entries = history.after_release(earlier, entry)
 

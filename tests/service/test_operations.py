@@ -219,11 +219,10 @@ def test_metrics_and_status_show_versions_memory_and_the_stores_size(start_app, 
     assert (found["memory_limit_bytes",], found["memory_requests_bytes",]) == (2**30, 0)
 
     status = ok(api.http.get("/v1/status"))
-    weights = found["memory_weights_bytes",]
-    assert status["memory"] == {"limit": 2**30, "weights": weights, "requests": 0, "states": 0}
+    parts = "limit", "weights", "requests", "states"
+    assert status["memory"] == {part: found[f"memory_{part}_bytes",] for part in parts}
     assert (status["store"]["kind"], status["streams"]) == (kind, {"a": 1})
-    ok(api.step("a", "s", [[0.0] * 256], 1))
-    assert scrape(api)["memory_states_bytes",] >= 2 * 4 * 256
+    assert status["memory"]["states"] >= 2 * 4 * 256  # the stream's h and c
 
 
 @pytest.mark.slow

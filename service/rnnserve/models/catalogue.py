@@ -138,7 +138,7 @@ class Catalogue:
             served = await self.model(name, target)
             check_servable(served.outline, self._settings)
             record = earlier.record._replace(descriptor=served.outline.stored, version=target)
-            entries = history.after_rollback(earlier, target, served.outline.weight_bytes)
+            entries = history.after_rollback(earlier, target, served.outline)
             if await self._write(earlier, record, entries, saved=None):
                 return await self._installed(earlier, record, served, key)
 
@@ -275,7 +275,7 @@ class Catalogue:
         if served is None:
             return None
         now = self._store.now()
-        return HistoryEntry(served.version, served.outline.weight_bytes, now, key or None)
+        return history.new_entry(served.version, served.outline, now, key=key or None)
 
     async def _write(
         self,

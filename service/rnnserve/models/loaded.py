@@ -12,7 +12,6 @@ import rnncell.graphs.planning
 import rnncell.importers.onnx.whole
 from rnnserve.models.compiler import Compiler
 from rnnserve.models.kinds import Outline
-from rnnserve.models.kinds.cells import FORMS_KEPT
 from rnnserve.models.served import ServedModel, as_cell
 from rnnserve.stores.cells import VersionKey
 from rnnserve.support.resources.budget import MemoryBudget, Reservation, weights_limit
@@ -55,8 +54,8 @@ class LoadedModels:
         if served := self.get(name, version):
             self._latest[name] = served
 
-    def has_room_for(self, weight_bytes: int) -> bool:
-        return self.nbytes + FORMS_KEPT * weight_bytes <= weights_limit(self._budget.limit)
+    def has_room_for(self, nbytes: int) -> bool:
+        return self.nbytes + nbytes <= weights_limit(self._budget.limit)
 
     def remove(self, name: str, version: str) -> None:
         served = self._models.pop((name, version), None)

@@ -36,6 +36,7 @@ class HistoryEntry(NamedTuple):
 
     version: str
     weight_bytes: int  # in float32
+    held_bytes: int  # about what a worker needs to keep it loaded
     created_at: float | None = None  # seconds since 1970
     key: str | None = None  # the name of the key that uploaded it
     file: str | None = None  # the name of the file that it was served from

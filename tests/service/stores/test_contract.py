@@ -44,7 +44,7 @@ async def test_cells(store):
 async def test_a_cell_is_replaced_only_if_it_is_as_expected(store):
     first = await store.read_inventory("a")
     second = CellRecord("a", "{}", TWO)
-    history = HistoryEntry(ONE, 3), HistoryEntry(TWO, 3, NOW + 0.1, key="ops")
+    history = HistoryEntry(ONE, 3, 6), HistoryEntry(TWO, 3, 6, NOW + 0.1, key="ops")
     stale = (
         Inventory.absent("a"),
         first._replace(record=second),
@@ -63,7 +63,7 @@ async def test_a_cell_is_replaced_only_if_it_is_as_expected(store):
 
 
 async def test_the_history_keeps_spares_until_they_are_dropped(store):
-    history = HistoryEntry(ONE, 3), HistoryEntry(TWO, 3)
+    history = HistoryEntry(ONE, 3, 6), HistoryEntry(TWO, 3, 6)
     await store.replace_cell(CellRecord("a", "{}", TWO), b"two", history)
     await store.expire(NOW)
     assert await store.read_version("a", ONE) == b"one"

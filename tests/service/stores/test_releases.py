@@ -257,3 +257,15 @@ async def test_changes_that_meet_are_all_in_the_history(workers):
     await asyncio.gather(*(worker.catalogue.roll_back("a", None) for worker in workers))
     for worker in workers:
         assert (await worker.catalogue.current("a")).version == history[2]["version"]
+
+
+@pytest.mark.anyio
+@pytest.mark.slow
+async def test_a_spare_graph_needs_room_for_more_than_its_weights(data_dir):
+    async with open_store(settings := Settings(data_dir=data_dir)) as store:
+        worker = Service(settings, store)
+        spare, _ = await worker.catalogue.put("a", graphs.smoother(0.1))
+        await worker.catalogue.put("a", graphs.smoother(0.2))
+        worker.budget.limit = 3 * worker.loaded.nbytes // 2
+        with pytest.raises(Problem, match="max_memory_bytes"):
+            await worker.catalogue.stored("a", spare["version"])

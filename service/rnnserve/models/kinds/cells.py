@@ -9,7 +9,7 @@ import rnncell
 from rnnserve.models.kinds.outline import Outline
 from rnnserve.support.settings import Settings
 
-FORMS_KEPT = 2  # a worker keeps weights as they were given, and packed for the kernels
+_FORMS_KEPT = 2  # a worker keeps weights as they were given, and packed for the kernels
 
 
 class CellOutline(Outline):
@@ -22,7 +22,7 @@ class CellOutline(Outline):
         self._descriptor = rnncell.Descriptor.model_validate_json(stored)
         shapes = rnncell.weight_shapes(self._descriptor)
         self.weight_bytes = 4 * sum(map(math.prod, shapes.values()))
-        self.held_bytes = FORMS_KEPT * self.weight_bytes
+        self.held_bytes = _FORMS_KEPT * self.weight_bytes
 
     @cached_property
     def weightless(self) -> rnncell.Cell:

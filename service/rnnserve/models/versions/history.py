@@ -4,7 +4,7 @@ A rollback marks the versions that it leaves behind. Later rollbacks pass over t
 never return to a bad version unless it is named or uploaded again.
 """
 
-from rnnserve.models.kinds import from_stored
+from rnnserve.models.kinds import Outline, from_stored
 from rnnserve.stores.cells import History, HistoryEntry, Inventory
 
 KEPT_VERSIONS = 5
@@ -17,7 +17,18 @@ def of(inventory: Inventory) -> History:
     history = tuple(entry for entry in inventory.history if entry.version in stored)
     if record.version is None or entry_of(history, record.version):
         return history
-    return *history, HistoryEntry(record.version, from_stored(record.descriptor).weight_bytes)
+    return *history, new_entry(record.version, from_stored(record.descriptor))
+
+
+def new_entry(
+    version: str,
+    outline: Outline,
+    created_at: float | None = None,
+    *,
+    key: str | None = None,
+    file: str | None = None,
+) -> HistoryEntry:
+    return HistoryEntry(version, outline.weight_bytes, outline.held_bytes, created_at, key, file)
 
 
 def entry_of(history: History, version: str) -> HistoryEntry | None:
@@ -41,10 +52,10 @@ def after_release(inventory: Inventory, new: HistoryEntry | None) -> History:
     return _trimmed((*others, new), new.version)
 
 
-def after_rollback(inventory: Inventory, version: str, weight_bytes: int) -> History:
+def after_rollback(inventory: Inventory, version: str, outline: Outline) -> History:
     history = of(inventory)
     if entry_of(history, version) is None:  # only its streams have kept it
-        history = HistoryEntry(version, weight_bytes), *history
+        history = new_entry(version, outline), *history
     position = [entry.version for entry in history].index(version)
     target = history[position]._replace(rolled_back=False)
     later = (entry._replace(rolled_back=True) for entry in history[position + 1 :])

@@ -130,9 +130,9 @@ class VersionLoader:
         return await self._store.read_inventory(name) or Inventory.absent(name)
 
     async def _make_room(self, entry: HistoryEntry) -> None:
-        if not self._loaded.has_room_for(entry.weight_bytes):
+        if not self._loaded.has_room_for(entry.held_bytes):
             await self.unload_spares()
-        if not self._loaded.has_room_for(entry.weight_bytes):
+        if not self._loaded.has_room_for(entry.held_bytes):
             detail = f"version {entry.version} does not fit beside those that are being served"
             raise Problem("limit_exceeded", f"{detail} (max_memory_bytes)")
 
