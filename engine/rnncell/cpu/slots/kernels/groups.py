@@ -21,7 +21,7 @@ class TensorSource(NamedTuple):
 
 
 class ThreadMemory(NamedTuple):
-    group: int  # see `Machine`
+    group: int  # see `InterpreterState`
     members: int  # room for the numbers of a group's runs
     narrow_arena: int
     wide_arena: int

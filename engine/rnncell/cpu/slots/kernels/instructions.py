@@ -111,7 +111,7 @@ class Table:
         return Table(self.start + self.start.emit.word(count) * 4)
 
 
-class Machine(NamedTuple):
+class InterpreterState(NamedTuple):
     """What a kernel is given."""
 
     instruction: Word

@@ -11,13 +11,13 @@ from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.vector import Emitter, Word
 from rnncell.cpu.slots.kernels import tiles, transfers, vectors
 from rnncell.cpu.slots.kernels.functions import FUNCTIONS
-from rnncell.cpu.slots.kernels.instructions import Machine, Table
+from rnncell.cpu.slots.kernels.instructions import InterpreterState, Table
 from rnncell.cpu.targets import Cpu
 from rnncell.kernel_cache import digest_files
 
 SOURCES = digest_files(sorted(Path(__file__).parent.glob("*.py")))
 
-Operation = Callable[[Emitter, Machine], None]
+Operation = Callable[[Emitter, InterpreterState], None]
 
 
 def operations(cpu: Cpu) -> dict[str, Operation]:
@@ -45,9 +45,9 @@ OPCODES = {name: opcode for opcode, name in enumerate(operations(CPU))}
 
 def define_operation(emit: Emitter, name: str, operation: Operation) -> functions.Function:
     def body(inner: Emitter, *words: Word) -> None:
-        operation(inner, Machine(*words))
+        operation(inner, InterpreterState(*words))
 
-    return functions.define(emit, f"slots_{name}", len(Machine._fields), body)
+    return functions.define(emit, f"slots_{name}", len(InterpreterState._fields), body)
 
 
 @emitted
@@ -58,7 +58,7 @@ def _run_instructions(emit: Emitter, code: Word, arena: Word, weights: Word, gro
     words = Table(code.pointer)
     for index in emit.range(0, words[0]):
         opcode, start = words[index * 2 + 1], words[index * 2 + 2]
-        machine = Machine(code + start, arena, weights, group)
+        machine = InterpreterState(code + start, arena, weights, group)
         functions.call_from_table("slot_operations", define_all, opcode, machine)
 
 

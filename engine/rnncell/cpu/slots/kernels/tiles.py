@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from rnncell.cpu.emit.vector import Emitter, Pointer, Variable, Vec, Word
 from rnncell.cpu.kernels.product.tile import WIDE
-from rnncell.cpu.slots.kernels.instructions import Machine, MultiplyTiles, Table
+from rnncell.cpu.slots.kernels.instructions import InterpreterState, MultiplyTiles, Table
 from rnncell.cpu.targets import Cpu
 
 # narrow: an element of a row is a float, and a column of the tile is a vector of weights.
@@ -60,7 +60,7 @@ def _each_tile(
                 yield block, strip
 
 
-def emit_tiles(shape: TileShape, emit: Emitter, machine: Machine) -> None:
+def emit_tiles(shape: TileShape, emit: Emitter, machine: InterpreterState) -> None:
     fields: MultiplyTiles[Word, Table] = machine.fields(MultiplyTiles)
     rows = range(shape.rows)
     columns = range(shape.columns)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rnncell.cpu.emit.vector import I8, Emitter, Mask, Pointer, Vec, Word
-from rnncell.cpu.slots.kernels.instructions import CopySpans, Machine, MoveChunks, Table
+from rnncell.cpu.slots.kernels.instructions import CopySpans, InterpreterState, MoveChunks, Table
 
 
 def _transposed(vectors: list[Vec]) -> list[Vec]:
@@ -25,7 +25,7 @@ def _transposed(vectors: list[Vec]) -> list[Vec]:
 
 
 def _each_chunk(
-    wide: bool, emit: Emitter, machine: Machine
+    wide: bool, emit: Emitter, machine: InterpreterState
 ) -> Iterator[tuple[list[Pointer], list[Pointer], Word]]:
     """A chunk's address in each run's tensor, its places in the arena, and its length."""
     fields: MoveChunks[Word, Table] = machine.fields(MoveChunks)
@@ -46,7 +46,7 @@ def _each_mask(length: Word) -> Iterator[Mask | None]:
         yield None if is_whole else emit.first_lanes(length)
 
 
-def emit_load(wide: bool, emit: Emitter, machine: Machine) -> None:
+def emit_load(wide: bool, emit: Emitter, machine: InterpreterState) -> None:
     for outside, inside, length in _each_chunk(wide, emit, machine):
         for mask in _each_mask(length):
             vectors = _transposed([source.load(mask) for source in outside])
@@ -54,7 +54,7 @@ def emit_load(wide: bool, emit: Emitter, machine: Machine) -> None:
                 target.store(vector)
 
 
-def emit_store(wide: bool, emit: Emitter, machine: Machine) -> None:
+def emit_store(wide: bool, emit: Emitter, machine: InterpreterState) -> None:
     for outside, inside, length in _each_chunk(wide, emit, machine):
         vectors = _transposed([source.load() for source in inside])
         for mask in _each_mask(length):
@@ -62,7 +62,7 @@ def emit_store(wide: bool, emit: Emitter, machine: Machine) -> None:
                 target.store(vector, mask)
 
 
-def emit_copy(emit: Emitter, machine: Machine) -> None:
+def emit_copy(emit: Emitter, machine: InterpreterState) -> None:
     fields: CopySpans[Word, Table] = machine.fields(CopySpans)
     for run in emit.range(0, machine.runs):
         for index in emit.range(0, fields.span_count):

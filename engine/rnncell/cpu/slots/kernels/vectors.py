@@ -6,8 +6,8 @@ from rnncell.cpu.slots.kernels.instructions import (
     FOLDED_TOGETHER,
     FoldVectors,
     GatherVectors,
+    InterpreterState,
     LookUpRows,
-    Machine,
     MapVectors,
     Table,
 )
@@ -15,7 +15,7 @@ from rnncell.cpu.slots.kernels.instructions import (
 FOLDS = ("add", "multiply", "maximum", "minimum", "dot")
 
 
-def emit_map(name: str, emit: Emitter, machine: Machine) -> None:
+def emit_map(name: str, emit: Emitter, machine: InterpreterState) -> None:
     function = FUNCTIONS[name]
     fields: MapVectors[Word, Table] = machine.fields(MapVectors)
     for vector in emit.range(0, fields.vectors):
@@ -24,7 +24,7 @@ def emit_map(name: str, emit: Emitter, machine: Machine) -> None:
         (machine.arena + fields.out + vector * emit.vector_bytes).store(function.emit(*operands))
 
 
-def emit_fold(name: str, emit: Emitter, machine: Machine) -> None:
+def emit_fold(name: str, emit: Emitter, machine: InterpreterState) -> None:
     fields: FoldVectors[Word, Table] = machine.fields(FoldVectors)
     arity = 2 if name == "dot" else 1
 
@@ -49,7 +49,7 @@ def emit_fold(name: str, emit: Emitter, machine: Machine) -> None:
             (out + result * emit.vector_bytes).store(total.get())
 
 
-def emit_splat(emit: Emitter, machine: Machine) -> None:
+def emit_splat(emit: Emitter, machine: InterpreterState) -> None:
     """A vector's source is the place of the one float that fills it."""
     fields: GatherVectors[Word, Table] = machine.fields(GatherVectors)
     for vector in emit.range(0, fields.vectors):
@@ -57,7 +57,7 @@ def emit_splat(emit: Emitter, machine: Machine) -> None:
         (machine.arena + fields.out + vector * emit.vector_bytes).store(value)
 
 
-def emit_copy(emit: Emitter, machine: Machine) -> None:
+def emit_copy(emit: Emitter, machine: InterpreterState) -> None:
     """A vector's source is the place of a whole vector."""
     fields: GatherVectors[Word, Table] = machine.fields(GatherVectors)
     for vector in emit.range(0, fields.vectors):
@@ -65,7 +65,7 @@ def emit_copy(emit: Emitter, machine: Machine) -> None:
         (machine.arena + fields.out + vector * emit.vector_bytes).store(value)
 
 
-def emit_gather(emit: Emitter, machine: Machine) -> None:
+def emit_gather(emit: Emitter, machine: InterpreterState) -> None:
     """A vector's sources are the places of its lanes."""
     fields: GatherVectors[Word, Table] = machine.fields(GatherVectors)
     for vector in emit.range(0, fields.vectors):
@@ -77,7 +77,7 @@ def emit_gather(emit: Emitter, machine: Machine) -> None:
         (machine.arena + fields.out + vector * emit.vector_bytes).write(value)
 
 
-def emit_lookup(wide: bool, emit: Emitter, machine: Machine) -> None:
+def emit_lookup(wide: bool, emit: Emitter, machine: InterpreterState) -> None:
     fields: LookUpRows[Word, Table] = machine.fields(LookUpRows)
     runs = emit.cpu.lanes if wide else 1
     entries = emit.real(fields.entries)

@@ -13,7 +13,7 @@ from rnncell.cpu.emit.host import LANES, VECTOR_BYTES
 from rnncell.cpu.slots.building.nodes import Computation
 from rnncell.cpu.slots.building.tensor import Slots
 from rnncell.cpu.slots.kernels.instructions import CopySpans, MoveChunks
-from rnncell.cpu.slots.planning.forms import SPARE, Form, Indices, in_vectors
+from rnncell.cpu.slots.planning.forms import SPARE, Indices, ProgramForm, in_vectors
 
 _SHORTEST_SPAN = 32  # elements; fewer are not worth a call of memmove
 _NONE = -1
@@ -105,11 +105,11 @@ class Boundary:
         return source == self._state_before[output] and shift >= 0
 
 
-def _move_cycles(form: Form, chunks: Chunks) -> int:
+def _move_cycles(form: ProgramForm, chunks: Chunks) -> int:
     return len(chunks.records) * (3 + form.slot_bytes)
 
 
-def lay_out_load(form: Form, chunks: Chunks) -> None:
+def lay_out_load(form: ProgramForm, chunks: Chunks) -> None:
     count = len(chunks.records)
     vectors = count * LANES * form.slot_bytes // VECTOR_BYTES
     start = form.arena.take(vectors, chunks.slots)
@@ -120,7 +120,7 @@ def lay_out_load(form: Form, chunks: Chunks) -> None:
     form.assembler.add(f"{form.name}_load", fields, _move_cycles(form, chunks))
 
 
-def lay_out_outputs(form: Form, boundary: Boundary) -> None:
+def lay_out_outputs(form: ProgramForm, boundary: Boundary) -> None:
     if boundary.spans:
         spans = np.array(boundary.spans)
         cycles = spans[:, 4].sum() / 32 * form.slot_bytes / 4

@@ -12,10 +12,10 @@ from rnncell.cpu.slots.kernels.instructions import (
     LookUpRows,
     MapVectors,
 )
-from rnncell.cpu.slots.planning.forms import Form
+from rnncell.cpu.slots.planning.forms import ProgramForm
 
 
-def lay_out_map(form: Form, node: SlotMap) -> None:
+def lay_out_map(form: ProgramForm, node: SlotMap) -> None:
     cycles = FUNCTIONS[node.function].cycles + len(node.operands)
     operands, offsets = form.vectors(node.operands, cycles)
     count = operands.shape[1]
@@ -26,7 +26,7 @@ def lay_out_map(form: Form, node: SlotMap) -> None:
     form.assembler.add(f"map_{node.function}", MapVectors(count, out, operands.T), count * cycles)
 
 
-def lay_out_fold(form: Form, node: SlotFold) -> None:
+def lay_out_fold(form: ProgramForm, node: SlotFold) -> None:
     arity, terms, _ = node.operands.shape
     cycles = arity * terms
     operands, offsets = form.vectors(node.operands.reshape(arity * terms, -1), cycles)
@@ -40,7 +40,7 @@ def lay_out_fold(form: Form, node: SlotFold) -> None:
     form.assembler.add(f"fold_{node.function}", fields, count * cycles)
 
 
-def lay_out_lookup(form: Form, node: SlotLookup) -> None:
+def lay_out_lookup(form: ProgramForm, node: SlotLookup) -> None:
     entries, columns = node.table.shape
     with_nan = np.concatenate([node.table, np.full((1, columns), np.nan, np.float32)])
     nbytes = node.out.size * form.slot_bytes

@@ -30,7 +30,7 @@ class Vectors(NamedTuple):
     offsets: Places  # of each element, from the start of the vectors of results
 
 
-class Form(ABC):
+class ProgramForm(ABC):
     name: str
     slot_bytes: int
 
@@ -47,7 +47,7 @@ class Form(ABC):
         """The vectors that hold (chunks, LANES) slots: one for a chunk, or one for each slot."""
 
 
-class WideForm(Form):
+class WideForm(ProgramForm):
     name = "wide"
     slot_bytes = VECTOR_BYTES
 
@@ -64,7 +64,7 @@ class WideForm(Form):
         return self.arena.places(slots)
 
 
-class NarrowForm(Form):
+class NarrowForm(ProgramForm):
     """A vector is read in place if its elements are neighbours, and is gathered first if not."""
 
     name = "narrow"

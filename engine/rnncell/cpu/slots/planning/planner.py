@@ -21,7 +21,7 @@ from rnncell.cpu.slots.building.nodes import (
 from rnncell.cpu.slots.planning.arena import SlotArena
 from rnncell.cpu.slots.planning.boundary import Boundary, lay_out_load, lay_out_outputs
 from rnncell.cpu.slots.planning.elements import lay_out_fold, lay_out_lookup, lay_out_map
-from rnncell.cpu.slots.planning.forms import Form, NarrowForm, WideForm
+from rnncell.cpu.slots.planning.forms import NarrowForm, ProgramForm, WideForm
 from rnncell.cpu.slots.planning.products import lay_out_pair, lay_out_product
 
 # Bytes that reach a core in a cycle, from its own cache and from further away.
@@ -76,7 +76,7 @@ def _least_wide(narrow: FormPlan, wide: FormPlan) -> int:
     return max(2, math.ceil(wide.cycles / narrow.cycles))
 
 
-def _plan_form(kind: type[Form], computation: Computation, boundary: Boundary) -> FormPlan:
+def _plan_form(kind: type[ProgramForm], computation: Computation, boundary: Boundary) -> FormPlan:
     form = kind(SlotArena(computation, boundary.last_use))
     for number, node in enumerate([*computation.nodes, None]):
         if number in boundary.loads:

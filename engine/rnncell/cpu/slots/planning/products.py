@@ -15,7 +15,7 @@ from rnncell.cpu.slots.building.tensor import Slots
 from rnncell.cpu.slots.kernels.instructions import GatherVectors, MultiplyTiles
 from rnncell.cpu.slots.kernels.tiles import TileKind, TileShape, tile_shapes
 from rnncell.cpu.slots.planning.arena import Places
-from rnncell.cpu.slots.planning.forms import Form, Indices, NarrowForm
+from rnncell.cpu.slots.planning.forms import Indices, NarrowForm, ProgramForm
 
 _MOST_PATTERNS = 64  # with more patterns of zeros than this, the zeros are multiplied
 _FEW_ZEROS = 0.25  # a few rows had better share one pass over the weights than skip this share
@@ -40,7 +40,7 @@ class _Strips(NamedTuple):
     in_arena: bool
 
 
-def lay_out_product(form: Form, node: SlotProduct) -> None:
+def lay_out_product(form: ProgramForm, node: SlotProduct) -> None:
     narrow = isinstance(form, NarrowForm)
     kind: TileKind = "narrow" if narrow else "wide"
     per_column = LANES if narrow else 1
@@ -52,7 +52,7 @@ def lay_out_product(form: Form, node: SlotProduct) -> None:
     _add_tiles(form, node.a, node.out, row_sets, strips)
 
 
-def lay_out_pair(form: Form, node: SlotPairProduct) -> None:
+def lay_out_pair(form: ProgramForm, node: SlotPairProduct) -> None:
     """The right side is first copied into strips, as known weights are packed."""
     narrow = isinstance(form, NarrowForm)
     kind: TileKind = "narrow" if narrow else "paired"
@@ -136,7 +136,9 @@ def _best_width_for(kind: TileKind, sizes: tuple[tuple[int, int], ...], columns:
     return min(_tallest(kind), key=cycles)
 
 
-def _add_tiles(form: Form, a: Slots, out: Slots, row_sets: list[_RowSet], strips: _Strips) -> None:
+def _add_tiles(
+    form: ProgramForm, a: Slots, out: Slots, row_sets: list[_RowSet], strips: _Strips
+) -> None:
     row_vectors = strips.number * strips.width
     row_bytes = row_vectors * VECTOR_BYTES
     places = form.arena.places(a)
