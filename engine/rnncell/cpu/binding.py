@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnncell.cpu.execution import Arrays, Packed, in_slots, run, store_gradient
-from rnncell.cpu.planning.memory import SLOTS, Region
+from rnncell.cpu.execution import Arrays, Packed, as_bases, run, store_gradient
+from rnncell.cpu.planning.memory import BASES, Region
 from rnncell.cpu.planning.needs import Needs
 from rnncell.cpu.planning.program import Program
 from rnncell.cpu.runtime.alignment import Bytes, aligned
@@ -222,7 +222,7 @@ class Binding:
     def _check_same_inputs(self, kind: str, named: dict[str, NDArray[Any]]) -> None:
         assert self._taped
         for name in named.keys() & _READ_AGAIN:
-            if named[name].ctypes.data != self._taped.arrays[SLOTS.index(name)].ctypes.data:
+            if named[name].ctypes.data != self._taped.arrays[BASES.index(name)].ctypes.data:
                 raise StateError(f"{kind} needs the {name} of its forward, but another is bound")
 
     def _buffer(self, name: str, size: int) -> Bytes:
@@ -261,7 +261,7 @@ class Binding:
             name = f"d{weight}"
             if name in writes:
                 gradients.append((parts, named[name], self.layout(name)))
-        return _ReadyPass(packed, program, in_slots(program, named), gradients)
+        return _ReadyPass(packed, program, as_bases(program, named), gradients)
 
 
 def _check_size(name: str, buffer: NDArray[Any], size: int) -> None:

@@ -19,7 +19,7 @@ from rnncell.model.layouts import Layout
 from rnncell.model.number_types import Floats
 from rnncell.model.weights.native import Weights
 
-Arrays = tuple[Any, ...]  # an array or None for each of a network's slots
+Arrays = tuple[Any, ...]  # an array or None for each of a network's bases
 
 _LARGEST_SPARE = 128 << 20
 _MOST_SPARES = available_cpus()
@@ -52,9 +52,9 @@ def return_scratch(scratch: Bytes) -> None:
         _spares.append(scratch)
 
 
-def in_slots(program: Program, named: Mapping[str, Any]) -> Arrays:
+def as_bases(program: Program, named: Mapping[str, Any]) -> Arrays:
     named = {**named, "program": program.image, "pool": POOL.memory}
-    return tuple(map(named.get, program.network.slots))
+    return tuple(map(named.get, program.network.bases))
 
 
 def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -> None:
@@ -68,11 +68,11 @@ def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -
     elif status == call_state.CANCELLED:
         raise CancelledError("the call was cancelled")
     elif status == call_state.BAD_LENGTH:
-        check_lengths(arrays[runner.LENGTHS_SLOT], steps)
+        check_lengths(arrays[runner.LENGTHS_BASE], steps)
         run(program, arrays, steps, extent, batch)  # another thread has mended them meanwhile
     else:
         size = program.network.descriptor.vocabulary_size
-        ids = arrays[program.network.slots.index("x")]
+        ids = arrays[program.network.bases.index("x")]
         wrong = ids[(ids < 0) | (ids >= size)][:8].tolist()
         raise TensorError(f"the ids in x must be from 0 to {size - 1}, got {wrong}")
 

@@ -11,8 +11,8 @@ from numpy import empty  # looking up `np.empty` would add a fifth to each alloc
 from rnncell.cpu.binding import Binding
 from rnncell.cpu.execution import (
     Packed,
+    as_bases,
     borrow_scratch,
-    in_slots,
     return_scratch,
     run,
     store_gradient,
@@ -115,9 +115,9 @@ class CpuForward:
         if self._train or gates:
             tensors = {"x": x, **inputs, "y": y, "out": out, "h_n": h_n, "c_n": c_n}
             tensors |= self._keep_more(result, packed, {"x": x, **inputs}, gates)
-            arrays = in_slots(program, tensors | {"scratch": scratch, "weights": packed.memory})
+            arrays = as_bases(program, tensors | {"scratch": scratch, "weights": packed.memory})
         else:
-            # What `in_slots` would give. It takes as long as a whole step of a small cell.
+            # What `as_bases` would give. It takes as long as a whole step of a small cell.
             arrays = (
                 program.image, POOL.memory, scratch, inputs.get("lengths"), None, packed.memory,
                 x, inputs.get("attention"), inputs.get("h0"), inputs.get("c0"), y, out, h_n, c_n,
@@ -178,7 +178,7 @@ class CpuTape:
             "weights": self.packed.memory,
             "transposed": self.packed.transposed,
         }
-        arrays = in_slots(program, {**self.tensors, **upstream, **data, **memory})
+        arrays = as_bases(program, {**self.tensors, **upstream, **data, **memory})
         run(program, arrays, call.steps, call.steps, call.batch)
 
         totals = earlier

@@ -45,11 +45,11 @@ def _unbox(_: Any, arrays: Any, context: Any) -> Any:
     addresses = builder.alloca(I64, size=count)
     with cgutils.for_range(builder, count) as loop:
         array = emit.call("PyTuple_GetItem", arrays.type, arrays, loop.index)
-        slot = builder.gep(addresses, [loop.index])
-        builder.store(I64(0), slot)
+        place = builder.gep(addresses, [loop.index])
+        builder.store(I64(0), place)
         with builder.if_then(builder.icmp_unsigned("!=", array, context.pyapi.borrow_none())):
             data = Word(emit, builder.ptrtoint(array, I64)).pointer + DATA_OFFSET
-            builder.store(data.word().value, slot)
+            builder.store(data.word().value, place)
     return NativeValue(builder.ptrtoint(addresses, I64))
 
 

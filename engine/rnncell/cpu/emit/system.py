@@ -85,8 +85,8 @@ def signal(emit: Emitter, lock: Word) -> None:
 @emitted
 def set_float_mode(emit: Emitter, mode: Word) -> None:
     if emit.target.has("x86_64"):
-        slot = cgutils.alloca_once_value(emit.builder, emit.builder.trunc(mode.value, I32))
-        emit.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+        place = cgutils.alloca_once_value(emit.builder, emit.builder.trunc(mode.value, I32))
+        emit.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), place)
     elif emit.target.has("aarch64"):
         emit.call("llvm.aarch64.set.fpcr", ir.VoidType(), mode.value)
 
@@ -94,9 +94,9 @@ def set_float_mode(emit: Emitter, mode: Word) -> None:
 @emitted
 def float_mode(emit: Emitter) -> Word:
     if emit.target.has("x86_64"):
-        slot = cgutils.alloca_once(emit.builder, I32)
-        emit.call("llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
-        return Word(emit, emit.builder.zext(emit.builder.load(slot), I64))
+        place = cgutils.alloca_once(emit.builder, I32)
+        emit.call("llvm.x86.sse.stmxcsr", ir.VoidType(), place)
+        return Word(emit, emit.builder.zext(emit.builder.load(place), I64))
     if emit.target.has("aarch64"):
         return Word(emit, emit.call("llvm.aarch64.get.fpcr", I64))
     return emit.word(0)

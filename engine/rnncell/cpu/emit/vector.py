@@ -330,10 +330,10 @@ class Variable:
 
     def __init__(self, initial: Vec) -> None:
         self._emit = initial.emit
-        self._slot = cgutils.alloca_once_value(self._emit.builder, initial.value)
+        self._place = cgutils.alloca_once_value(self._emit.builder, initial.value)
 
     def get(self) -> Vec:
-        return Vec(self._emit, self._emit.builder.load(self._slot))
+        return Vec(self._emit, self._emit.builder.load(self._place))
 
     def set(self, vec: Vec) -> None:
-        self._emit.builder.store(vec.value, self._slot)
+        self._emit.builder.store(vec.value, self._place)

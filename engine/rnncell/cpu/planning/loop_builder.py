@@ -37,7 +37,7 @@ class PassContext:
     workspace: Arena | None  # in training
     zeros: Address  # as many as the widest row
     one: Address
-    slots: tuple[str, ...]
+    bases: tuple[str, ...]
     observe: bool  # per-step activations may be asked for
     wants_data: bool
     wants_weights: bool
@@ -178,7 +178,7 @@ class TimeLoopBuilder:
         if tensor.name is None:
             return 0
         if tensor.format != transfer.PRIVATE:
-            return Address(0, context.slots.index(tensor.name))
+            return Address(0, context.bases.index(tensor.name))
         steps = 1 if tensor.pooled else context.schedule.steps
         nbytes = 4 * tensor.width * self._batch * steps
         if context.workspace is not None and not tensor.is_gradient:

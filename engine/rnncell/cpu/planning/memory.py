@@ -1,4 +1,7 @@
-"""Addresses before there is memory: a slot of the call, a region in it, and an offset."""
+"""Addresses before there is memory: a base, a region in it, and an offset.
+
+A base is one of the arrays that a call is given, such as x, the weights or scratch.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +12,7 @@ from rnncell.cpu.targets import CACHE_LINE
 from rnncell.model.tensors import INPUT_GRADIENTS, INPUTS, OUTPUT_GRADIENTS, OUTPUTS
 
 # The arrays of a call, in the order in which they are passed. Per-step activations follow.
-SLOTS = (
+BASES = (
     *("program", "pool", "scratch", "lengths"),  # as the runner has them
     *("workspace", "weights"),
     *(name for name in INPUTS if name != "lengths"),
@@ -27,15 +30,15 @@ class Region(NamedTuple):
 
 
 class Arena:
-    """The regions of one slot. Uses that share a name share a region, as large as the largest."""
+    """The regions of one base. Uses that share a name share a region, as large as the largest."""
 
-    def __init__(self, slot: int) -> None:
-        self.slot = slot
+    def __init__(self, base: int) -> None:
+        self.base = base
         self._sizes: dict[str, int] = {}
 
     def reserve(self, name: str, nbytes: int) -> "Address":
         self._sizes[name] = max(self._sizes.get(name, 0), round_up(nbytes, CACHE_LINE))
-        return Address(0, self.slot, name)
+        return Address(0, self.base, name)
 
     @property
     def nbytes(self) -> int:
@@ -50,19 +53,19 @@ class Arena:
 
 
 class Address(int):
-    """An offset from a region or, where there is none, from the start of a slot's array."""
+    """An offset from a region or, where there is none, from the start of a base."""
 
-    slot: int
+    base: int
     region: str | None
 
-    def __new__(cls, offset: int, slot: int, region: str | None = None) -> "Address":
+    def __new__(cls, offset: int, base: int, region: str | None = None) -> "Address":
         address = super().__new__(cls, offset)
-        address.slot = slot
+        address.base = base
         address.region = region
         return address
 
     def __add__(self, offset: int) -> "Address":
-        return Address(int(self) + offset, self.slot, self.region)
+        return Address(int(self) + offset, self.base, self.region)
 
 
 class Code(int):

@@ -7,7 +7,7 @@ import numpy as np
 
 from rnncell.cpu.kernels.ops import selections
 from rnncell.cpu.planning.loop_plan import TimeLoopPlan
-from rnncell.cpu.planning.memory import SLOTS
+from rnncell.cpu.planning.memory import BASES
 from rnncell.cpu.planning.nodes.lowering import lower_layers
 from rnncell.cpu.planning.nodes.node import LayerNode, TapNode
 from rnncell.cpu.planning.nodes.scan import ScanNode
@@ -39,7 +39,7 @@ class Network:
         self.weights = WeightArena("weights")
         self.transposed = WeightArena("transposed")
         per_step = step_tensors(descriptor)
-        self.slots = (*SLOTS, *(name + s.suffix for s in descriptor.scans for name in per_step))
+        self.bases = (*BASES, *(name + s.suffix for s in descriptor.scans for name in per_step))
         self._scans = [
             ScanNode(descriptor, scan, self.weights, self.transposed) for scan in descriptor.scans
         ]

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.kernels import halves
 from rnncell.cpu.kernels.ops.row_ops import run_copy
-from rnncell.cpu.planning.memory import SLOTS, Arena
+from rnncell.cpu.planning.memory import BASES, Arena
 from rnncell.cpu.planning.network import Network
 from rnncell.cpu.planning.program import Program
 from rnncell.cpu.planning.scheduling.schedule import schedule
@@ -44,7 +44,7 @@ def _forward(
     fallback = None
     if with_fallback and (plan.shards > 1 or plan.pipeline_cut is not None):
         fallback = _forward(network, steps, batch, 1, observe)
-    workspace = Arena(SLOTS.index("workspace")) if train else None
+    workspace = Arena(BASES.index("workspace")) if train else None
     return Program(network, plan, workspace=workspace, observe=observe, fallback=fallback)
 
 

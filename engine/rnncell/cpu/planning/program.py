@@ -16,7 +16,7 @@ from rnncell.cpu.planning.scheduling.schedule import Schedule
 from rnncell.cpu.runtime import runner
 from rnncell.cpu.runtime.alignment import Bytes, round_up
 from rnncell.cpu.runtime.call_state import Level, Shard
-from rnncell.cpu.runtime.runner import SCRATCH_SLOT, ProgramHeader, Relocation
+from rnncell.cpu.runtime.runner import SCRATCH_BASE, ProgramHeader, Relocation
 from rnncell.cpu.targets import CACHE_LINE
 from rnncell.model.number_types import Floats
 
@@ -45,7 +45,7 @@ class _ImageWriter:
         return self._structs[value]
 
     def _next_address(self) -> Address:
-        return Address(8 * len(self.words), SCRATCH_SLOT, _IMAGE_REGION)
+        return Address(8 * len(self.words), SCRATCH_BASE, _IMAGE_REGION)
 
     def _write(self, members: list[Any]) -> None:
         first = len(self.words)
@@ -70,7 +70,7 @@ def _flattened(members: list[Any]) -> list[Any]:
 
 
 class _Placement(NamedTuple):
-    """Where a region lies in its slot's array."""
+    """Where a region lies in its base."""
 
     offset: int
     shard_bytes: int  # from one shard's to the next's; 0 if they share it
@@ -98,9 +98,9 @@ class Program:
         self.schedule = schedule
         self.workspace = workspace
         self._fallback = fallback
-        self._scratch = Arena(SCRATCH_SLOT)
+        self._scratch = Arena(SCRATCH_BASE)
 
-        call: Any = Address(0, SCRATCH_SLOT)  # the runner fills it
+        call: Any = Address(0, SCRATCH_BASE)  # the runner fills it
         shard = Shard(call=call, levels=[], keys=[])
         context = PassContext(
             schedule=schedule,
@@ -109,7 +109,7 @@ class Program:
             workspace=workspace,
             zeros=network.zeros,
             one=network.one,
-            slots=network.slots,
+            bases=network.bases,
             observe=observe,
             wants_data=data,
             wants_weights=weights,
@@ -176,12 +176,12 @@ class Program:
 
     @cached_property
     def _placements(self) -> dict[tuple[int, str | None], _Placement]:
-        """By slot and region."""
+        """By base and region."""
         placements: dict[tuple[int, str | None], _Placement] = {}
 
         def place(arena: Arena, offset: int, shard_bytes: int) -> None:
             for region in arena.regions(offset):
-                placements[arena.slot, region.name] = _Placement(region.offset, shard_bytes)
+                placements[arena.base, region.name] = _Placement(region.offset, shard_bytes)
 
         place(self._scratch, self._call_bytes, self._scratch.nbytes)
         place(self.network.weights, 0, 0)
@@ -193,7 +193,7 @@ class Program:
     def _placement(self, address: Address) -> _Placement:
         if address.region is None:
             return _Placement(0, 0)
-        return self._placements[address.slot, address.region]
+        return self._placements[address.base, address.region]
 
     @cached_property
     def image(self) -> NDArray[np.int64]:
@@ -206,7 +206,7 @@ class Program:
             elif isinstance(word, Address):
                 placement = self._placement(word)
                 words.append(placement.offset + int(word))
-                relocations.append(Relocation(index, word.slot, placement.shard_bytes))
+                relocations.append(Relocation(index, word.base, placement.shard_bytes))
             else:
                 words.append(word)
 
@@ -219,7 +219,7 @@ class Program:
             image_words=len(words),
             relocations=relocations_at,
             relocation_count=len(relocations),
-            copy=self._placements[SCRATCH_SLOT, _IMAGE_REGION].offset,
+            copy=self._placements[SCRATCH_BASE, _IMAGE_REGION].offset,
             shard_bytes=self._scratch.nbytes,
             shards=self.schedule.shards,
             batch_tiles=self.schedule.batch_tiles,

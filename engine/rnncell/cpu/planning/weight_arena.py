@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rnncell.cpu.emit.host import VECTOR_BYTES
 from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
 from rnncell.cpu.kernels.product.panels import Matrix, in_strips
-from rnncell.cpu.planning.memory import SLOTS, Address, Arena
+from rnncell.cpu.planning.memory import BASES, Address, Arena
 from rnncell.cpu.runtime.alignment import Bytes, allocate, vectors_of
 from rnncell.model.number_types import Floats
 
@@ -21,8 +21,8 @@ Source = Callable[[Plain], NDArray[Any]]  # gives a region's values
 class WeightArena(Arena):
     """Regions that are laid out once for a descriptor, and filled for each set of weights."""
 
-    def __init__(self, slot: str) -> None:
-        super().__init__(SLOTS.index(slot))
+    def __init__(self, base: str) -> None:
+        super().__init__(BASES.index(base))
         self._fills: dict[str, Callable[[Plain, Bytes], None]] = {}
 
     def matrix(

@@ -20,7 +20,7 @@ class CallState(Struct):
     """One crossing into compiled code."""
 
     program: int = 0
-    tensors: int = 0  # an address for each slot
+    tensors: int = 0  # an address for each base
     steps: int = 0
     extent: int = 0  # steps that the caller's tensors have room for
     batch: int = 0

@@ -18,8 +18,8 @@ from rnncell.cpu.runtime.call_state import (
 from rnncell.cpu.runtime.mailboxes import PoolState
 from rnncell.cpu.runtime.pool import acquire, release, run_parts
 
-# The first slots of a call's tensors. The rest are for programs to assign.
-PROGRAM_SLOT, POOL_SLOT, SCRATCH_SLOT, LENGTHS_SLOT = range(4)
+# The first of a call's arrays. The rest are for programs to assign.
+PROGRAM_BASE, POOL_BASE, SCRATCH_BASE, LENGTHS_BASE = range(4)
 CALL_BYTES = 128  # scratch starts with the `CallState`, and its keys follow
 _USUAL_TRIP_NS = 170  # to a worker and back: what one grain of work repays
 
@@ -44,10 +44,10 @@ class ProgramHeader(Struct):
 
 
 class Relocation(NamedTuple):
-    """A word of the image that holds an offset into a slot's array."""
+    """A word of the image that holds an offset into one of the call's arrays, its base."""
 
     word: int
-    slot: int
+    base: int
     shard_bytes: int  # to add for each shard
 
 
@@ -64,7 +64,7 @@ def _link(call: CallState, address: int, shard: int) -> None:
     relocations = tuples_at(Relocation, call.program + program.relocations)
     for index in range(program.relocation_count):
         relocation = relocations[index]
-        copy[relocation.word] += tensors[relocation.slot] + shard * relocation.shard_bytes
+        copy[relocation.word] += tensors[relocation.base] + shard * relocation.shard_bytes
 
 
 @Kernel
@@ -74,7 +74,7 @@ def run_shard(call: CallState, _: int, part: int, parts: int) -> None:
     The sorted rows are dealt round the tiles of all shards, so each gets long and short ones.
     """
     program = struct_at(ProgramHeader, call.program)
-    address = words_at(call.tensors)[SCRATCH_SLOT] + program.copy + part * program.shard_bytes
+    address = words_at(call.tensors)[SCRATCH_BASE] + program.copy + part * program.shard_bytes
     shard = struct_at(Shard, address)
     all_tiles = parts * program.batch_tiles
     first_tile = part * program.batch_tiles
@@ -131,21 +131,21 @@ def _grain(pool: PoolState) -> int:
 
 @Entry
 def execute(addresses: Addresses, steps: int, extent: int, batch: int, cancel_flag: int) -> int:
-    """Run the program in the first slot, and return its status."""
+    """Run the program that is the first array, and return its status."""
     tensors = words_at(addresses)
-    scratch = tensors[SCRATCH_SLOT]
+    scratch = tensors[SCRATCH_BASE]
     call = struct_at(CallState, scratch)
-    call.program = tensors[PROGRAM_SLOT]
+    call.program = tensors[PROGRAM_BASE]
     call.tensors = addresses
     call.steps = steps
     call.extent = extent
     call.batch = batch
-    call.pool = tensors[POOL_SLOT]
+    call.pool = tensors[POOL_BASE]
     call.status = OK
     call.keys = scratch + CALL_BYTES
     call.cancel_flag = cancel_flag
 
-    lengths = tensors[LENGTHS_SLOT]
+    lengths = tensors[LENGTHS_BASE]
     if lengths and not _sort_rows(words_at(call.keys), words_at(lengths), batch, steps):
         return BAD_LENGTH
 
