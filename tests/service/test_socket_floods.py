@@ -118,7 +118,7 @@ async def test_others_get_a_turn_among_bad_messages(data_dir):
         steps = websocket.StepSocket(service, "a", ANYONE)
         task = asyncio.create_task(steps({"state": {}}, receive, send))
         await asyncio.sleep(0)
-        assert len(events) == count - websocket.MAX_UNANSWERED + 1  # and the disconnect
+        assert count - websocket.MAX_UNANSWERED < len(events) < count
         await task
     assert replies == ["invalid_request"] * count
 

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rnnserve.http import access_log
 from rnnserve.http.access import ADMIN, INFERENCE, PUBLIC, Access
 from rnnserve.http.connections.connection import too_many_connections
+from rnnserve.http.connections.protocols import ReplySender
 from rnnserve.http.reply import Reply
 from rnnserve.http.request import HttpRequest
 from rnnserve.http.routes.openapi import REQUEST
@@ -74,6 +75,9 @@ class Dispatcher:
             if type(respond) is Reply:
                 respond.raw_headers.append(id_header)
                 access_log.end(request, respond.status_code)
+                # Only the protocol's own `send` has this: middleware must see the messages.
+                if type(send) is ReplySender and respond.send_at_once(send):
+                    return
             else:
                 access_log.end(request, HTTPStatus.SWITCHING_PROTOCOLS.value)
             await respond(scope, receive, send)
@@ -118,7 +122,7 @@ class Dispatcher:
         if connection:
             connection.is_busy = True
             if route is None or route.effect is not COMMITS:
-                connection.task_to_cancel = current_task()
+                connection.task_to_cancel = current_task(connection.loop)
 
     def _check_token(self, model: str, route: Route, path: str) -> None:
         """A token may use only the inference routes whose path names its model."""

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rnnserve.http.connections.connection import UNCOUNTED_BYTES
+from rnnserve.http.connections.protocols import ReplySender
 
 Body = bytes | list[bytes | memoryview]  # pieces are sent in order, and never joined
 
@@ -28,6 +29,13 @@ class Reply(Response):
             (b"content-length", b"%d" % self.size),
         ]
         self._body = body
+
+    def send_at_once(self, sender: ReplySender) -> bool:
+        """Whether it could be sent without ASGI's messages."""
+        body = self._body
+        return not isinstance(body, list) and sender.send_whole(
+            self.status_code, self.raw_headers, body
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A WebSocket's handshake is refused with the same messages under other names.

@@ -179,3 +179,20 @@ def test_streams_are_opened_and_closed_on_the_step_socket(api):
     ]
     assert replies[0].items() >= {"stream": "s", "seq": 0, "epoch": 7, "ttl": 5}.items()
     assert replies[2]["y"][0] == pytest.approx(y[1])
+
+
+def test_a_token_has_its_own_stream_ids_which_a_renewal_can_keep(api):
+    first = new_token(api)
+    ok(using(api, first["token"]).open("a", "s"))
+    ok(api.step("a", "s", X[:, 0], 1))
+    strangers = [new_token(api), new_token(api, "bob-1", space=first["space"])]
+    for stranger in "ann-1", *(each["token"] for each in strangers):
+        assert ok(using(api, stranger).get("a/streams"))["streams"] == []
+        refused(api.step("a", "s", X[:, 0], 2), 404, "stream_not_found")
+        refused(api.open("a", "copy", fork_of="s"), 404, "stream_not_found")
+        assert ok(api.open("a", "s"))["seq"] == 0
+
+    using(api, new_token(api, "ann-2", space=first["space"])["token"])
+    assert ok(api.step("a", "s", X[:, 0], 2))["seq"] == 2
+    for request in api.get("a/streams/s", owner="ann"), api.delete("a/streams/s", owner="ann"):
+        refused(request, 403, "forbidden")

@@ -48,7 +48,7 @@ class Connection(asyncio.Protocol):
         self._key: str | None = None
         self._protocol = protocol
         self._pool = pool
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
 
         self._is_writable = asyncio.Event()
         self._is_writable.set()
@@ -116,7 +116,7 @@ class Connection(asyncio.Protocol):
         self.get_extra_info = self._socket.get_extra_info
         self.close = self._socket.close
         self.abort = self._socket.abort
-        self._timer = self._loop.call_later(self.timeout, self._look)
+        self._timer = self.loop.call_later(self.timeout, self._look)
         self._protocol.connection_made(self)
         self._pool.add(self)
 
@@ -140,7 +140,7 @@ class Connection(asyncio.Protocol):
             self._stop_reading()
         elif size >= _FULL_READ:  # give other connections a turn
             self._stop_reading()
-            self._loop.call_soon(self._read_on)
+            self.loop.call_soon(self._read_on)
         if self._incoming is not None:
             self._incoming_bytes += size
             self._read_before = self._last_read
@@ -207,7 +207,7 @@ class Connection(asyncio.Protocol):
             self.close()
 
     def _look(self) -> None:
-        self._timer = self._loop.call_later(self.timeout, self._look)
+        self._timer = self.loop.call_later(self.timeout, self._look)
         unsent = self._socket.get_write_buffer_size()
         sent = self._written - unsent
         waited_all_along = sent < self._written_at_look

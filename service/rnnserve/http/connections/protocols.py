@@ -1,17 +1,17 @@
 """uvicorn's HTTP protocol, mended. Only this file and socket_protocol.py know uvicorn's insides.
 
-Every override prevents a fault that its comment names, except `_send_whole`, which is for speed.
+Every override prevents a fault that its comment names, except `send_whole`, which is for speed.
 Before allowing a new release of uvicorn, run the service's tests on it.
 """
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
 from enum import Enum, auto
 from http import HTTPStatus
 from itertools import chain
 from typing import Any, cast
 
+import msgspec
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -26,6 +26,8 @@ from rnnserve.http.connections.pool import ConnectionPool
 from rnnserve.support.settings import Settings
 from rnnserve.wire.encodings import JSON, PROBLEM_JSON
 from rnnserve.wire.problems import Problem
+
+Headers = list[tuple[bytes, bytes]]
 
 MAX_PIPELINED = 1024  # requests on one connection that wait for their replies
 
@@ -183,25 +185,11 @@ class HttpProtocol(HttpToolsProtocol):
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The application, as uvicorn sees it."""
         cycle = self._unanswered[0]
-        start: Message | None = None
-
-        async def send_in_one_write(message: Message) -> None:
-            nonlocal start
-            if message["type"] == "http.response.start":
-                start = message
-                return
-            if start is not None:
-                if self._send_whole(cycle, start, message):
-                    return
-                await send(start)
-                start = None
-            await send(message)
-
         self._handlers += 1
         try:
             is_refused = self._refusal is not None and self._is_serving_unfinished_request()
             if not is_refused:
-                await self._application(scope, receive, send_in_one_write)
+                await self._application(scope, receive, ReplySender(self, cycle, send))
         finally:
             self._handlers -= 1
             if self._connection.is_closing():
@@ -209,24 +197,24 @@ class HttpProtocol(HttpToolsProtocol):
             if self._connection.is_lost:
                 self._let_go()
 
-    def _send_whole(self, cycle: RequestResponseCycle, start: Message, end: Message) -> bool:
+    def send_whole(
+        self, cycle: RequestResponseCycle, status: int, headers: Headers, body: bytes
+    ) -> bool:
         """Write a small success at once, which makes a step about a fifth faster.
 
         It skips a second write, the checks of our own headers and a timer for each request.
         """
-        body = end.get("body", b"")
         if (
             len(self._unanswered) > 1
-            or start["status"] != 200
+            or status != 200
             or cycle.scope["method"] == "HEAD"
-            or end.get("more_body")
             or not cycle.keep_alive
             or self.flow.write_paused
             or self.flow.read_paused
             or len(body) > UNCOUNTED_BYTES
         ):
             return False
-        head = _head(b"HTTP/1.1 200 OK", cycle.default_headers + start["headers"])
+        head = _head(b"HTTP/1.1 200 OK", cycle.default_headers + headers)
         if b"\ncontent-length: " not in head:
             return False
         self._connection.write(head + body)
@@ -298,5 +286,31 @@ class HttpProtocol(HttpToolsProtocol):
         """`check_client` closes idle connections, and `data_received` stops no timer."""
 
 
-def _head(first_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+class ReplySender(msgspec.Struct):
+    """ASGI's `send` for one request. It holds a reply's head back, to write it with the body."""
+
+    protocol: HttpProtocol
+    cycle: RequestResponseCycle
+    send: Send
+    start: Message | None = None
+
+    def send_whole(self, status: int, headers: Headers, body: bytes) -> bool:
+        return self.protocol.send_whole(self.cycle, status, headers, body)
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.start = message
+            return
+        start = self.start
+        if start is not None:
+            self.start = None
+            body = message.get("body", b"")
+            is_whole = not message.get("more_body")
+            if is_whole and self.send_whole(start["status"], start["headers"], body):
+                return
+            await self.send(start)
+        await self.send(message)
+
+
+def _head(first_line: bytes, headers: Headers) -> bytes:
     return b"\r\n".join([first_line, *map(b": ".join, headers), b"\r\n"])
