@@ -8,7 +8,8 @@ from websockets.client import ClientProtocol
 from websockets.frames import Close, Frame, Opcode
 from websockets.uri import parse_uri
 
-from tests.service.live.sockets import END
+from rnnserve.http.connections.socket_protocol import WebSocketProtocol
+from tests.service.live.sockets import END, open_socket, read_to_close
 from tests.service.live.test_frames import X, expected
 
 
@@ -68,6 +69,24 @@ def test_a_flood_of_single_bytes_loses_none(api):
     wire = b"".join(masked(Opcode.BINARY, data[i : i + 1]) for i in range(len(data)))
     frames = exchange(api, [wire + masked(Opcode.TEXT, END.encode())])
     assert payloads(frames, Opcode.BINARY) == expected(cell, X[:, 0])
+
+
+@pytest.mark.slow
+def test_a_flood_is_read_no_faster_than_it_is_parsed(api, monkeypatch):
+    api.serve("a")
+    held = []
+    receive = WebSocketProtocol.data_received
+
+    def watched(self, data):
+        held.append(len(self._unparsed) + len(data))
+        receive(self, data)
+
+    monkeypatch.setattr(WebSocketProtocol, "data_received", watched)
+    with open_socket(api, "a/live") as call:
+        call.socket.sendall(masked(Opcode.BINARY, b"") * (2**21 // 6))
+        call.send(END)
+        assert read_to_close(call) == (b"", None, 1000)
+    assert max(held) <= 2**19  # two reads
 
 
 def test_frames_that_break_the_rules_close_the_socket(start_app):

@@ -126,11 +126,14 @@ class WebSocketProtocol(_MendedProtocol):
 
     def _go_on(self) -> None:
         self._is_resting = False
-        self._connection.set_backlogged(False)
-        self._parse()
+        if self._parse():
+            self._connection.set_backlogged(False)
 
-    def _parse(self) -> None:
-        """It stops while a message waits in the queue, which keeps the order and bounds memory."""
+    def _parse(self) -> bool:
+        """Returns whether it has caught up. Until it has, the socket is not read.
+
+        It stops while a message waits in the queue, which keeps the order.
+        """
         data = self._unparsed
         start = 0
         for _ in range(_FRAMES_PER_TURN):
@@ -138,7 +141,8 @@ class WebSocketProtocol(_MendedProtocol):
                 break
             if not (self.queue.empty() or self.close_sent):
                 self._connection.set_backlogged(True)
-                break
+                self._unparsed = data[start:]
+                return False
             size = self._parse_frame(data, start)
             if not size:
                 break
@@ -146,6 +150,7 @@ class WebSocketProtocol(_MendedProtocol):
         else:
             self._rest()
         self._unparsed = data[start:]
+        return not self._is_resting
 
     def _parse_frame(self, data: bytes, start: int) -> int:
         """Returns how many bytes it has used: none, if they end within a frame's head."""
