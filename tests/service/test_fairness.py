@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from rnnserve.support.keys import Caller
 from rnnserve.support.resources.offload import LOOP_COST, Offload
 from rnnserve.support.resources.semaphore import FairSemaphore
 from rnnserve.support.settings import Settings
+from rnnserve.wire.encodings import JSON
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Forward, OpenStream, Step, StepMany
 from tests import factories
@@ -208,6 +210,21 @@ async def test_a_key_that_fills_the_job_queue_holds_up_neither_another_key_nor_a
     await asyncio.gather(*anns, *others)
     assert engine.outcomes == ["finished"] * 6
     assert await seq_of(service, ANN) == 1
+
+
+async def test_a_crowd_of_messages_that_parse_slowly_lets_another_key_go_first(service):
+    parsed = []
+
+    def parser(encoding, body, name):
+        time.sleep(0.001 if name == "ann" else 0)
+        parsed.append(name)
+
+    def parse(caller):
+        sender = requester(service, caller)
+        return service.messages.parse(sender, parser, JSON, bytes(10_000), caller.name)
+
+    await asyncio.gather(*map(parse, [ANN] * 20 + [BOB]))
+    assert parsed == ["ann", "bob"] + ["ann"] * 19
 
 
 async def test_a_free_permit_goes_to_the_key_that_has_fewest():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
+from time import perf_counter
 from typing import Any, TypeVar
 
 from rnnserve.support.resources import parsing_cap
@@ -23,6 +24,8 @@ _QUICK_JSON_VALUES = _LOOP_VALUES // 4
 # The same two limits for MessagePack besides its tensors' bytes, where a list takes only a byte.
 _LOOP_MSGPACK_BYTES = LOOP_BODY_BYTES // 4
 _QUICK_MSGPACK_BYTES = _QUICK_JSON_BYTES // 4
+_TINY_BYTES = 2**12  # which are quick whatever they hold
+_QUICK_SECONDS = 0.0005
 
 _SHORT_PIECE_BYTES = 2**16
 _COPIES_OF_BODY = 4  # on its way to another process, and as tensors on their way back
@@ -32,6 +35,7 @@ class Messages:
     def __init__(self, offload: Offload, max_request_bytes: int | None) -> None:
         self._offload = offload
         self._max_request_bytes = max_request_bytes
+        self._slow_senders: set[str] = set()  # keys whose latest message took long to parse
 
     async def parse(
         self,
@@ -48,10 +52,15 @@ class Messages:
             is_quick = is_bulk and size <= LOOP_BODY_BYTES
         else:
             is_quick = size <= _QUICK_JSON_BYTES
-        if is_quick:
+        if is_quick and size <= _TINY_BYTES:
             return parser(encoding, body, *args)
-
         owner = requester.caller.name
+        if is_quick:
+            parse = partial(parser, encoding, body, *args)
+            if owner in self._slow_senders:
+                return await self._offload.between_polls(owner, self._timed, owner, parse)
+            return self._timed(owner, parse)
+
         self._offload.admit(owner)
         if is_bulk:
             await requester.memory.add(size)
@@ -61,6 +70,17 @@ class Messages:
             return await self._offload.between_polls(owner, parser, encoding, body, *args)
         parse = partial(parser, encoding, bytes(body), *args)
         return await self._parse_in_process(requester, encoding, body, parse)
+
+    def _timed(self, owner: str, parse: Callable[[], Parsed]) -> Parsed:
+        """A size does not tell all: empty lists take many times as long as numbers do."""
+        start = perf_counter()
+        try:
+            return parse()
+        finally:
+            if perf_counter() - start > _QUICK_SECONDS:
+                self._slow_senders.add(owner)
+            else:
+                self._slow_senders.discard(owner)
 
     async def _parse_in_process(
         self, requester: Requester, encoding: Encoding, body: bytes, parse: Callable[[], Parsed]
