@@ -1,8 +1,8 @@
 """The hand-made server: FastAPI and ONNX Runtime, with state in a dict and nothing durable.
 
 Run as `python -m benchmarks.load.baseline MODEL PORT`, where MODEL is an LSTM's ONNX file, the
-folder of Silero's, or a graph of fixed shapes, which is served without state. It gets the server
-options that ours has.
+folder of Silero's, or a graph of fixed shapes. Such a graph is served without state if its first
+input is x. It gets the server options that ours has.
 """
 
 import gc
@@ -120,12 +120,32 @@ def _add_streams(app: FastAPI, model: Path) -> None:
         return Response(y.tobytes())
 
 
+def _add_graph_streams(app: FastAPI, model: Path) -> None:
+    """For a file whose inputs and outputs after the first are its states, in the same order."""
+    session = one_thread_session(model)
+    frame, *state_inputs = session.get_inputs()
+    names = [each.name for each in (frame, *state_inputs)]
+    shape = frame.shape
+    zero = [np.zeros(each.shape, np.float32) for each in state_inputs]
+    states: dict[str, list[np.ndarray]] = {}
+
+    @app.post("/binary/{id}")
+    async def binary(id: str, request: Request) -> Response:
+        x = np.frombuffer(await request.body(), np.float32).reshape(shape)
+        feeds = dict(zip(names, [x, *states.get(id, zero)], strict=True))
+        out, *states[id] = session.run(None, feeds)
+        return Response(out.tobytes())
+
+
 def create_app(model: Path) -> FastAPI:
     app = FastAPI()
-    has_fixed_shapes = model.is_file() and isinstance(
-        one_thread_session(model).get_inputs()[0].shape[0], int
-    )
-    (_add_forward if has_fixed_shapes else _add_streams)(app, model)
+    first = one_thread_session(model).get_inputs()[0] if model.is_file() else None
+    if first is None or not isinstance(first.shape[0], int):
+        _add_streams(app, model)
+    elif first.name == "x":
+        _add_forward(app, model)
+    else:
+        _add_graph_streams(app, model)
 
     @app.get("/readyz")
     async def ready() -> None:

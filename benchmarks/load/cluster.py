@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import redis
 
-from benchmarks.load import servers, traffic
+from benchmarks.load import disk, servers, traffic
 from benchmarks.load.driver import Traffic, drive
 from benchmarks.table import Row, Table
 from rnnserve.stores import open_store
@@ -31,7 +31,7 @@ from rnnserve.support.settings import Settings
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CONNECTIONS = 64
 GROUP = traffic.X.shape[1]  # the streams of a many-stream request
-FRAMES = 1, 8  # of a step. A record is at its smallest after one, and at its largest after more.
+FRAMES = 1, 8  # of a step. A checkpoint is smallest after one, and largest after more.
 WRITERS = 8  # workers that the store is measured alone against
 
 
@@ -80,8 +80,7 @@ def _counters(cluster: Cluster) -> dict[str, float]:
         # User and system time, with that of the children that have rewritten the store's log.
         ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
         counters[f"{name} µs"] = 1e6 * sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
-    io = Path(f"/proc/{cluster.pids['store']}/io").read_text().split()
-    return counters | {"disk bytes": int(io[io.index("write_bytes:") + 1])}
+    return counters | {"disk bytes": disk.bytes_written(cluster.pids["store"])}
 
 
 def _per_step(cluster: Cluster, before: dict[str, float], steps: int) -> Row:

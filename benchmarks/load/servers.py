@@ -104,35 +104,38 @@ def is_ready(port: int) -> bool:
     return False
 
 
-def upload(port: int, cell: rnncell.Cell) -> None:
+def upload(port: int, model: rnncell.Model) -> None:
     url = f"http://127.0.0.1:{port}/v1/cells/lstm"
-    httpx.put(url, content=cell.to_bytes(), timeout=120, trust_env=False).raise_for_status()
+    httpx.put(url, content=model.to_bytes(), timeout=120, trust_env=False).raise_for_status()
 
 
 @contextmanager
-def process(core: int) -> Iterator[tuple[int, int, Path]]:
+def process(core: int, *options: str, main: str = "rnnserve") -> Iterator[tuple[int, int, Path]]:
     """Our server without cells: its port, its process id and its data directory."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        module(core, "rnnserve", "serve", "--data-dir", folder, "--port") as (port, pid),
+        module(core, main, "serve", *options, "--data-dir", folder, "--port") as (port, pid),
     ):
         yield port, pid, Path(folder)
 
 
 @contextmanager
-def ours(core: int, cell: rnncell.Cell) -> Iterator[int]:
-    with process(core) as (port, _, _):
-        upload(port, cell)
+def ours(core: int, model: rnncell.Model, *options: str) -> Iterator[int]:
+    with process(core, *options) as (port, _, _):
+        upload(port, model)
+        yield port
+
+
+@contextmanager
+def baseline(core: int, model: object) -> Iterator[int]:
+    with module(core, "benchmarks.load.baseline", model) as (port, _):
         yield port
 
 
 @contextmanager
 def both(core: int, cell: rnncell.Cell, baselines_model: object) -> Iterator[Servers]:
-    with (
-        ours(core, cell) as port,
-        module(core, "benchmarks.load.baseline", baselines_model) as (baseline, _),
-    ):
-        yield Servers(port, baseline, cell)
+    with ours(core, cell) as port, baseline(core, baselines_model) as baselines_port:
+        yield Servers(port, baselines_port, cell)
 
 
 @contextmanager
