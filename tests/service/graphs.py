@@ -35,6 +35,20 @@ def smoother(rate=0.5):
         }}""")
 
 
+def echoing(feedback=1.0):
+    """Its state is eight frames long, so a stream logs seven frames between its checkpoints."""
+    return onnx_file(f"""
+        echoing (float[1, 4] frame, float[1, 32] past)
+            => (float[1, 4] sound, float[1, 32] next_past) <int64[2] sizes = {{4, 28}}> {{
+            feedback = Constant <value_float = {feedback}> ()
+            oldest, rest = Split <axis = 1> (past, sizes)
+            echo = Mul(oldest, feedback)
+            sum = Add(frame, echo)
+            sound = Tanh(sum)
+            next_past = Concat <axis = 1> (rest, sound)
+        }}""")
+
+
 SMOOTHER = smoother()
 FRAME = np.float32([[1, 2, 3, 4.5]])
 FEEDS = {"frame": FRAME, "level": np.float32([[0.5, 0, -1, 2]])}

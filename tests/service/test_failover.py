@@ -10,14 +10,13 @@ import httpx
 import numpy as np
 import pytest
 
-from tests import factories
 from tests.service.api import Api, assert_same_bits, ok, refused
 from tests.service.cluster import PASSWORD, Haproxy
 from tests.service.servers import new_http, wait_until
+from tests.service.streamed import WIDTH, output, serve_cell, serve_graph, undisturbed
 
 pytestmark = pytest.mark.slow
 
-LSTM = factories.descriptor("lstm", 8, 16, num_layers=2)
 GROUPS = [1] * 8 + [24] * 8  # 200 streams, by caller; one alone takes the one-stream route
 PATIENCE = 60  # seconds
 
@@ -48,27 +47,29 @@ class Caller:
     def run(self, stop):
         (self.version,) = {self.insist(self.api.open, "a", i, epoch=1)["version"] for i in self.ids}
         while not stop.wait(0.01):
-            shape = self.numbers.integers(1, 5), len(self.ids), LSTM.input_size
+            shape = self.numbers.integers(1, 5), len(self.ids), WIDTH
             x, seq = self.numbers.standard_normal(shape, np.float32), len(self.x) + 1
             if len(self.ids) == 1:
-                y = self.insist(self.api.step, "a", self.ids[0], x[:, 0], seq)["y"][:, None]
+                y = output(self.insist(self.api.step, "a", self.ids[0], x[:, 0], seq))[:, None]
             else:
-                y = self.insist(self.api.step_many, "a", self.ids, x, [seq] * len(self.ids))["y"]
+                seqs = [seq] * len(self.ids)
+                y = output(self.insist(self.api.step_many, "a", self.ids, x, seqs))
             self.x.append(x)
             self.y.append(y)
 
-    def check(self, cell):
-        assert self.version == cell.version
-        undisturbed = cell.forward(np.concatenate(self.x))
-        assert_same_bits(np.concatenate(self.y), undisturbed.y)
+    def check(self, model):
+        assert self.version == model.version
+        y, states = undisturbed(model, np.concatenate(self.x))
+        assert_same_bits(np.concatenate(self.y), y)
         for i, id in enumerate(self.ids):
             stream = ok(self.api.get(f"a/streams/{id}"))
             assert stream["seq"] == len(self.x)
-            assert_same_bits(stream["h_n"], undisturbed.h_n[:, i])
-            assert_same_bits(stream["c_n"], undisturbed.c_n[:, i])
+            for name, state in states.items():
+                assert_same_bits(stream["states"][name], state[i])
 
 
-def test_streams_come_through_every_failure_bit_for_bit(start_server, redis, tmp_path):
+@pytest.mark.parametrize("serve", [serve_cell, serve_graph])
+def test_streams_come_through_every_failure_bit_for_bit(start_server, redis, tmp_path, serve):
     replicas = [start_server(store=redis.url) for _ in range(2)]
     addresses = {f"REPLICA_{i}": f"127.0.0.1:{r.port}" for i, r in enumerate(replicas, 1)}
     stop, running = threading.Event(), {}
@@ -80,11 +81,11 @@ def test_streams_come_through_every_failure_bit_for_bit(start_server, redis, tmp
         threads = stack.enter_context(ThreadPoolExecutor(2 * len(GROUPS)))
         stack.callback(stop.set)
 
-        def join(cell, groups):
+        def join(model, groups):
             for size in groups:
                 number, own = len(running), Api(clients.enter_context(new_http(proxy.url)))
                 caller = Caller(own, [f"s{number}-{i}" for i in range(size)], seed=number)
-                running[caller] = threads.submit(caller.run, stop), cell
+                running[caller] = threads.submit(caller.run, stop), model
 
         def let_all_advance():
             for caller, (future, _) in running.items():
@@ -92,18 +93,20 @@ def test_streams_come_through_every_failure_bit_for_bit(start_server, redis, tmp
                 wait_until(lambda: future.done() or len(caller.x) >= wanted)  # noqa: B023
                 assert not future.done(), future.result()
 
-        join(api.serve("a", LSTM), GROUPS)
+        join(serve(api, 0), GROUPS)
         let_all_advance()
         for seed, replica in enumerate(replicas, 1):
             replica.kill()
             let_all_advance()
             replica.start()
             let_all_advance()
-            cell = api.serve("a", LSTM, seed)
-            x = factories.inputs(LSTM, steps=2, batch=1)["x"]
+            model = serve(api, seed)
+            x = np.ones((1, 1, WIDTH), np.float32)
+            given = x if serve is serve_cell else x[0]
             for each in replicas:
-                assert_same_bits(ok(each.api.forward("a", x=x))["y"], cell.forward(x).y)
-            join(cell, [1, 4])
+                reply = ok(each.api.forward("a", x=given))
+                assert_same_bits(output(reply), model.forward(given).out)
+            join(model, [1, 4])
             let_all_advance()
 
         for _ in range(3):
@@ -115,9 +118,9 @@ def test_streams_come_through_every_failure_bit_for_bit(start_server, redis, tmp
             let_all_advance()
 
         stop.set()
-        for caller, (future, cell) in running.items():
+        for caller, (future, model) in running.items():
             future.result()
-            caller.check(cell)
+            caller.check(model)
 
     for replica in replicas:
         assert PASSWORD not in (log := replica.log.read_text())

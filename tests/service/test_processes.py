@@ -20,6 +20,7 @@ from websockets.sync.client import connect
 from tests import factories
 from tests.service.api import JSON, MSGPACK, Api, assert_same_bits, ok, pack, refused, unpack
 from tests.service.servers import SERVE, environment, wait_until
+from tests.service.streamed import WIDTH, output, serve_cell, serve_graph, undisturbed
 
 LSTM = factories.descriptor()
 X = factories.inputs(LSTM)["x"]
@@ -140,14 +141,14 @@ def run_client(server, name, transport, finish, progress):
             for i, id in enumerate(ids):
                 websocket.send(pack({"id": i, "stream": id, "x": x[:, i], "seq": seq}))
             replies = sorted((unpack(websocket.recv(60)) for _ in ids), key=lambda r: r["id"])
-        return np.stack([reply["y"] for reply in replies], 1)
+        return np.stack(list(map(output, replies)), 1)
 
     def by_many(x, seq):
-        return ok(api.step_many("a", ids, x, [seq] * 3))["y"]
+        return output(ok(api.step_many("a", ids, x, [seq] * 3)))
 
     def by_one(x, seq):
         def one(i):
-            return until_answered(lambda: ok(api.step("a", ids[i], x[:, i], seq))["y"])
+            return until_answered(lambda: output(ok(api.step("a", ids[i], x[:, i], seq))))
 
         return np.stack([one(i) for i in range(3)], 1)
 
@@ -157,16 +158,19 @@ def run_client(server, name, transport, finish, progress):
         for id in ids:
             ok(api.open("a", id))
         for seq in itertools.takewhile(lambda _: not finish.is_set(), range(1, 100_000)):
-            chunks.append(factories.inputs(LSTM, rng.randint(1, 20), 3, seed=seq)["x"])
+            shape = rng.choice([1, 1, 2, 3, 20]), 3, WIDTH
+            chunks.append(np.random.default_rng(seq).standard_normal(shape, np.float32))
             outputs.append(until_answered(lambda seq=seq: step(chunks[-1], seq)))
             progress[name] = seq
     return np.concatenate(chunks), np.concatenate(outputs)
 
 
 @pytest.mark.slow
-def test_streams_are_undisturbed_by_kills_under_load(start_server):
+@pytest.mark.parametrize("serve", [serve_cell, serve_graph])
+def test_streams_are_undisturbed_by_kills_under_load(start_server, serve):
     server = start_server("--workers", 2)
-    cell, finish = server.api.serve("a"), threading.Event()
+    model = serve(server.api, 0)
+    finish = threading.Event()
     transports = dict(enumerate(["socket", "many", "one"] * 3))
     progress = dict.fromkeys(transports, 0)
 
@@ -182,7 +186,7 @@ def test_streams_are_undisturbed_by_kills_under_load(start_server):
             }
             for seed in 1, 2:
                 let_all_advance()
-                server.api.serve("a", seed=seed)
+                serve(server.api, seed)
                 server.kill()
                 server.start()
             let_all_advance()
@@ -190,7 +194,7 @@ def test_streams_are_undisturbed_by_kills_under_load(start_server):
             finish.set()
     for client in clients.values():
         x, y = client.result()
-        assert_same_bits(y, cell.forward(x).y)
+        assert_same_bits(y, undisturbed(model, x)[0])
     assert "Traceback" not in server.log.read_text()
 
 

@@ -13,7 +13,7 @@ from rnnserve.stores.records import Header, Record, checksum_of
 from rnnserve.stores.streams import Commit
 from tests import factories
 from tests.service.api import ok
-from tests.service.graphs import onnx_file
+from tests.service.graphs import echoing
 
 NOW = 2e9
 ONE, TWO = "1" * 32, "2" * 32  # versions
@@ -69,22 +69,11 @@ def expire(api, seconds_later=0):
     api.http.portal.call(store.expire, store.now() + seconds_later)
 
 
-# Its state is eight frames long, so seven frames are logged between its checkpoints.
-ECHO = onnx_file("""
-    echo (float[1, 4] frame, float[1, 32] past) => (float[1, 4] sound, float[1, 32] next_past)
-        <int64[2] sizes = {4, 28}> {
-        oldest, rest = Split <axis = 1> (past, sizes)
-        sum = Add(frame, oldest)
-        sound = Tanh(sum)
-        next_past = Concat <axis = 1> (rest, sound)
-    }""")
-
-
 def with_a_graph(api, frames):
-    """Serve ECHO as `g`. Returns an input, and what one stream in this process makes of it."""
-    ok(api.put_file("g", ECHO))
+    """Serve a graph as `g`. Returns an input, and what one stream in this process makes of it."""
+    ok(api.put_file("g", echoing()))
     x = np.random.default_rng(0).standard_normal((frames, 4), np.float32)
-    return x, rnncell.Graph.from_bytes(ECHO).stream().step(x)
+    return x, rnncell.Graph.from_bytes(echoing()).stream().step(x)
 
 
 @asynccontextmanager
