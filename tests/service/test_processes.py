@@ -68,7 +68,7 @@ def test_a_start_that_finds_the_port_taken_changes_nothing(start_server, data_di
     old, new = (factories.cell(LSTM, factories.weights(LSTM, seed)) for seed in (0, 1))
     old.save(file := tmp_path / "a.safetensors")
     server = start_server(file)
-    assert "its x is (T, N, C)" in server.log.read_text()
+    assert "its x is (T, N, 5)" in server.log.read_text()
     new.save(file)
     (line,) = refusal_to_start(data_dir, file, "--port", server.port).splitlines()
     assert "already in use" in line
