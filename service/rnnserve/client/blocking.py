@@ -183,12 +183,19 @@ class Client:
         *,
         inputs: Mapping[str, ArrayLike] | None = None,
         attention: Tensor = None,
+        end: bool | Sequence[bool] = False,
         output_dtype: OutputDType = None,
     ) -> Any:
-        """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
+        """Advance S streams of one cell in one request, as `AsyncClient.step` does."""
         inner = [stream._async for stream in streams]
         return _finish(
             self._async.step(
-                inner, x, lengths, inputs=inputs, attention=attention, output_dtype=output_dtype
+                inner,
+                x,
+                lengths,
+                inputs=inputs,
+                attention=attention,
+                end=end,
+                output_dtype=output_dtype,
             )
         )

@@ -277,10 +277,16 @@ class AsyncClient:
         *,
         inputs: Mapping[str, ArrayLike] | None = None,
         attention: Tensor = None,
+        end: bool | Sequence[bool] = False,
         output_dtype: OutputDType = None,
     ) -> Any:
-        """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids."""
+        """Advance S streams of one cell in one request: x is (T, S, C), or (T, S) ids or samples.
+
+        Audio's result is padded with zeros, and each stream's `out` is its own part of it.
+        """
         message = messages.arrays(x=x, lengths=lengths, attention=attention)
+        if end is not False:
+            message["end"] = np.asarray(end).tolist()
         message |= messages.tensor_map(inputs=inputs) | messages.given(output_dtype=output_dtype)
         return await step_together(self._transport, streams, message)
 

@@ -83,15 +83,17 @@ class AsyncStream:
         inputs: Mapping[str, ArrayLike] | None = None,
         *,
         attention: ArrayLike | None = None,
+        end: bool = False,
         output_dtype: OutputDType = None,
     ) -> Any:
         """Advance by a chunk, (T, C) or (T) ids, and return its `out`, or `y` if there is none.
 
         `inputs` holds the model's further inputs, and `outputs` then has its further outputs.
+        An audio model takes any number of samples. With `end`, it gives all that it still owes.
         After `Unavailable` or a cancellation, step with the same chunk again: it counts once.
         """
         message = messages.arrays(x=x, attention=attention) | messages.tensor_map(inputs=inputs)
-        message |= messages.given(output_dtype=output_dtype, epoch=self.epoch)
+        message |= messages.given(output_dtype=output_dtype, epoch=self.epoch, end=end or None)
         self._begin_step()
         try:
             message["seq"] = self.seq + 1
@@ -170,10 +172,11 @@ async def step_together(
         reply = await transport.step(cells.pop(), None, message)
         out = _output(reply)
         outputs = messages.named_tensors(reply.get("outputs", {}))
+        out_lengths = reply.get("out_lengths") or [None] * len(streams)
         for column, (stream, seq) in enumerate(zip(streams, reply["seq"], strict=True)):
             if seq is not None:  # None marks a stream that failed
                 stream.seq = seq
-                stream.out = _column(out, column)
+                stream.out = _column(out, column, out_lengths[column])
                 stream.outputs = {name: _column(each, column) for name, each in outputs.items()}
     errors = {int(index): from_problem(problem) for index, problem in reply["errors"].items()}
     if errors:
@@ -181,10 +184,10 @@ async def step_together(
     return out
 
 
-def _column(tensor: Array | Quantized, column: int) -> Array | Quantized:
+def _column(tensor: Array | Quantized, column: int, length: int | None = None) -> Array | Quantized:
     if isinstance(tensor, Quantized):
-        return Quantized(tensor.values[:, column], tensor.scale, tensor.shift)
-    return tensor[:, column]
+        return Quantized(tensor.values[:length, column], tensor.scale, tensor.shift)
+    return tensor[:length, column]
 
 
 def _output(reply: Message) -> Any:

@@ -39,7 +39,19 @@ class FrameTypes(NamedTuple):
     output: np.dtype[Any]  # which holds all outputs
     further_outputs: tuple[tuple[str, rnncell.TensorSpec], ...]
     output_values: int
-    work: int  # multiply-adds
+    audio: rnncell.Audio | None  # with it, a frame is one sample, and a run takes a hop of them
+    work: int  # multiply-adds of one run of the model
+
+    def runs(self, steps: int) -> int:
+        """About how often the model runs for a chunk."""
+        return -(-steps // self.audio.hop) if self.audio else steps
+
+    def most_values(self, steps: int) -> int:
+        """In one stream's output for a chunk."""
+        if self.audio is None:
+            return steps * self.output_values
+        runs = self.runs(steps + self.audio.latency) + 1  # with unused samples and an end
+        return runs * (self.audio.hop if self.audio.gives_samples else self.output_values)
 
 
 class ServedModel:
@@ -75,6 +87,7 @@ class ServedModel:
             output=output,
             further_outputs=tuple(further_outputs),
             output_values=math.prod(output.shape),
+            audio=streams.audio,
             work=streams.cost(1, 1).work,
         )
 

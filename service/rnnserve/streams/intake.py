@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest as digest
 from rnncell import as_indices
 from rnnserve.models import arrays
 from rnnserve.models.served import input_key
+from rnnserve.streams import samples
 from rnnserve.streams.pending import PendingStep
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.problems import Problem
@@ -28,7 +29,7 @@ def for_one(cell: str, requester: Requester, request: Step, id: str) -> PendingS
     for name, tensor in _further_inputs(request):
         inputs[name] = _further_input(name, tensor, x.shape[:1])[:, None]
         data += inputs[name].tobytes()
-    return PendingStep(
+    step = PendingStep(
         cell=cell,
         requester=requester,
         is_many=False,
@@ -41,7 +42,11 @@ def for_one(cell: str, requester: Requester, request: Step, id: str) -> PendingS
         lengths=[len(x)],
         digests=[digest(data, _seed(request.output_dtype))],
         reached=[None],
+        sent_integers=_integers(request.x),
     )
+    if request.end:
+        samples.make_room_for_ends(step, [True])
+    return step
 
 
 def for_many(cell: str, requester: Requester, request: StepMany) -> PendingStep:
@@ -57,7 +62,7 @@ def for_many(cell: str, requester: Requester, request: StepMany) -> PendingStep:
     for name, tensor in _further_inputs(request):
         inputs[name], more = _real_steps(_further_input(name, tensor, x.shape[:2]), lengths)
         chunks = list(map(bytes.__add__, chunks, more))
-    return PendingStep(
+    step = PendingStep(
         cell=cell,
         requester=requester,
         is_many=True,
@@ -70,7 +75,16 @@ def for_many(cell: str, requester: Requester, request: StepMany) -> PendingStep:
         lengths=lengths,
         digests=list(map(digest, chunks, repeat(_seed(request.output_dtype)))),
         reached=[None] * count,
+        sent_integers=_integers(request.x),
     )
+    ends = request.end if isinstance(request.end, list) else [request.end] * count
+    if True in ends:
+        samples.make_room_for_ends(step, ends)
+    return step
+
+
+def _integers(tensor: Any) -> Array | None:
+    return tensor if type(tensor) is np.ndarray and tensor.dtype.kind in "iu" else None
 
 
 def _further_inputs(request: WithFrames) -> list[tuple[str, Any]]:
@@ -96,18 +110,23 @@ def _real_steps(array: Array, lengths: list[int]) -> tuple[Array, Iterable[bytes
 
 
 def _main_input(tensor: Any, axes: str) -> Array:
-    """x as float32, or as int64 ids, which have no width."""
+    """x as float32, or as int64 ids. Ids and samples have no width."""
     shape = tensor.shape
     if len(shape) == len(axes) + 1:
         if shape[0] and not shape[-1]:  # no data would bound its steps
             raise Problem("invalid_tensor", f"x must hold numbers in each step, got shape {shape}")
         return arrays.floats("x", tensor)
-    if len(shape) == len(axes) and (0 in shape or getattr(tensor, "dtype", None) in _INTEGERS):
+    if len(shape) != len(axes):
+        raise wrong_axes(axes, shape)
+    if 0 in shape or getattr(tensor, "dtype", None) in _INTEGERS:
         return as_indices("x", arrays.for_engine(tensor))
+    return arrays.floats("x", tensor)
+
+
+def wrong_axes(axes: str, shape: tuple[int, ...]) -> Problem:
     names = ", ".join(axes)
-    raise Problem(
-        "invalid_tensor", f"x must be ({names}, C) numbers or ({names}) ids, got shape {shape}"
-    )
+    forms = f"({names}, C) numbers or ({names}) ids, or for an audio model ({names}) samples"
+    return Problem("invalid_tensor", f"x must be {forms}; got shape {shape}")
 
 
 def _further_input(name: str, tensor: Any, leading: tuple[int, ...]) -> Array:

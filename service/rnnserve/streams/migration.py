@@ -121,6 +121,9 @@ def _state_on(target: ServedModel, stream: Snapshot, id: str) -> bytes:
     layout = record_layout(stream.served)
     old_signature = stream.served.model.stream_signature
     new_signature = target.model.stream_signature
+    if old_signature.audio != new_signature.audio:
+        detail = f"version {target.version} has another `audio` than stream {id!r} has"
+        raise _DoesNotFit("version_conflict", detail, {"version": stream.served.version})
     old_rows = layout.rows([layout.state(stream.checkpoint)])
     new_rows = np.resize(old_rows, (1, new_signature.state_size))
     old = old_signature.state_views(old_rows)

@@ -1,6 +1,6 @@
 """A step request as columns with an entry for each stream, and its reply from those columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -37,7 +37,13 @@ class PendingStep(msgspec.Struct, eq=False):
     served: ServedModel | None = None  # of its first stream to run, which sets the reply's shape
     refusal: Problem | None = None  # one that is not about any one stream
 
+    # For audio: see `samples`.
+    sent_integers: Array | None = None  # x in its own type, by which PCM is scaled
+    ending: Sequence[int] = ()  # the streams whose audio ends
+    out_lengths: list[int] | None = None  # None until an audio model has taken it
+
     # Where it stands in the queue.
+    runs: int = 0  # of the model for its longest chunk, by which it is batched
     places: int = 0
     blockers: int = 0  # how many of its streams have an earlier step that is not settled
     taken: int = 0  # how many of its streams have gone into batches
@@ -54,27 +60,33 @@ class PendingStep(msgspec.Struct, eq=False):
 
 def reply(step: PendingStep, served: ServedModel) -> dict[str, Any]:
     """The members of `replies.SteppedMany`, or of `replies.Stepped` if its stream succeeded."""
-    out = _whole_output(step, served.frames.output)
+    out_lengths = None
+    if served.frames.audio:
+        lengths = step.out_lengths or [0] * len(step.ids)
+        out_lengths = [0 if row in step.errors else each for row, each in enumerate(lengths)]
+    steps = step.steps if out_lengths is None else max(out_lengths)
+    out = _whole_output(step, steps, served.frames.output)
     if not step.is_many:
         return served.named(out[:, 0], step.output_dtype) | {"seq": step.reached[0]}
     for index in step.errors:
         step.reached[index] = None
     return {
         **served.named(out, step.output_dtype),
+        **({} if out_lengths is None else {"out_lengths": out_lengths}),
         "seq": step.reached,
         "errors": {str(index): step.errors[index].details() for index in sorted(step.errors)},
     }
 
 
-def _whole_output(step: PendingStep, frame: np.dtype[Any]) -> Array:
+def _whole_output(step: PendingStep, steps: int, frame: np.dtype[Any]) -> Array:
     """(steps, streams, ...), with zeros for the streams that failed."""
     if len(step.outputs) == 1 and not step.errors:
         _, only = step.outputs[0]
-        if len(only) == step.steps:
+        if len(only) == steps:
             return only
-    out = np.zeros((step.steps, len(step.ids)), frame)
+    out = np.zeros((steps, len(step.ids)), frame)
     for streams, part in step.outputs:
-        out[: len(part), streams] = part
+        out[: len(part), streams] = part[:steps]
     out[:, list(step.errors)] = 0
     return out
 

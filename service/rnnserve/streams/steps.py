@@ -79,7 +79,7 @@ class StepQueue:
         if served is None:  # no stream ran, but the zeros need a shape
             served = await self._catalogue.current(step.cell)
             admission.reserve(served, step)
-        values = step.steps * len(step.ids) * served.frames.output_values
+        values = len(step.ids) * served.frames.most_values(step.steps)
         cost = values * COST_OF_VALUE + len(step.errors) * _COST_OF_STREAM
         owner = step.requester.caller.name
         return await self._offload.run(owner, cost, pending.reply, step, served, is_live=True)
@@ -89,7 +89,8 @@ class StepQueue:
         served = self._loaded.latest(step.cell)
         if served is None or not served.can_stream:
             return None
-        return len(step.ids) * (step.steps * served.frames.output.itemsize + admission.ERROR_BYTES)
+        nbytes = served.frames.most_values(step.steps) * served.frames.output.base.itemsize
+        return len(step.ids) * (nbytes + admission.ERROR_BYTES)
 
     def _enqueue(self, step: PendingStep) -> PendingStep:
         self.admit(step.requester.caller.name)
@@ -97,8 +98,10 @@ class StepQueue:
         step.requester.memory.add_now(x.nbytes)
         step.places = len(step.ids) + x.size // _VALUES_PER_PLACE
         served = self._loaded.latest(step.cell)
+        step.runs = step.steps
         if served and served.can_stream:
-            work = step.steps * len(step.ids) * served.frames.work
+            step.runs = served.frames.runs(step.steps)
+            work = step.runs * len(step.ids) * served.frames.work
             step.places += min(work // _WORK_PER_PLACE, _MOST_PLACES_FOR_WORK)
         self._batcher.submit(step)
         return step

@@ -18,6 +18,7 @@ STATUS_OF_CODE = {
     "version_conflict": 409,
     "stream_exists": 409,
     "ambiguous_stream": 409,
+    "stream_ended": 409,
     "seq_conflict": 409,
     "epoch_conflict": 409,
     "stream_expired": 410,

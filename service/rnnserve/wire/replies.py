@@ -181,6 +181,7 @@ class SteppedMany(TypedDict):
     y: NotRequired[Tensor]
     out: NotRequired[Tensor]
     outputs: NotRequired[dict[str, Tensor]]
+    out_lengths: NotRequired[list[int]]  # for audio: how much of `out` each stream gave
     seq: list[int | None]
     errors: dict[str, ProblemDetails]
 

@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     PlainValidator,
     RootModel,
+    StrictBool,
     StrictInt,
     WithJsonSchema,
     model_validator,
@@ -213,20 +214,29 @@ class WithFrames(WithInput):
         named = self.named_tensors()
         return _merged(named, self.inputs) if self.inputs else named
 
+    @model_validator(mode="before")
+    @classmethod
+    def _end_needs_no_samples(cls, fields: Any) -> Any:
+        if type(fields) is dict and "x" not in fields and fields.get("end"):
+            return {**fields, "x": []}
+        return fields
+
 
 class Step(WithFrames):
-    x: Tensor = Field(description="(T, C); (T) ids with an embedding.")
+    x: Tensor = Field(description="(T, C); (T) ids with an embedding; (T) samples of audio.")
     seq: Seq = Field(description="1 for the first step, then one more each time.")
     epoch: Epoch | None = None
+    end: StrictBool = Field(False, description="For audio: x is its last, so give all the rest.")
     output_dtype: OutputDType = None
 
 
 class StepMany(WithFrames):
     streams: PerStream[StreamName] = Field(min_length=1)
-    x: Tensor = Field(description="(T, S, C); (T, S) ids with an embedding.")
+    x: Tensor = Field(description="(T, S, C); (T, S) ids, or samples of audio.")
     seq: PerStream[Seq] | Literal["any"]
     epoch: PerStream[Epoch | None] | None = None
     lengths: Tensor | None = None
+    end: StrictBool | PerStream[StrictBool] = Field(False, description="For all, or for each.")
     output_dtype: OutputDType = None
 
     @model_validator(mode="after")
@@ -234,7 +244,7 @@ class StepMany(WithFrames):
         count = len(self.streams)
         if len(set(self.streams)) != count:
             raise ValueError("streams must be distinct")
-        for field, entries in ("seq", self.seq), ("epoch", self.epoch):
+        for field, entries in ("seq", self.seq), ("epoch", self.epoch), ("end", self.end):
             if isinstance(entries, list) and len(entries) != count:
                 raise ValueError(f"{field} has {len(entries)} entries for {count} streams")
         return self

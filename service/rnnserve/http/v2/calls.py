@@ -137,6 +137,8 @@ class _SequenceStep:
         )
         x = frames.pop(self._streams.frames.main_input)
         fields = {"x": x, "inputs": frames, "seq": given.seq, "output_dtype": given.output_dtype}
+        if self._streams.audio:
+            fields["end"] = given.sequence_end
         return validate(Step, fields)
 
     async def _step(self, request: Step) -> tuple[dict[str, Array], int]:

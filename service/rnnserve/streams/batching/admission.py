@@ -1,7 +1,10 @@
 """Whether a model can take a request's step. One that it cannot must not fail its whole batch."""
 
+from rnncell.model.audio.samples import ONLY_AUDIO_ENDS
 from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
+from rnnserve.streams import samples
+from rnnserve.streams.intake import wrong_axes
 from rnnserve.streams.pending import PendingStep
 from rnnserve.wire.problems import Problem
 
@@ -18,6 +21,8 @@ def admit(served: ServedModel, step: PendingStep) -> None:
     _check_inputs(served, step)
     if first is None:
         reserve(served, step)
+        if served.frames.audio:
+            samples.take_as_samples(step)
         step.served = served
         return
     served.check_limits(served.model.stream_signature.cost(step.steps, len(step.ids)))
@@ -31,7 +36,7 @@ def admit(served: ServedModel, step: PendingStep) -> None:
 
 def _reply_form(served: ServedModel) -> tuple[object, ...]:
     frames = served.frames
-    return frames.output_name, frames.output, frames.further_outputs
+    return frames.output_name, frames.output, frames.further_outputs, frames.audio is None
 
 
 def reserve(served: ServedModel, step: PendingStep) -> None:
@@ -39,7 +44,7 @@ def reserve(served: ServedModel, step: PendingStep) -> None:
     cost = served.model.stream_signature.cost(step.steps, rows)
     served.check_limits(cost)
     requester = step.requester
-    values = step.steps * rows * served.frames.output_values
+    values = rows * served.frames.most_values(step.steps)
     for_reply = arrays.reply_bytes(values, requester.encoding, step.output_dtype)
     requester.memory.add_now(cost.nbytes + for_reply + rows * ERROR_BYTES)
 
@@ -48,6 +53,13 @@ def _check_inputs(served: ServedModel, step: PendingStep) -> None:
     frames = served.frames.inputs
     if step.inputs.keys() != frames.keys():
         served.check_input_keys(step.inputs)
+    if served.frames.audio:
+        return
+    if step.ending:
+        raise Problem("invalid_request", ONLY_AUDIO_ENDS)
+    x = step.inputs["x"]
+    if x.ndim == 2 and x.dtype.kind == "f" and step.steps:  # as samples would be
+        raise wrong_axes("TS", x.shape) if step.is_many else wrong_axes("T", x.shape[:1])
     if not step.steps:  # nested lists cannot show the width of an empty chunk
         return
     for name, frame in frames.items():

@@ -83,14 +83,18 @@ class Batch:
             start = end
         return whole
 
-    def deliver(self, out: Array, reached: list[int]) -> None:
+    def deliver(self, out: Array, reached: list[int], out_lengths: list[int] | None) -> None:
         """Give each request its part of `out`, (steps, rows, ...), and its streams' new seqs."""
         is_shared = len(self.spans) > 1
         start = 0
         for step, streams in self.spans:
             end = start + streams.stop - streams.start
+            steps = step.steps
+            if out_lengths is not None and step.out_lengths is not None:
+                step.out_lengths[streams] = out_lengths[start:end]
+                steps = max(out_lengths[start:end])
             # A view would keep the whole batch's for as long as one reply is not read.
-            part = out[: step.steps, start:end].copy() if is_shared else out
+            part = out[:steps, start:end].copy() if is_shared else out
             step.outputs.append((streams, part))
             step.reached[streams] = reached[start:end]
             start = end

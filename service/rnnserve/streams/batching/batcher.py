@@ -44,7 +44,7 @@ class _ModelQueue:
         self.is_scheduled = False
 
     def bucket_of(self, step: PendingStep) -> Bucket:
-        return self.buckets[length_class(step.steps)]
+        return self.buckets[length_class(step.runs)]
 
 
 class Batcher:
@@ -140,7 +140,7 @@ class Batcher:
     def _is_alone(self, queue: _ModelQueue, step: PendingStep) -> bool:
         """Whether it is the model's only step, fits one batch, and has not been begun."""
         rows = len(step.ids)
-        if queue.rows != rows or step.is_settled or rows > rows_in_batch(step.steps):
+        if queue.rows != rows or step.is_settled or rows > rows_in_batch(step.runs):
             return False
         return not step.taken and not queue.bucket_of(step).is_busy
 

@@ -55,7 +55,7 @@ class Bucket:
                 abandoned.append(step)
                 count = left
             else:
-                longest = max(longest, step.steps)
+                longest = max(longest, step.runs)
                 count = min(left, rows_in_batch(longest) - rows)
                 if count <= 0:
                     break

@@ -59,7 +59,8 @@ def advance(served: ServedModel, batch: Batch, clock: Callable[[], float]) -> Ad
     except FrameError as error:
         out = error.out
         for row, cause in error.causes.items():
-            batch.fail([row], Problem("invalid_tensor", cause))
+            code = "stream_ended" if row in error.ended else "invalid_tensor"
+            batch.fail([row], Problem(code, cause))
             failed.add(row)
 
     if not arrays.is_modest(rows):
@@ -70,7 +71,7 @@ def advance(served: ServedModel, batch: Batch, clock: Callable[[], float]) -> Ad
 
     states = layout.states(rows)
     commit, reached = _commit_of(layout, batch, inputs, states, out, clock())
-    batch.deliver(out, reached)
+    batch.deliver(out, reached, served.model.stream_signature.out_lengths(rows))
     if not failed:
         return Advanced(batch, commit, states)
     sound = [row for row in range(len(states)) if row not in failed]
@@ -92,13 +93,14 @@ def _commit_of(
     columns = zip(batch.headers, batch.lengths, batch.digests, strict=True)
     for row, (header, length, digest) in enumerate(columns):
         seq, _, _, ttl, checksum, count, logged, has_output = MOVING.unpack_from(header)
+        runs = layout.runs(length)
         if not length:
             piece = b""
-        elif logged + length <= layout.most_logged_frames:
+        elif logged + runs <= layout.most_logged_frames:
             piece = layout.logged(inputs, row, length)
             checksum = xxh3_64_intdigest(piece, checksum)  # as `records.checksum_of`
             count += 1
-            logged += length
+            logged += runs
         else:
             piece = layout.checkpoint(states[row], batch.states[row], out, row, length)
             checksum = xxh3_64_intdigest(piece)
@@ -122,7 +124,7 @@ def recall(served: ServedModel, batch: Batch, checkpoints: list[bytes]) -> Batch
         if out is None:
             rest.append(row)
         else:
-            batch.only([row]).deliver(out, [int(batch.seqs[row])])
+            batch.only([row]).deliver(out, [int(batch.seqs[row])], [len(out)])
     batch = batch.only(rest)
     batch.states = [layout.earlier_state(checkpoints[row]) for row in rest]
     headers = map(Header.unpack, batch.headers)

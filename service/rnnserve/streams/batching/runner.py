@@ -114,7 +114,7 @@ class BatchRunner:
         if not batch.spans:
             return None
         self._metrics.batch(cell, len(batch.addresses))
-        work = (batch.steps or 1) * len(batch.addresses) * served.frames.work
+        work = (served.frames.runs(batch.steps) or 1) * len(batch.addresses) * served.frames.work
         if work > LOOP_COST and not is_repeat:
             await self._keep_alive(cell, batch, work / _SLOWEST_PACE)
         advanced = await self._offload.run(
@@ -242,6 +242,7 @@ def _admitted(served: ServedModel, batch: Batch) -> Batch:
             admission.admit(served, step)
         except Exception as error:
             _refuse([(step, streams)], error)
+        if step.errors:
             all_fit = False
     return batch if all_fit else batch.without_failed()
 

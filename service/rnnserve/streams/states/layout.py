@@ -9,38 +9,31 @@ A piece of the log is a step's inputs, one after another in the model's order.
 """
 
 from collections.abc import Mapping
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 import rnncell
-from rnnserve.models.served import ServedModel
+from rnnserve.models.served import FrameTypes, ServedModel
 from rnnserve.stores.records import MOST_LOGGED_FRAMES
 from rnnserve.wire.tensors import Array
 
-FrameType = np.dtype[Any]
-
 
 class RecordLayout:
-    def __init__(
-        self,
-        state_size: int,
-        inputs: tuple[tuple[str, FrameType], ...],
-        output: FrameType,
-        output_ends_state: bool,
-        longest_replay: int,
-    ) -> None:
-        self.state_bytes = 4 * state_size
-        self._state_size = state_size
-        self._inputs = inputs
-        self._input_bytes = sum(frame.itemsize for _, frame in inputs)
-        self._output = output
-        self._frames_in_state = 1 if output_ends_state else 0
-        self._most_frames_in_memo = self._frames_smaller_than_state(output.itemsize)
+    def __init__(self, signature: rnncell.StreamSignature, frames: FrameTypes) -> None:
+        self.state_bytes = 4 * signature.state_size
+        self.runs = frames.runs  # in which a log's length is counted
+        self._signature = signature
+        self._state_size = signature.state_size
+        self._inputs = tuple(frames.inputs.items())
+        self._input_bytes = sum(frame.itemsize for _, frame in self._inputs)
+        self._output = frames.output
+        self._frames_in_state = 1 if signature.output_ends_state else 0
+        self._most_frames_in_memo = self._frames_smaller_than_state(frames.output.itemsize)
+        run_bytes = self._input_bytes * (frames.audio.hop if frames.audio else 1)
         # Once the log would be as large as the state, a checkpoint is the smaller thing to keep.
         self.most_logged_frames = min(
-            self._frames_smaller_than_state(self._input_bytes), longest_replay
+            self._frames_smaller_than_state(run_bytes), _longest_replay(signature)
         )
 
     def _frames_smaller_than_state(self, frame_bytes: int) -> int:
@@ -61,6 +54,7 @@ class RecordLayout:
 
     def checkpoint(self, state: bytes, earlier: bytes, out: Array, row: int, length: int) -> bytes:
         """After a step of `length` frames from the state `earlier`. `out` is (steps, rows, ...)."""
+        length = self._out_length(state, length)
         frames = length - self._frames_in_state
         if not frames:
             return state
@@ -68,8 +62,16 @@ class RecordLayout:
             return state + out[:frames, row].tobytes()
         return state + earlier + out[length - 1 : frames, row].tobytes()
 
+    def _out_length(self, state: bytes, length: int) -> int:
+        """The frames that a step of `length` gave, which led to this state. Audio's differ."""
+        if self._signature.audio is None or not length:
+            return length
+        [out_length] = self._signature.out_lengths(self.rows([self.state(state)])) or [length]
+        return out_length
+
     def remembered_output(self, checkpoint: bytes, length: int) -> Array | None:
-        """(length, 1, ...), or None where it has to be computed again."""
+        """(frames, 1, ...), or None where it has to be computed again."""
+        length = self._out_length(checkpoint, length)
         if not length:
             return np.zeros((0, 1), self._output)
         if length - self._frames_in_state > self._most_frames_in_memo:
@@ -134,14 +136,7 @@ _layouts: WeakKeyDictionary[ServedModel, RecordLayout] = WeakKeyDictionary()
 def record_layout(served: ServedModel) -> RecordLayout:
     layout = _layouts.get(served)
     if layout is None:
-        signature = served.model.stream_signature
-        layout = _layouts[served] = RecordLayout(
-            signature.state_size,
-            tuple(served.frames.inputs.items()),
-            served.frames.output,
-            signature.output_ends_state,
-            _longest_replay(signature),
-        )
+        layout = _layouts[served] = RecordLayout(served.model.stream_signature, served.frames)
     return layout
 
 

@@ -66,7 +66,7 @@ class Replayer:
         # It is bounded, and no fault of the caller's, so it is counted but never refused.
         memory.keep(served.model.stream_signature.cost(frames, count).nbytes)
         try:
-            work = frames * count * served.frames.work
+            work = served.frames.runs(frames) * count * served.frames.work
             return await self._offload.run(owner, work, replay, served, starts, logs, is_live=True)
         finally:
             memory.release()
