@@ -176,4 +176,4 @@ def test_serve_joins_and_suggests_and_an_upload_takes_a_shipped_name(start_serve
     info = ok(server.api.put_file("vad?descriptor=silero-8k", silero.read_bytes()))
     assert info["descriptor"]["audio"]["rate"] == 8000
     server.kill()
-    assert "--descriptor silero" in start_server(silero).log
+    assert "--descriptor silero" in start_server(silero).log.read_text()

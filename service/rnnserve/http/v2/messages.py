@@ -202,10 +202,13 @@ def _from_lists(input: Input) -> Array:
             raise ValueError(f"data must hold {wanted}, since it is {input.datatype}")
         if kind not in "biu":
             array = array.astype(np.float32 if is_narrow_float else np.float64, copy=False)
-        elif not count:
-            array = array.astype(_DTYPE_OF[input.datatype])
-        elif array.dtype.kind == "f":
+        elif count and array.dtype.kind == "f":
             raise ValueError(f"data must hold integers, since it is {input.datatype}")
+        else:  # PCM is scaled by its type
+            typed = array.astype(_DTYPE_OF[input.datatype])
+            if not np.array_equal(typed, array):
+                raise ValueError(f"data holds values that do not fit {input.datatype}")
+            array = typed
         return array.reshape(input.shape)
     except ValueError as error:
         raise _invalid(input, str(error)) from None
