@@ -32,6 +32,8 @@ SCRIPT = """async (Client, url, credentials, x) => {
     return output;
   };
 
+  const ownStream = () => client.request("PUT", "/v1/cells/lstm/streams/own", {});
+
   const call = await client.live("lstm");
   const bytes = new Uint8Array(Float32Array.from(x.flat()).buffer);
   call.send(bytes.subarray(0, 7));
@@ -42,6 +44,8 @@ SCRIPT = """async (Client, url, credentials, x) => {
   const stream = await socket.open();
   const steps = await Promise.all(x.map((frame) => stream.step([Float32Array.from(frame)])));
   await stream.close();
+
+  await client.request("DELETE", `/v1/cells/lstm/streams/${(await ownStream()).id}`);
 
   const bad = await client.live("lstm");
   bad.send([NaN, 0, 0, 0, 0]);

@@ -14,10 +14,12 @@ from rnnserve.streams.live import batcher
 from rnnserve.streams.live.stream import MAX_WAITING_BYTES, LiveStream
 from rnnserve.support.settings import Settings
 from tests import factories
+from tests.service import test_graph_streams as graph_streams
 from tests.service.api import Api, ok, refused
 from tests.service.live.sockets import END, denial, open_socket, read_to_close, through
 from tests.service.servers import wait_until
 from tests.service.test_access import KEYS, using
+from tests.streaming.test_frames import FURTHER, IDS, TAGGER_STATES, tagger
 
 X = np.random.default_rng(0).normal(size=(600, 8, 5)).astype(np.float32)
 
@@ -60,6 +62,19 @@ def test_ids_and_further_inputs_come_as_float32(api):
     x, attention = X[:9, :1], X[:9, 1:2, :1]
     out = cell.forward(x, attention=attention).out
     assert through(api, "attending/live", np.dstack([x, attention]).tobytes()) == out.tobytes()
+
+
+@pytest.mark.parametrize("runs_on", ["slot program", "ONNX Runtime"])
+def test_a_graph_gives_its_main_output_and_names_a_bad_frame(api, runs_on):
+    graph = graph_streams.serve(api, tagger(runs_on), TAGGER_STATES)
+    names = list(graph.stream_signature.frames.inputs)[1:]
+    frames = np.column_stack([IDS, *(FURTHER[name] for name in names)]).astype(np.float32)
+    out = graph.stream().step(IDS, FURTHER)
+    assert through(api, "m/live", frames.tobytes()) == np.float32(out).tobytes()
+    frames[0, 0] = 99
+    with open_socket(api, "m/live") as socket:
+        socket.send(frames.tobytes())
+        assert read_to_close(socket)[1]["code"] == "invalid_tensor"
 
 
 def test_sockets_share_a_batch_and_a_bad_one_fails_alone(api):
@@ -149,6 +164,7 @@ def test_nothing_is_stored_or_left_behind(api):
     assert not service.live.by_cell()
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_is_bounded_and_loses_nothing(api):
     descriptor = factories.descriptor(hidden_size=256)
     cell = api.serve("a", descriptor)
@@ -163,6 +179,16 @@ def test_a_client_that_does_not_read_is_bounded_and_loses_nothing(api):
         assert stream._frames  # which wait for it
         assert service_of(api).budget.used < 2 * MAX_WAITING_BYTES
         assert read_to_close(slow) == (expected(cell, x), None, 1000)
+
+
+@pytest.mark.slow
+def test_a_client_that_never_reads_is_dropped(start_app):
+    api = start_app(client_timeout=0.3)
+    api.serve("a", factories.descriptor(hidden_size=256))
+    with open_socket(api, "a/live", max_queue=1) as deaf:
+        deaf.send(np.tile(X[:, 0], (40, 1)).tobytes())
+        wait_until(lambda: service_of(api).budget.used == 0)
+        assert read_to_close(deaf)[1:] == (None, None)
 
 
 def test_more_input_than_may_wait_is_read_as_it_is_used(api):

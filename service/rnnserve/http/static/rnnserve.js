@@ -52,7 +52,7 @@ export class Client {
       throw failure("unreachable", `no reply from ${this.url}: ${error.message}`);
     }
     const isJson = response.headers.get("content-type")?.includes("json");
-    const reply = isJson ? JSON.parse(text) : text;
+    const reply = isJson && text ? JSON.parse(text) : text;
     if (response.ok) return reply;
     const detail = `${this.url} answered ${response.status}`;
     throw new RnnserveError(reply.detail ? reply : { status: response.status, detail });

@@ -16,6 +16,7 @@ MAX_WAITING_BYTES = 2**20  # of input, past which the caller is not read
 LEAST_CHUNK = 8  # frames that a batch takes from a stream that has them, however large the model
 
 _USUAL_WAITING_BYTES = 2**14  # which are reserved from the start
+_BUFFER_FACTOR = 2  # a bytearray keeps its memory until half of it has been taken
 _BOOKKEEPING_BYTES = 2**15  # its objects, its tasks, and its connection's
 _RESAMPLED_FRAMES = 32  # that are made ahead: enough for the batcher to see a backlog
 _COPIES_OF_CHUNK = 4  # on its way through a batch
@@ -85,13 +86,14 @@ class LiveStream:
         if self._is_ending or self.is_over:
             return
         waiting = len(self._waiting) + len(data)
-        if waiting > self._reserved_waiting:
+        needed = _BUFFER_FACTOR * waiting
+        if needed > self._reserved_waiting:
             try:
-                self._memory.add_now(waiting - self._reserved_waiting)
+                self._memory.add_now(needed - self._reserved_waiting)
             except Problem as problem:
                 self.finish(problem.detached())
                 return
-            self._reserved_waiting = waiting
+            self._reserved_waiting = needed
         self._waiting += data
         self.is_full = waiting >= self._most_waiting
         self._go_on()
@@ -171,8 +173,7 @@ class LiveStream:
 
     def _give_back_room(self) -> None:
         waiting = len(self._waiting)
-        # A bytearray keeps its memory until half of it has been taken.
-        needed = max(2 * waiting, _USUAL_WAITING_BYTES)
+        needed = max(_BUFFER_FACTOR * waiting, _USUAL_WAITING_BYTES)
         if needed < self._reserved_waiting:
             self._memory.give_back(self._reserved_waiting - needed)
             self._reserved_waiting = needed
