@@ -34,10 +34,10 @@ export function signOut() {
   location.reload();
 }
 
-/** A model's route, or one below it. Null and empty values are left out of the query. */
+/** A model's route, or one below it. Values that are undefined are left out of the query. */
 export function modelPath(name, below = [], query = {}) {
   const path = [name, ...below].map(encodeURIComponent).join("/");
-  const given = Object.entries(query).filter(([, value]) => (value ?? "") !== "");
+  const given = Object.entries(query).filter(([, value]) => value !== undefined);
   return `/v1/cells/${path}${given.length ? `?${new URLSearchParams(given)}` : ""}`;
 }
 

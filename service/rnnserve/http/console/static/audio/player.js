@@ -3,6 +3,7 @@
 export class Player {
   #context = null;
   #source = null;
+  #buffers = new Map(); // by track, so that a seek copies nothing
   #offset = 0; // the position when it last started or paused
   #startedAt = 0; // by the context's clock
   #onChange;
@@ -22,9 +23,8 @@ export class Player {
     this.#context ??= new AudioContext(); // only a click may start one
     if (this.#offset >= track.seconds) this.#offset = 0;
 
-    const buffer = new AudioBuffer({ length: track.values.length, sampleRate: track.rate });
-    buffer.copyToChannel(track.values, 0);
-    this.#source = new AudioBufferSourceNode(this.#context, { buffer });
+    if (!this.#buffers.has(track)) this.#buffers.set(track, bufferOf(track.values, track.rate));
+    this.#source = new AudioBufferSourceNode(this.#context, { buffer: this.#buffers.get(track) });
     this.#source.connect(this.#context.destination);
     this.#source.onended = () => this.rewind();
     this.#source.start(0, this.#offset);
@@ -59,4 +59,10 @@ export class Player {
     this.pause();
     this.#context?.close();
   }
+}
+
+export function bufferOf(samples, sampleRate) {
+  const buffer = new AudioBuffer({ length: samples.length, sampleRate });
+  buffer.copyToChannel(samples, 0);
+  return buffer;
 }

@@ -2,9 +2,11 @@
 
 import { button, el, fill } from "../ui/dom.js";
 import { duration, number } from "../ui/format.js";
+import { givesSound } from "../ui/models.js";
 import { ErrorLine, icon } from "../ui/parts.js";
 import { MAX_SECONDS, readSound } from "./files.js";
 import { openMicrophone } from "./microphone.js";
+import { Monitor } from "./monitor.js";
 import { TakeView } from "./take-view.js";
 import { Take } from "./take.js";
 
@@ -16,6 +18,8 @@ export class Studio {
   #view = null;
   #errors = new ErrorLine();
   #status = el("p.muted", { role: "status" });
+  #listens = el("input", { type: "checkbox" });
+  #listensLabel = el("label.check", this.#listens, "Listen live, with headphones");
   #stage = el("div", placeholder());
   #recordButton = button(
     "",
@@ -24,14 +28,21 @@ export class Studio {
   );
 
   constructor(model) {
-    this.#model = model;
+    this.useModel(model);
     const picker = el("input", { type: "file", accept: "audio/*,.wav,.flac", hidden: true });
     picker.onchange = () => {
       if (picker.files.length) this.openFile(picker.files[0]);
       picker.value = ""; // so that the same file can be chosen again
     };
     const openButton = button([icon("upload"), "Open a file"], () => picker.click());
-    const toolbar = el("div.actions.toolbar", this.#recordButton, openButton, picker, this.#status);
+    const toolbar = el(
+      "div.actions.toolbar",
+      this.#recordButton,
+      openButton,
+      picker,
+      this.#listensLabel,
+      this.#status,
+    );
     this.elements = [toolbar, this.#errors.element, this.#stage];
     this.#setMicrophone(null);
   }
@@ -46,6 +57,7 @@ export class Studio {
   /** The sound that is shown goes through the new model too. */
   useModel(model) {
     this.#model = model;
+    this.#listensLabel.hidden = !givesSound(model);
     if (!this.#take?.original.seconds) return;
     const { title, original } = this.#take;
     this.#begin("Connecting…", (signal) =>
@@ -100,8 +112,11 @@ export class Studio {
       microphone.listen(onPacket, () => this.#stopRecording());
       this.#setMicrophone(microphone);
       fill(this.#status, "Recording. Say something, and then stop to listen.");
-      await this.#receive(take, signal);
-      fill(this.#status, "Done. Switch between the two while they play to compare them.");
+      const monitor = take.givesSound && closedBy(signal, new Monitor(microphone.rate));
+      await this.#receive(take, signal, (samples) => {
+        if (monitor && this.#listens.checked) monitor.play(samples);
+      });
+      fill(this.#status, "Done. Press play to listen.");
     });
   }
 
@@ -121,10 +136,13 @@ export class Studio {
   }
 
   /** What has come can be heard and saved even if the socket fails. */
-  async #receive(take, signal) {
+  async #receive(take, signal, onOutput) {
     const view = this.#view;
     try {
-      await take.receive(() => view.refresh());
+      await take.receive((values) => {
+        view.refresh();
+        onOutput?.(values);
+      });
     } finally {
       view.complete();
     }

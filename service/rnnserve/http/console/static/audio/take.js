@@ -1,6 +1,7 @@
 // One sound on its way through one model, over a live socket.
 
 import { client } from "../server.js";
+import { givesSound } from "../ui/models.js";
 import { Track } from "./track.js";
 
 const PACKET_SECONDS = 0.25; // a file is cut this small, so that its result comes bit by bit
@@ -19,7 +20,7 @@ export class Take {
     this.#socket = socket;
     this.model = model;
     this.title = title;
-    this.givesSound = info.gives_samples;
+    this.givesSound = givesSound(model);
     this.original = new Track(rate);
     this.result = this.givesSound
       ? new Track(rate)
@@ -30,7 +31,7 @@ export class Take {
   async receive(onOutput) {
     for await (const values of this.#socket) {
       this.result.append(values);
-      onOutput();
+      onOutput(values);
     }
   }
 

@@ -18,6 +18,7 @@ const HOUSEKEEPING = new Set([
   "server_ready",
   "show_cell",
   "show_live",
+  "status",
 ]);
 
 /** The key of the whole server's totals. No model's name has a space. */

@@ -10,6 +10,8 @@ export function signInPage() {
   const key = el("input", {
     type: "password",
     required: true,
+    pattern: " *[!-~]+ *",
+    title: "A key has only ASCII characters, and no spaces",
     autofocus: true,
     autocomplete: "off",
   });

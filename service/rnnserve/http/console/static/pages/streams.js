@@ -22,7 +22,7 @@ export async function streamsPage({ name }) {
 
   /** `trail` has the `after` of each page up to the one to show. */
   async function load(trail) {
-    const query = { after: trail.at(-1), limit: PAGE_SIZE, owner: owner.value.trim() };
+    const query = { after: trail.at(-1), limit: PAGE_SIZE, owner: owner.value.trim() || undefined };
     const { streams, next } = await client.request(
       "GET",
       modelPath(model.name, ["streams"], query),

@@ -79,7 +79,7 @@ function descriptorFields(model) {
   choose(first);
   return {
     elements: [field("Descriptor", choice, "An audio model needs one to take sound."), jsonField],
-    value: () => json.value.trim(),
+    value: () => json.value.trim() || undefined,
   };
 }
 

@@ -8,6 +8,11 @@ export function isAudio(model) {
   return Boolean(model.descriptor.audio);
 }
 
+/** Other audio models give values, such as the probability of speech. */
+export function givesSound(model) {
+  return (model.descriptor.audio.output ?? "values") !== "values";
+}
+
 export function modelLink(name) {
   return link(`#/models/${name}`, name, ".name");
 }
