@@ -128,6 +128,13 @@ def test_the_wheel_holds_the_api_pages(wheel_server):
     assert "<html" in wheel_server.get("/docs").raise_for_status().text.lower()
 
 
+def test_the_wheel_holds_the_console(wheel_server):
+    static = ROOT / "service/rnnserve/http/console/static"
+    assert wheel_server.get("/").content == (static / "index.html").read_bytes()
+    for path in static.rglob("*.*"):
+        assert wheel_server.get(f"/console/{path.relative_to(static)}").content == path.read_bytes()
+
+
 def test_an_install_from_git_serves(tmp_path):
     optional.program("git")
     fields = {"kind": "rnn", "input_size": 1, "hidden_size": 1}

@@ -4,11 +4,15 @@ import re
 
 from tests import optional
 
-expect = optional.module("playwright.sync_api").expect
-expect.set_options(timeout=30_000)
-
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
 HOSTILE = "<img src=x onerror=alert(1)></code><script>alert(2)</script>"
+
+
+def expect(locator):
+    """Playwright's, imported late so that the tests can be collected without it."""
+    playwright = optional.module("playwright.sync_api")
+    playwright.expect.set_options(timeout=30_000)
+    return playwright.expect(locator)
 
 
 class Tab:
