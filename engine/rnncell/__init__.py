@@ -53,6 +53,7 @@ from rnncell.results import Gradients, Result
 from rnncell.stream import LocalStream
 
 if TYPE_CHECKING:
+    from rnncell import torch as torch
     from rnncell.cpu.binding import Binding
     from rnncell.cpu.planning.memory import Region
 else:
@@ -60,6 +61,8 @@ else:
     _IMPORTED_ON_USE = {"Binding": "rnncell.cpu.binding", "Region": "rnncell.cpu.planning.memory"}
 
     def __getattr__(name: str) -> object:
+        if name == "torch":  # it imports PyTorch
+            return importlib.import_module("rnncell.torch")
         if name not in _IMPORTED_ON_USE:
             raise AttributeError(f"module 'rnncell' has no attribute {name!r}")
         return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

@@ -108,6 +108,10 @@ class Cell:
         other.set_weights(arrays)
         return other
 
+    def holds(self, arrays: Mapping[str, Floats]) -> bool:
+        """Whether these are the names and values that the weights were set with."""
+        return self.has_weights and self._current().weights.equal(arrays)
+
     def weights(self, naming: Naming = "native") -> dict[str, Floats]:
         return self._current().weights.named(naming)
 

@@ -67,6 +67,13 @@ class Weights:
     def version(self) -> str:
         return fingerprint(self.descriptor, self.given)
 
+    def equal(self, arrays: Mapping[str, Floats]) -> bool:
+        if arrays.keys() != self.given.keys():
+            return False
+        # After an optimiser's step, the smallest tensor already tells.
+        names = sorted(arrays, key=lambda name: self.given[name].size)
+        return all(np.array_equal(self.given[name], arrays[name]) for name in names)
+
     def named(self, naming: Naming = "native") -> dict[str, Floats]:
         """Copies of the weights. With the naming that they were given in, the values are exact."""
         if naming == ("torch" if self._torch else "native"):
