@@ -73,7 +73,8 @@ class EmbeddedStreams(EmbeddedPart):
     async def read_headers(self, cell: str, addresses: Sequence[str]) -> list[bytes | None]:
         with self._refusing():
             self._journal.catch_up()
-            return [trail and trail.header for trail in self._trails(cell, addresses)]
+            trails = self._trails(cell, addresses)
+        return [None if trail is None else trail.header for trail in trails]
 
     async def read_streams(self, cell: str, addresses: Sequence[str]) -> list[Record | None]:
         journal = self._journal
