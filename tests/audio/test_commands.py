@@ -1,6 +1,7 @@
 """`rnnserve run`, and --join and the shipped descriptors in the other commands."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -130,6 +131,11 @@ def test_a_refusal_names_its_cause_and_changes_no_file(run, arguments, cause):
     before = {file: file.read_bytes() for file in Path().iterdir()}
     assert cause in run("run", *arguments.split(), fails=True)
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
+
+
+def test_a_pipe_cannot_be_plotted(run):
+    os.mkfifo("pipe")
+    assert "is a pipe" in run("run", "halve", "pipe", "out.wav", "--plot", "out.png", fails=True)
 
 
 def test_every_command_joins(run, server, client, name):

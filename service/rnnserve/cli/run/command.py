@@ -45,7 +45,7 @@ def run(
     _check_can_write(output, inputs)
     if plot:
         _check_can_write(plot, [*inputs, output])
-        _check_can_plot(plot)
+        _check_can_plot(plot, recording)
 
     with opened(recording) as source, failing_on(rnncell.Error):
         model, audio = _audio_model(named)
@@ -74,7 +74,9 @@ def _check_can_write(path: Path, others: list[Path]) -> None:
             fail(f"cannot write {path}: it is not a plain file")
 
 
-def _check_can_plot(path: Path) -> None:
+def _check_can_plot(path: Path, recording: Path) -> None:
+    if recording.is_fifo():
+        fail(f"--plot reads the recording a second time, and {recording} is a pipe")
     if path.suffix.lower() not in _PICTURES:
         fail(f"--plot {path} must end in one of {', '.join(_PICTURES)}")
     if importlib.util.find_spec("matplotlib") is None:
