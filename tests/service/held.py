@@ -21,6 +21,6 @@ def held(method, release):
 
 
 if __name__ == "__main__":
-    for name in "forward", "forward_time_major":
+    for name in "forward", "step":
         setattr(rnncell.Cell, name, held(getattr(rnncell.Cell, name), Path(sys.argv[1])))
     app(sys.argv[2:], prog_name="rnnserve")

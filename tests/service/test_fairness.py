@@ -55,15 +55,18 @@ def engine(monkeypatch):
 
     engine = Engine()
 
+    forward = rnncell.Cell.forward
+
     def held(method):
-        def call(cell, x, **rest):
+        def call(cell, inputs, *args, **kwargs):
+            x = inputs["x"] if isinstance(inputs, dict) else inputs
             if len(x) < 1000:
-                return method(cell, x, **rest)
+                return method(cell, inputs, *args, **kwargs)
             engine.began.release()
             try:
                 while not engine.release.wait(0.001):
-                    method(cell, x[:200], **rest)
-                result = method(cell, x, **rest)
+                    forward(cell, x[:200])
+                result = method(cell, inputs, *args, **kwargs)
             except rnncell.CancelledError:
                 engine.outcomes.append("stopped")
                 raise
@@ -72,7 +75,7 @@ def engine(monkeypatch):
 
         return call
 
-    for name in "forward", "forward_time_major":
+    for name in "run", "step":
         monkeypatch.setattr(rnncell.Cell, name, held(getattr(rnncell.Cell, name)))
     yield engine
     engine.release.set()
