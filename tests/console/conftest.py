@@ -52,9 +52,9 @@ def open_tab(browser, server):
     def open_tab(address="", key=None, **options):
         tab = Tab(browser.new_context(**options), server.url)
         tabs.append(tab)
+        if key:  # as signing in does, without its second load of the page
+            tab.page.add_init_script(f"sessionStorage.setItem('rnnserve-key', '{key}')")
         tab.go(address)
-        if key:
-            tab.sign_in(key)
         return tab
 
     yield open_tab

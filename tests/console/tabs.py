@@ -35,11 +35,6 @@ class Tab:
     def go(self, address):
         self.page.goto(f"{self._server_url}/#/{address}")
 
-    def sign_in(self, key):
-        self.page.get_by_label("Key").fill(key)
-        self.page.keyboard.press("Enter")
-        expect(self.button("Sign out")).to_be_visible()
-
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 

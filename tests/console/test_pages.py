@@ -46,7 +46,7 @@ def test_a_key_is_asked_for_and_stays_out_of_addresses(open_tab, server):
     tab.page.keyboard.type("wrong\n")
     expect(tab.alert).to_have_text("The server does not know this key.")
 
-    tab.sign_in(f" {ADMIN} ")
+    tab.page.keyboard.type(f" {ADMIN} \n")  # over the wrong one, which is selected
     tab.expect_heading("Models")
     tab.page.reload()
     tab.expect_heading("Models")
