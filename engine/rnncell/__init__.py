@@ -21,6 +21,8 @@ from rnncell.errors import (
     UnknownTensorError,
     UnsupportedError,
 )
+from rnncell.generation.generator import Generated, Generator
+from rnncell.generation.options import GenerationOptions
 from rnncell.graph import Graph
 from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
@@ -81,6 +83,9 @@ __all__ = [
     "DescriptorError",
     "Error",
     "FrameError",
+    "Generated",
+    "GenerationOptions",
+    "Generator",
     "Gradients",
     "Graph",
     "GraphDescription",

@@ -4,15 +4,19 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
 from rnncell.cpu.runtime import threads as cpus
 from rnncell.devices import Backend, CheckedBackend, DeviceWeights, Feature, backend_type
 from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
+from rnncell.generation.formats import named_inputs
+from rnncell.generation.generator import Generated, Generator
+from rnncell.generation.options import GenerateArguments, GenerationOptions
 from rnncell.model.calls import signatures
 from rnncell.model.calls.arguments import Tensors, gate_names
+from rnncell.model.calls.bound_step import BoundStep
 from rnncell.model.calls.kinds import KIND_THAT_GIVES, Kind, WantedGradients, check_kind
 from rnncell.model.calls.shapes import binding_sizes
 from rnncell.model.descriptor import Descriptor
@@ -103,9 +107,13 @@ class Cell:
 
     def with_weights(self, arrays: Mapping[str, object]) -> Self:
         """Another cell, with these weights. It shares this one's plans, so it starts as quickly."""
+        other = self._twin()
+        other.set_weights(arrays)
+        return other
+
+    def _twin(self) -> Self:
         other = object.__new__(type(self))
         vars(other).update(vars(self))
-        other.set_weights(arrays)
         return other
 
     def holds(self, arrays: Mapping[str, Floats]) -> bool:
@@ -218,6 +226,43 @@ class Cell:
     def stream(self, states: Mapping[str, object] | None = None) -> LocalStream:
         """A new stream. `states` may give `h0` and `c0`, each (layers, width)."""
         return LocalStream(self, states)
+
+    def generate(
+        self,
+        x: object,
+        h0: object = None,
+        c0: object = None,
+        lengths: object = None,
+        *,
+        steps: int,
+        **options: Unpack[GenerateArguments],
+    ) -> Generated:
+        """Run the prompt as `forward` does, and go on by feeding the output back."""
+        _ = self.stream_signature, self._for_steps, self.gives_probabilities  # the twin shares them
+        # A twin keeps these weights to the end, whatever `set_weights` does meanwhile.
+        generator = Generator(self._twin(), GenerationOptions(steps, **options))
+        inputs = named_inputs(self.signature, x, None, h0=h0, c0=c0, lengths=lengths)
+        return generator.from_prompt(inputs)
+
+    @cached_property
+    def gives_probabilities(self) -> bool:
+        layers = signatures.stream_descriptor(self._descriptor).output_layers
+        return bool(layers) and layers[-1].type == "softmax"
+
+    @property
+    def has_bound_step(self) -> bool:
+        return self.device == "cpu"
+
+    def bound_step(self, states: Floats, lengths: Array | None) -> BoundStep | None:
+        if not self.has_bound_step:
+            return None
+        from rnncell.cpu.generating.cells import bind_step  # here, since it imports numba
+
+        signature = self.stream_signature
+        frame = signature.frames.inputs["x"]
+        x = np.zeros((1, len(states), *map(int, frame.shape)), frame.dtype)
+        plan = self._for_steps.plan(x.shape, self.threads)
+        return bind_step(plan, self._current(), x, signature.states_by_layer(states), lengths)
 
     def backward_cost(self, shapes: Mapping[str, tuple[int, ...]]) -> Cost:
         """Of `differentiate` on tensors of these shapes."""

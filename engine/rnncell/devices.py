@@ -127,6 +127,10 @@ class CheckedBackend:
             checker.check_inputs(inputs)
         return plan.run(packed, x, inputs, gates)
 
+    def plan(self, x_shape: Shape, threads: int) -> ForwardPlan:
+        """Of a plain forward, for a caller who makes the arrays and so needs no checks."""
+        return self._plan(x_shape, threads, False, False)[1]
+
 
 def _plan(
     backend: Backend, finder: ShapeFinder, x_shape: Shape, threads: int, train: bool, observe: bool

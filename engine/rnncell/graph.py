@@ -3,15 +3,18 @@
 import importlib
 import os
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType, ModuleType
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, Unpack
 
 from rnncell import devices
 from rnncell.cell import Cell
 from rnncell.cpu.runtime import threads as cpus
 from rnncell.errors import ModelFileError, TensorError, UnsupportedError
+from rnncell.generation.formats import named_inputs
+from rnncell.generation.generator import Generated, Generator
+from rnncell.generation.options import GenerateArguments, GenerationOptions
 from rnncell.graphs import saved
 from rnncell.graphs.description import GraphDescription
 from rnncell.graphs.descriptor import GraphDescriptor
@@ -19,6 +22,7 @@ from rnncell.graphs.limits import DEFAULT_LIMITS, GraphLimits
 from rnncell.importers.formats import reading, translating
 from rnncell.importers.options import DescriptorLike, read_fields
 from rnncell.importers.source import Arrays
+from rnncell.model.calls.bound_step import BoundStep
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.number_types import Floats
 from rnncell.model.signature import Array, Cost, StreamSignature, TensorSpec
@@ -208,6 +212,41 @@ class Graph:
     def stream(self, states: Mapping[str, object] | None = None) -> LocalStream:
         """A new stream. `states` may give first values, by their inputs' names."""
         return LocalStream(self, states)
+
+    def generate(
+        self,
+        x: object = None,
+        *,
+        steps: int,
+        inputs: Mapping[str, object] | None = None,
+        lengths: object = None,
+        **options: Unpack[GenerateArguments],
+    ) -> Generated:
+        """Run the prompt, and go on by feeding the output back. `inputs` may give first states."""
+        generator = Generator(self, GenerationOptions(steps, **options))
+        return generator.from_prompt(named_inputs(self.signature, x, inputs, lengths=lengths))
+
+    @cached_property
+    def gives_probabilities(self) -> bool:
+        from rnncell.graphs.analysis.probabilities import ends_in_softmax
+        from rnncell.graphs.planning import GraphPlan
+
+        plan = self._plan
+        output = self.signature.main_output
+        return isinstance(plan, GraphPlan) and ends_in_softmax(plan.model.graph, output)
+
+    @property
+    def _frame_stepper(self) -> "GraphStepper | None":
+        from rnncell.graphs.streaming.stepping import GraphStepper
+
+        return self._stepper if isinstance(self._stepper, GraphStepper) else None
+
+    @property
+    def has_bound_step(self) -> bool:
+        return self._frame_stepper is not None and self._frame_stepper.has_bound_step
+
+    def bound_step(self, states: Floats, lengths: Array | None) -> BoundStep | None:
+        return self._frame_stepper.bound_step(states, lengths) if self._frame_stepper else None
 
     def to_bytes(self) -> bytes:
         return saved.dump(self.descriptor, self._onnx_bytes)

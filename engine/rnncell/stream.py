@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy import ndarray
 
 from rnncell.errors import TensorError, UnknownTensorError, listed
+from rnncell.generation.generator import Generated, Generator
+from rnncell.generation.options import GenerateArguments, GenerationOptions
 from rnncell.model.audio.samples import ONLY_AUDIO_ENDS, as_samples
 from rnncell.model.number_types import as_array, as_float32, as_indices
 from rnncell.model.signature import Array, Model, TensorSpec
@@ -26,6 +28,7 @@ class LocalStream:
         self._has_further_inputs = len(self._frames.inputs) > 1
         self._has_further_outputs = len(self._frames.outputs) > 1
         self._row = self._row_of(states or {})
+        self._latest: Array | None = None  # the last frame of output, from which `generate` goes on
         self.seq = 0  # how many steps it has taken
         self.out: Array | None = None  # the latest step's main output
         self.outputs: dict[str, Array] = {}  # and its further outputs
@@ -46,12 +49,21 @@ class LocalStream:
         if inputs or self._has_further_inputs:
             self._add_further(chunks, inputs or {})
         out = self._model.step(chunks, self._row)[:, 0]
+        if len(out):
+            self._latest = out[-1:].copy()
         if self._has_further_outputs:
             self.outputs = self._signature.named_outputs(out)
             out = self.outputs.pop(self._frames.main_output)
         self.seq += 1
         self.out = out
         return out
+
+    def generate(
+        self, x: object = None, *, steps: int, **options: Unpack[GenerateArguments]
+    ) -> Generated:
+        """Go on by feeding the output back, after a further prompt `x`. It does not move."""
+        generator = Generator(self._model, GenerationOptions(steps, **options))
+        return generator.from_stream(self._row, self._latest, x)
 
     def _add_further(self, chunks: dict[str, Array], inputs: Mapping[str, object]) -> None:
         if self._main_input in inputs:
@@ -75,6 +87,7 @@ class LocalStream:
     @states.setter
     def states(self, states: Mapping[str, object]) -> None:
         self._row = self._row_of(states)
+        self._latest = None
 
     def _row_of(self, states: Mapping[str, object]) -> Array:
         row = np.zeros((1, self._signature.state_size), _FLOAT32)

@@ -15,6 +15,7 @@ from rnnserve.status import StatusReports
 from rnnserve.stores import open_store
 from rnnserve.stores.base import StandbyStore, Store
 from rnnserve.streams.batching.runner import BatchRunner
+from rnnserve.streams.generation import Generation
 from rnnserve.streams.lifecycle import Streams
 from rnnserve.streams.live.registry import LiveStreams
 from rnnserve.streams.lookup import StreamLookup
@@ -72,6 +73,7 @@ class Service:
         self.streams = Streams(
             store, self.catalogue, lookup, self.steps, self.state_cache, settings
         )
+        self.generation = Generation(self.catalogue, lookup, self.inference, settings)
         self.migration = Migration(store, self.catalogue, lookup)
         self._connections = connections
         self.reports = StatusReports(store, self.metrics, self._usage, settings)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rnncell.errors import TensorError, UnknownTensorError, listed
 from rnncell.model.audio.descriptor import Audio
+from rnncell.model.calls.bound_step import BoundStep
 
 Array = NDArray[Any]
 
@@ -184,4 +185,18 @@ class Model(Protocol):
         Inputs and the result are (steps, streams, *frame). `lengths` are the streams' real steps.
         The result holds all outputs: see `StreamSignature.output`. Raises `FrameError` if only
         some streams could move.
+        """
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """Whether its main output comes from a softmax."""
+
+    @property
+    def has_bound_step(self) -> bool:
+        """Whether compiled code can step it, with no Python between the steps."""
+
+    def bound_step(self, states: NDArray[np.float32], lengths: Array | None) -> BoundStep | None:
+        """One frame of `step`, if it `has_bound_step`. It takes over the `states`.
+
+        Each call reads the `lengths`, which are int64, and 0 or 1.
         """

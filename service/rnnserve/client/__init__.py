@@ -12,6 +12,7 @@ from rnnserve.client.errors import (
     Unauthorized,
     Unavailable,
 )
+from rnnserve.client.generation import GenerateResult
 from rnnserve.client.messages import BackwardResult as Gradients
 from rnnserve.client.messages import ForwardResult as Result
 from rnnserve.client.messages import State
@@ -26,6 +27,7 @@ __all__ = [
     "Client",
     "Conflict",
     "Error",
+    "GenerateResult",
     "Gone",
     "Gradients",
     "Invalid",

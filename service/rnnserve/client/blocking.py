@@ -73,6 +73,7 @@ class Stream:
         self._async = stream
 
     step = _blocking(AsyncStream.step)
+    generate = _blocking(AsyncStream.generate)
     state = _blocking(AsyncStream.state)
     states = _blocking(AsyncStream.states)
     migrate = _blocking(AsyncStream.migrate)
@@ -143,6 +144,7 @@ class Client:
     weights = _blocking(AsyncClient.weights)
     layouts = _blocking(AsyncClient.layouts)
     forward = _blocking(AsyncClient.forward)
+    generate = _blocking(AsyncClient.generate)
     backward = _blocking(AsyncClient.backward)
     stream = _opening(AsyncClient.stream)
     resume = _opening(AsyncClient.resume)

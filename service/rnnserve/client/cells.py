@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 from urllib.parse import urlencode
 
 import numpy as np
@@ -13,6 +13,12 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 from rnnserve.client import messages
+from rnnserve.client.generation import (
+    GenerateKeywords,
+    GenerateResult,
+    generated,
+    generation_fields,
+)
 from rnnserve.client.messages import BackwardResult, ForwardResult, OutputDType, path
 from rnnserve.client.sockets.live import AsyncLiveCall
 from rnnserve.client.streams import AsyncStream, Opener, close_after, open_stream, step_together
@@ -184,6 +190,27 @@ class AsyncClient:
         message |= messages.given(outputs=outputs, output_dtype=output_dtype)
         message |= messages.given(version=version, use_version=use_version)
         return messages.result(await self._call("POST", path(name, "forward"), message))
+
+    async def generate(
+        self,
+        name: str,
+        x: Tensor = None,
+        h0: Tensor = None,
+        c0: Tensor = None,
+        lengths: Tensor = None,
+        *,
+        steps: int,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        version: str | None = None,
+        use_version: str | None = None,
+        **options: Unpack[GenerateKeywords],
+    ) -> GenerateResult:
+        """Run prompts, given as for `forward`, and go on by feeding the output back."""
+        message = messages.arrays(x=x, h0=h0, c0=c0, lengths=lengths)
+        message |= messages.tensor_map(inputs=inputs)
+        message |= messages.given(version=version, use_version=use_version)
+        message |= generation_fields(steps, options)
+        return generated(await self._call("POST", path(name, "generate"), message))
 
     async def _main_input(self, name: str, x: ArrayLike) -> Array | Quantized:
         """A graph may take float64. A cell does not, so a large x goes in half the bytes."""

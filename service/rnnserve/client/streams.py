@@ -4,7 +4,7 @@ import secrets
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 from urllib.parse import urlencode
 
 from numpy.typing import ArrayLike
@@ -18,6 +18,12 @@ from rnnserve.client.errors import (
     NotFound,
     StepsFailed,
     from_problem,
+)
+from rnnserve.client.generation import (
+    GenerateKeywords,
+    GenerateResult,
+    generated,
+    generation_fields,
 )
 from rnnserve.client.messages import Message, OutputDType, State
 from rnnserve.client.transport import Transport
@@ -104,6 +110,14 @@ class AsyncStream:
         self.out = _output(reply)
         self.outputs = messages.named_tensors(reply.get("outputs", {}))
         return self.out
+
+    async def generate(
+        self, x: ArrayLike | None = None, *, steps: int, **options: Unpack[GenerateKeywords]
+    ) -> GenerateResult:
+        """Go on by feeding the output back, after a further prompt `x`. It does not move."""
+        message = messages.arrays(x=x) | messages.given(epoch=self.epoch, owner=self.owner)
+        message |= generation_fields(steps, options)
+        return generated(await self._transport.call("POST", f"{self._path}/generate", message))
 
     async def states(self) -> dict[str, Array]:
         """All its states, by their inputs' names, as `Client.stream` takes them."""

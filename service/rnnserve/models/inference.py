@@ -12,6 +12,7 @@ from rnnserve.models.loaded import LoadedModels
 from rnnserve.models.served import ServedModel, as_cell
 from rnnserve.support.resources.offload import COST_OF_VALUE, LOOP_COST, Offload
 from rnnserve.support.resources.requester import Requester
+from rnnserve.wire.generation import Generate
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import Backward, Forward, OutputDType
 from rnnserve.wire.tensors import values_in
@@ -32,7 +33,7 @@ class Inference:
             served = await self._catalogue.current(name, request.version)
         else:
             served = await self._catalogue.stored(name, request.use_version, request.version)
-        inputs = _inputs(request, served.model.signature)
+        inputs = named_inputs(request, served.model.signature)
         wanted = request.outputs
         has_map = request.inputs is not None
         if served.outline.has_fixed_names and not has_map:
@@ -65,13 +66,13 @@ class Inference:
         shapes = _shapes(inputs)
         cost = served.quick_cost(shapes, outputs)
         if cost is None:
-            cost = await self._compute(requester, LOOP_COST + 1, 0, served.slow_cost, shapes)
+            cost = await self.compute(requester, LOOP_COST + 1, 0, served.slow_cost, shapes)
             served.check_limits(cost)
             self._loaded.count_call(name, served, cost)
         served.check_limits(cost)
         work = max(cost.work + COST_OF_VALUE * values_in(inputs.values()), served.least_work)
         nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding, output_dtype)
-        results = await self._compute(
+        results = await self.compute(
             requester, work, nbytes, _run, model, inputs, outputs, output_dtype
         )
         if work > LOOP_COST:  # as is every call whose results' sizes depend on the inputs' values
@@ -90,10 +91,10 @@ class Inference:
         await self._loaded.prepare_backward(name, served)
         work = cost.work + COST_OF_VALUE * values_in(tensors.values())
         nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding)
-        gradients = await self._compute(requester, work, nbytes, _backward, cell, request)
+        gradients = await self.compute(requester, work, nbytes, _backward, cell, request)
         return gradients | {"version": served.version}
 
-    async def _compute(
+    async def compute(
         self,
         requester: Requester,
         work: int,
@@ -101,13 +102,14 @@ class Inference:
         function: Callable[..., Outcome],
         *args: Any,
     ) -> Outcome:
+        """Reserve the memory, and run the function where work of this size belongs."""
         owner = requester.caller.name
         self._offload.admit(owner, work)
         await requester.memory.add(nbytes)
         return await self._offload.run(owner, work, function, *args)
 
 
-def _inputs(request: Forward, signature: rnncell.Signature) -> dict[str, Any]:
+def named_inputs(request: Forward | Generate, signature: rnncell.Signature) -> dict[str, Any]:
     """By the signature's names, wherever the message has them."""
     inputs = {} if request.x is None else {signature.main_input: request.x}
     for tensors in request.named_tensors(), request.inputs or {}:
@@ -122,7 +124,7 @@ def _shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
-def _for_engine(signature: rnncell.Signature, tensors: Tensors) -> dict[str, Any]:
+def for_engine(signature: rnncell.Signature, tensors: Tensors) -> dict[str, Any]:
     converted: dict[str, Any] = {}
     for name, tensor in tensors.items():
         spec = signature.inputs.get(name)  # None for a gradient
@@ -137,7 +139,7 @@ def _run(
     model: rnncell.Model, inputs: Tensors, outputs: list[str] | None, output_dtype: OutputDType
 ) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    for name, array in model.run(_for_engine(model.signature, inputs), outputs).items():
+    for name, array in model.run(for_engine(model.signature, inputs), outputs).items():
         results[name] = arrays.finite_result(name, array)
         if output_dtype is not None and name in model.signature.answers:
             results[name] = arrays.narrowed(array, output_dtype)
@@ -147,7 +149,7 @@ def _run(
 
 
 def _backward(cell: rnncell.Cell, request: Backward) -> dict[str, Any]:
-    gradients = cell.differentiate(_for_engine(cell.signature, request.tensors()), request.kind)
+    gradients = cell.differentiate(for_engine(cell.signature, request.tensors()), request.kind)
     reply: dict[str, Any] = {
         name: arrays.finite_result(name, array) for name, array in gradients.data.items()
     }

@@ -36,7 +36,17 @@ _LATENCY_BOUNDS = (
 _BATCH_BOUNDS = 1, 2, 4, 8, 16, 32, 64, 128
 
 # Only these routes have a latency for each cell: a histogram is 19 lines of the text.
-_RUN_A_MODEL = {"forward", "backward", "step", "step_many", "socket_step", "live_step", "infer"}
+_RUN_A_MODEL = {
+    "forward",
+    "backward",
+    "step",
+    "step_many",
+    "socket_step",
+    "live_step",
+    "infer",
+    "generate",
+    "stream_generate",
+}
 
 # Kept for the series without a cell, of which there is at most one for each route and status.
 _RESERVED_ROWS = 1024

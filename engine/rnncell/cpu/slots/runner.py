@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,6 +95,13 @@ class _CallMemory:
         return array.ctypes.data
 
 
+class SlotStep(NamedTuple):
+    kernel: int  # its address
+    arrays: tuple[NDArray[Any] | None, ...]  # its first argument
+    words: tuple[int, ...]  # the others
+    memory: object  # which they point into
+
+
 class SlotRunner:
     """A planned computation. Any number of threads may call it at once.
 
@@ -168,6 +175,21 @@ class SlotRunner:
         everything = (*arrays, states, lengths)
         stride = states.strides[0]
         self._call(everything, self._for_step, len(states), frames, stride, threads, lengths_at)
+
+    def bind_step(
+        self, arrays: Arrays, states: Float32s, lengths: NDArray[np.int64] | None, threads: int
+    ) -> SlotStep:
+        """One frame of `step`, for compiled code to call. It leaves a skipped stream's outputs."""
+        runs = len(states)
+        threads = self._useful_threads(runs, 1, threads)
+        if threads > 1:
+            pool.POOL.start(threads)
+        memory = _CallMemory(self._plan, self._tensor_count, threads, runs >= self._least_wide)
+        stride = states.strides[0]
+        flag = this_thread.flag_address
+        lengths_at = 0 if lengths is None else len(arrays) + 1
+        words = (memory.address, self._for_step, runs, 1, stride, threads, flag, lengths_at)
+        return SlotStep(run_call.address, (*arrays, states, lengths), words, memory)
 
     def _call(
         self,

@@ -11,6 +11,7 @@ from rnncell.cancellation import this_thread
 from rnncell.errors import FrameError, TensorError
 from rnncell.graphs.arguments import Feeds, Run
 from rnncell.graphs.streaming.signature import FrameTensor, GraphStreamSignature
+from rnncell.model.calls.bound_step import BoundStep
 from rnncell.model.number_types import Floats, as_float32, as_indices, converted
 from rnncell.model.signature import Array
 
@@ -36,6 +37,14 @@ class GraphStepper(ABC):
         self.may_fail = may_fail or bool(self._integer_inputs)
         self._output_sizes = {name: tensor.size for name, tensor in description.outputs.items()}
         self._gives_integers = signature.output.dtype != "float32"
+
+    @property
+    def has_bound_step(self) -> bool:
+        return False
+
+    def bound_step(self, states: Floats, lengths: Array | None) -> BoundStep | None:
+        """See `Model.bound_step`."""
+        return None
 
     @abstractmethod
     def _advance(
@@ -128,6 +137,40 @@ class SlotStepper(GraphStepper):
         # The program has the file's order, and the signature has the main tensors first.
         self._inputs = [name for name in self._runner.input_shapes if name in self._frame_shapes]
         self._outputs = [name for name in self._runner.output_shapes if name in self._output_sizes]
+
+    @property
+    def has_bound_step(self) -> bool:
+        """Only `step` checks that integers are whole and fit their type. A fed id always does."""
+        return all(
+            not self._frame_shapes[name] and tensor.dtype in ("int32", "int64")
+            for name, tensor in self._integer_inputs.items()
+        )
+
+    def bound_step(self, states: Floats, lengths: Array | None) -> BoundStep | None:
+        if not self.has_bound_step:
+            return None
+        streams = checked_count(states, self.signature.state_size)
+        description = self.signature.description
+        inputs = {
+            n: np.zeros((streams, description.inputs[n].size), _FLOAT32) for n in self._inputs
+        }
+        outputs = {n: np.zeros((streams, self._output_sizes[n]), _FLOAT32) for n in self._outputs}
+        arrays = (*inputs.values(), *outputs.values())
+        failures = None
+        if self._checks:
+            failures = np.zeros((streams, len(self._checks)), _FLOAT32)
+            arrays += (failures,)
+        step = self._runner.bind_step(arrays, states, lengths, self._threads)
+        return BoundStep(
+            kernel=step.kernel,
+            arrays=(step.arrays, step.arrays),
+            words=step.words,
+            x=inputs[self.signature.frames.main_input],
+            out=outputs[self.signature.frames.main_output],
+            failures=failures,
+            causes=[check.message for check in self._checks],
+            kept=step.memory,
+        )
 
     def _advance(
         self, chunks: Chunks, outputs: Chunks, states: Floats, lengths: Array | None, steps: int

@@ -18,5 +18,7 @@ BACKWARD = {
 OPEN_STREAM = {"ttl": 600}
 STEP = {"x": [[1.0, 0.5]], "seq": 1}
 STEP_MANY = {"streams": ["first"], "x": [[[-0.5, 2.0]]], "seq": [2]}
+GENERATE = {**FORWARD, "steps": 3, "feedback_to": [0], "known": [[[1.0]], [[0.0]]]}
+GENERATE_FROM_STREAM = {"steps": 3, "feedback_to": [0], "known": [[1.0], [0.0]]}
 NEW_TOKEN = {"model": "example", "ttl": 600}
 ROLLBACK = {"version": BACKWARD["version"]}

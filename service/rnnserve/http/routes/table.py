@@ -8,7 +8,7 @@ from typing import Any
 from rnnserve.http import websocket
 from rnnserve.http.access import ADMIN, INFERENCE, PUBLIC, Role
 from rnnserve.http.console import routes as console
-from rnnserve.http.routes import browsers, cells, health, inference, streams
+from rnnserve.http.routes import browsers, cells, generation, health, inference, streams
 from rnnserve.http.sockets import live
 from rnnserve.http.v2 import routes as v2
 from rnnserve.http.v2.messages import VERSION
@@ -85,6 +85,12 @@ SECTIONS = {
               COMMITS, audit=True),
         Route("POST", f"{_CELL}/migrate", streams.migrate_all, "migrate_all", ADMIN, COMMITS,
               audit=True),
+    ],
+    "generation": [
+        Route("POST", f"{_CELL}/generate", generation.from_prompt, "generate", INFERENCE, READS,
+              fast=True),
+        Route("POST", f"{_STREAM}/generate", generation.from_stream, "stream_generate", INFERENCE,
+              READS, fast=True),
     ],
     "browsers": [
         Route("GET", f"{_CELL}/live", browsers.show_live, "show_live", INFERENCE, READS),

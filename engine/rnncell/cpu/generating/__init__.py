@@ -1,0 +1,1 @@
+"""The compiled loop that feeds a model's output back to its input."""
