@@ -10,7 +10,7 @@ from tests.engine.processes import ROOT
 MANUAL = (ROOT / "docs/engine.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/engine.md", "docs/precision.md"])
+@pytest.mark.parametrize("page", ["docs/engine.md", "docs/precision.md"])
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples

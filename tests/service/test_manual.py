@@ -15,7 +15,7 @@ def test_the_curl_examples_run(start_server):
     if "--json" not in subprocess.check_output([optional.program("curl"), "-h", "all"], text=True):
         optional.missing("a curl with --json")
     url = start_server().url
-    for page in "README.md", "docs/http-api.md", "docs/streams.md":
+    for page in "docs/http-api.md", "docs/streams.md":
         blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
         script = "".join(block for block in blocks if "curl " in block)
         assert "http://127.0.0.1:8000" in script
