@@ -22,6 +22,9 @@ CAPACITY = 4  # in bytes
 RUN = 5  # a random number, which is new after each recovery
 _MARKS_SIZE = 6 * 8
 
+# Linux caches a long write in large pages, and a later, short write dirties all of such a page.
+_MOST_BYTES_PER_WRITE = 32 * 1024
+
 
 def flush_data(descriptor: int) -> None:
     if sys.platform == "darwin":
@@ -63,7 +66,8 @@ class Ring:
         rest = memoryview(data)
         while rest:
             offset = position % capacity
-            written = os.pwrite(self._descriptor, rest[: capacity - offset], offset)
+            size = min(capacity - offset, _MOST_BYTES_PER_WRITE)
+            written = os.pwrite(self._descriptor, rest[:size], offset)
             position += written
             rest = rest[written:]
 
