@@ -38,6 +38,13 @@ def test_every_import_is_declared():
     assert needed <= {requirement.name for requirement in DECLARED}
 
 
+def test_the_client_alone_requires_the_same_releases():
+    client = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]
+    extras = [line for extra in client["optional-dependencies"].values() for line in extra]
+    assert set(client["dependencies"] + extras) <= set(PROJECT["dependencies"])
+    assert client["requires-python"] == PROJECT["requires-python"]
+
+
 def test_every_requirement_has_a_pin_that_meets_it():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pins = dict(line.split("==") for line in lines if not line.startswith("#"))

@@ -31,6 +31,7 @@ from rnncell.graphs.saved import is_saved_graph
 from rnncell.loading import (
     Report,
     Upload,
+    from_torch,
     inspect,
     join,
     load,
@@ -115,6 +116,7 @@ __all__ = [
     "as_samples",
     "available_cpus",
     "dump_saved",
+    "from_torch",
     "get_num_threads",
     "inspect",
     "is_compiled",

@@ -1,4 +1,4 @@
-"""Models from files and uploads, and reports of what a file holds."""
+"""Models from files, modules and uploads, and reports of what a file holds."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -51,13 +51,43 @@ def load(
     kind = _kind_of(path, wishes)
     if isinstance(kind, AsGraph):
         return Graph(path, wishes.fields, threads, limits=limits)
-    chosen, arrays = _typed(kind, dtype)
-    cell = Cell(chosen, threads, device)
     try:
-        if arrays:
-            cell.set_weights(arrays)
+        return _cell(kind, dtype, threads, device)
     except TensorError as error:
         raise ModelFileError(f"{path}: {error}") from None
+
+
+def from_torch(
+    module: object,
+    example: object,
+    descriptor: DescriptorLike | None = None,
+    dtype: str | None = None,
+    *,
+    graph: bool = False,
+    threads: int | None = None,
+    device: str = "cpu",
+    limits: GraphLimits = DEFAULT_LIMITS,
+) -> Cell | Graph:
+    """The model that a `torch.nn.Module` computes in evaluation mode. The module is not changed.
+
+    `example` is a tensor to call it with, or a tuple of arguments. The rest is as in `load`.
+    """
+    from rnncell.importers import onnx  # here, since these import onnx and torch
+    from rnncell.importers.pytorch.export import export
+
+    wishes = Wishes(read_fields(descriptor), graph, None, dtype, device)
+    data = export(module, example)
+    kind = choose_kind(partial(onnx.read_bytes, data), "ONNX", wishes)
+    if isinstance(kind, AsGraph):
+        return Graph.from_bytes(data, wishes.fields, threads, limits=limits)
+    return _cell(kind, dtype, threads, device)
+
+
+def _cell(choice: Choice, dtype: str | None, threads: int | None, device: str) -> Cell:
+    descriptor, arrays = _typed(choice, dtype)
+    cell = Cell(descriptor, threads, device)
+    if arrays:
+        cell.set_weights(arrays)
     return cell
 
 
@@ -189,9 +219,9 @@ def inspect(
     wishes = Wishes(read_fields(descriptor), graph, prefix)
     if not wishes.ask_for_graph:
         read_options(wishes.fields)
-    source = cache(partial(open_source, Path(path)))
     with reading(path):
         report = Report(format_name(Path(path)), {}, {})
+    source = cache(partial(open_source, Path(path)))
     unreadable = None
     if report.format != "saved graph":
         try:

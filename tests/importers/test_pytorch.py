@@ -97,15 +97,6 @@ def test_computed_weights_are_refused_with_a_remedy_that_works(tmp_path, remedy,
     assert_allclose(rnncell.load(path).forward(x.numpy()).y, model.rnn(x)[0].detach(), atol=1e-5)
 
 
-def test_files_with_code_are_refused(tmp_path):
-    torch.save(nn.GRU(4, 6), tmp_path / "module.pt")
-    with pytest.raises(rnncell.ModelFileError, match=r"torch\.nn\.modules\.rnn\.GRU.*state_dict"):
-        rnncell.load(tmp_path / "module.pt")
-    torch.jit.trace(nn.GRU(4, 6), torch.ones(1, 1, 4)).save(tmp_path / "script.pt")
-    with pytest.raises(rnncell.ModelFileError, match=r"TorchScript.*state_dict"):
-        rnncell.load(tmp_path / "script.pt")
-
-
 class Model(nn.Module):
     def __init__(self, compute):
         super().__init__()

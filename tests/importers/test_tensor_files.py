@@ -255,13 +255,6 @@ def test_paths_that_are_no_files(tmp_path, with_head):
         rnncell.load(with_head, descriptor=tmp_path / "absent")
 
 
-def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
-    (tmp_path / "model").write_bytes(b"\x80\x02")
-    with pytest.raises(rnncell.UnsupportedError, match=r"torch.*rnnserve\[torch\]"):
-        rnncell.load(tmp_path / "model")
-
-
 def test_inspect_reports_what_load_would_do(with_head):
     report = rnncell.inspect(with_head)
     assert (report.format, report.descriptor) == ("safetensors", None)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -93,12 +94,39 @@ def test_a_replaced_head_leaves_the_input_layers_and_axes_as_they_are(name, igno
         ("k3-custom-class-named-dense", "'Dense' is a custom class"),
         ("k3-weights-only-nested", "2 recurrent parts"),
         ("k3-weights-only-stacked-cells", "2 recurrent parts"),
-        ("pt-weight-norm", r"weight_hh_l0\.original0.*weight normalization"),
     ],
 )
 def test_refused_with_the_cause(name, cause):
     with pytest.raises(rnncell.ModelFileError, match=cause):
         load(name)
+
+
+@pytest.mark.parametrize("name", ["pt-argparse", "pt-numpy-loss", "pt-lightning-loss-hparam"])
+def test_a_checkpoint_loads_without_the_object_beside_its_weights(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)  # which reading it does not need
+    x, expected = case(name)
+    assert_allclose(load(name).forward(x).out, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("pt-widths", "differ in hidden_size"),
+        ("pt-forgot-layer", "batch_norm"),
+        ("pt-weight-norm", r"weight_hh_l0\.original0.*weight normalization"),
+        ("pt-quantized", "weights are quantized"),
+        ("pt-state-dict-bare", r"nothing would use 'fc\.weight', 'fc\.bias'"),
+    ],
+)
+def test_a_refused_checkpoint_shows_how_to_serve_its_module(name, cause):
+    with pytest.raises(rnncell.Error, match=rf"{cause}.*`rnncell\.from_torch\(module, example\)"):
+        load(name)
+
+
+def test_a_batch_first_checkpoint_with_the_descriptor_that_the_commands_advise():
+    x, expected = case("pt-batch-first-as-sent")
+    out = load("pt-batch-first-as-sent", activation_format="ntc").forward(x).out
+    assert_allclose(out, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

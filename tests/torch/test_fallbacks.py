@@ -174,7 +174,6 @@ def test_a_relu_network_that_overflows_shows_it():
 
 def test_the_guides_examples_run():
     guide = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
-    training = guide.partition("\n## Serving")[0]
-    examples = re.findall(r"```python\n(.*?)```", training, re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
     assert examples
     exec("\n".join(examples), {})

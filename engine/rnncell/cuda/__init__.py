@@ -40,6 +40,8 @@ def find_machine() -> "Machine":
         from rnncell.cuda.machines.gpu import Gpu
     except ImportError as error:
         raise UnsupportedError(
-            f"device 'cuda' needs an NVIDIA GPU and `pip install 'rnnserve[cuda]'`: {error}"
+            f"device 'cuda' needs an NVIDIA GPU and the cuda extra ({error}). Run "
+            "`pip install '.[cuda]'` in a clone of rnnserve, or "
+            "`pip install 'rnnserve[cuda] @ git+URL'` with the URL of its repository"
         ) from None
     return Gpu()

@@ -8,50 +8,43 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from rnncell.errors import Error, ModelFileError, UnsupportedError
+from rnncell.errors import Error, ModelFileError
 from rnncell.graphs.saved import is_saved_graph
+from rnncell.importers import advice
 from rnncell.importers.limits import check_zip
 from rnncell.importers.source import Source
 
 
 class FileFormat(NamedTuple):
     name: str
-    module: str  # imported on demand, as it imports `library`
+    module: str  # imported on demand, as its libraries are slow to import
     reader: str = "read"
-    library: str = "numpy"
-    extra: str = ""
 
 
 ONNX_START = b"\x08"  # protobuf's field 1, ir_version
+_SAVED_MODEL = "saved_model.pb"  # known by its name, since it begins as an ONNX file does
 
 _SAFETENSORS = FileFormat("safetensors", "tensor_files", "read_safetensors")
 _NPZ = FileFormat("npz", "tensor_files", "read_npz")
-_PYTORCH = FileFormat("PyTorch", "pytorch", library="torch", extra="torch")
+_PYTORCH = FileFormat("PyTorch", "pytorch.checkpoints")
 _ONNX = FileFormat("ONNX", "onnx")
 _KERAS = FileFormat("Keras", "keras")
 
 # Formats that are made from one that we read, by their flatbuffer's identifier.
-_CONVERTED = {
-    b"TFL3": "this is a TFLite file; serve the .keras or .h5 file that it was converted from",
-    b"ORTM": "this is ONNX Runtime's own .ort format; serve the .onnx file that it was made from",
-}
+_CONVERTED = {b"TFL3": advice.TFLITE, b"ORTM": advice.ORT_FORMAT}
+_EXPORTED_PROGRAM_MEMBERS = ("/archive_format", "serialized_exported_program.json")
 
 
 def open_source(path: Path) -> Source:
     format = _recognize(path)
-    try:
-        importlib.import_module(format.library)
-    except ImportError as error:
-        raise UnsupportedError(
-            f"reading {format.name} files needs {format.library}: "
-            f"pip install 'rnnserve[{format.extra}]'"
-        ) from error
     module = importlib.import_module(f"rnncell.importers.{format.module}")
     source: Source = getattr(module, format.reader)(path)
     return source
 
 
 def format_name(path: Path) -> str:
+    if path.name == _SAVED_MODEL or (path.is_dir() and (path / _SAVED_MODEL).exists()):
+        raise ModelFileError(advice.SAVED_MODEL)
     return "saved graph" if is_saved_graph(path) else _recognize(path).name
 
 
@@ -74,6 +67,10 @@ def _recognize(path: Path) -> FileFormat:
             members = archive.namelist()
         if "config.json" in members:
             return _KERAS
+        if any(member.endswith("/constants.pkl") for member in members):
+            raise ModelFileError(advice.TORCHSCRIPT)
+        if any(member.endswith(_EXPORTED_PROGRAM_MEMBERS) for member in members):
+            raise ModelFileError(advice.EXPORTED_PROGRAM)
         if any(member.endswith("/data.pkl") for member in members):
             return _PYTORCH
         if all(member.endswith(".npy") for member in members):
@@ -101,6 +98,8 @@ def translating() -> Iterator[None]:
 @contextmanager
 def reading(path: str | os.PathLike[str]) -> Iterator[None]:
     """Also names the file in each error."""
+    if not isinstance(path, str | os.PathLike):
+        raise ModelFileError(advice.instead_of_path(path))
     try:
         with translating():
             yield

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rnncell.errors import DescriptorError, Error, ModelFileError
 from rnncell.graphs.descriptor import GraphDescriptor
+from rnncell.importers import advice
 from rnncell.importers.choice import Choice, choose
 from rnncell.importers.formats import translating
 from rnncell.importers.options import read_options
@@ -55,6 +56,8 @@ def choose_kind(
             has_architecture = source.model is not None and format_name in ("ONNX", "Keras")
             return choose(source, wishes.prefix, options)
     except Error as refusal:
+        if format_name == "PyTorch" and wishes.prefix is None:
+            raise type(refusal)(advice.with_module_lines(str(refusal))) from refusal.__cause__
         if not has_architecture:
             raise
         wish = wishes.for_cells_only or ("a cell's descriptor" if wishes.fields else None)

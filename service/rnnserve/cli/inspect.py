@@ -5,9 +5,17 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, GraphFlag, JoinFlag, ModelFiles, Prefix, failing_on
+from rnnserve.cli.common import DescriptorFile, GraphFlag, JoinFlag, ModelFiles, Prefix
 from rnnserve.cli.models import NamedModel
-from rnnserve.cli.text import audio_text, axes_note, print_table, printable, shape_text, summary
+from rnnserve.cli.text import (
+    audio_text,
+    axes_note,
+    in_flags,
+    print_table,
+    printable,
+    shape_text,
+    summary,
+)
 
 if TYPE_CHECKING:
     import rnncell
@@ -30,7 +38,7 @@ def inspect(
         assert isinstance(model, rnncell.Graph)
         _print_graph(model.description, "it is joined from several files")
     else:
-        with failing_on(rnncell.Error):
+        with named.failing():
             report = rnncell.inspect(files[0], prefix, descriptor, graph=graph)
         _print_report(report)
     suggestion = named.suggestion()
@@ -50,7 +58,7 @@ def _print_report(report: "rnncell.Report") -> None:
     elif report.graph:
         _print_graph(report.graph, report.why_no_cell)
     else:
-        typer.echo(f"\nWould be refused: {printable(str(report.refusal))}")
+        typer.echo(f"\nWould be refused: {printable(in_flags(str(report.refusal)))}")
         raise typer.Exit(1)
 
 
@@ -101,7 +109,7 @@ def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> 
         facts["audio"] = audio_text(graph.descriptor.audio)
         del facts["states"]  # a run takes none
     for label, fact in facts.items():
-        typer.echo(printable(f"  {label}: {fact}"))
+        typer.echo(printable(in_flags(f"  {label}: {fact}")))
     fields = graph.descriptor.stated_fields()
     if fields:
         typer.echo("\nDescriptor:")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rnnserve.cli.common import fail, failing_on
+from rnnserve.cli.text import in_flags
 
 if TYPE_CHECKING:
     import rnncell
@@ -24,7 +25,7 @@ class NamedModel(NamedTuple):
         import rnncell
 
         self.check()
-        with self._failing():
+        with self.failing():
             if self.join:
                 return rnncell.read_joined(self.files, self.descriptor)
             [file] = self.files
@@ -35,7 +36,7 @@ class NamedModel(NamedTuple):
         import rnncell
 
         self.check()
-        with self._failing():
+        with self.failing():
             if self.join:
                 return rnncell.join(self.files, self.descriptor, **options)
             [file] = self.files
@@ -43,16 +44,18 @@ class NamedModel(NamedTuple):
             return rnncell.load(file, *wishes, graph=self.graph, **options)
 
     @contextmanager
-    def _failing(self) -> Iterator[None]:
-        """Files that cannot be joined as they are may have a shipped descriptor."""
+    def failing(self) -> Iterator[None]:
+        """The engine's refusals end the command, with any shipped descriptor that would help."""
         import rnncell
 
-        with failing_on(rnncell.Error):
+        with failing_on():
             try:
                 yield
-            except rnncell.DescriptorError as error:
-                suggestion = self.suggestion() if self.join else None
-                fail(f"{error}. {suggestion}" if suggestion else str(error))
+            except rnncell.Error as error:
+                message = in_flags(str(error))
+                may_need_descriptor = self.join and isinstance(error, rnncell.DescriptorError)
+                suggestion = self.suggestion() if may_need_descriptor else None
+                fail(f"{message}. {suggestion}" if suggestion else message)
 
     def check(self) -> None:
         count = len(self.files)

@@ -18,6 +18,7 @@ from rnnserve.cli.common import (
     fail,
 )
 from rnnserve.cli.models import NamedModel
+from rnnserve.cli.text import axes_note
 
 if TYPE_CHECKING:
     from rnnserve.cli.model_list import ModelEntry
@@ -91,6 +92,9 @@ def serve(
     models = {key: each.load(limits=limits) for key, each in named.items()}
     file_names = {key: " + ".join(file.name for file in each.files) for key, each in named.items()}
     for key, each in named.items():
+        model = models[key]
+        if isinstance(model, rnncell.Cell):
+            log.info("%r: %s", key, axes_note(model.descriptor.activation_format))
         suggestion = each.suggestion()
         if suggestion:
             log.info("%r is served as its file is. %s", key, suggestion)

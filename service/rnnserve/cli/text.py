@@ -1,5 +1,6 @@
 """What commands print."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,30 @@ import typer
 
 if TYPE_CHECKING:
     import rnncell
+
+
+# The engine's messages speak of its arguments, which a command's user knows as flags.
+_FLAGS = {
+    "a prefix": "--prefix",
+    "A prefix": "--prefix",
+    "prefix and the descriptor's": "--prefix and the --descriptor file's",
+    "a dtype": "--dtype",
+    "the dtype int8": "--dtype int8",
+    "a graph was asked for": "a graph was asked for, by --graph or --descriptor",
+    "and this is a graph": "and this is a graph, by its file, --graph or --descriptor",
+    "a cell's descriptor": "a cell's --descriptor",
+    "give the descriptor": "pass a --descriptor file that holds",
+    "the descriptor's": "the --descriptor file's",
+    "a descriptor": "a --descriptor file",
+    "A descriptor": "A --descriptor file",
+    "invalid descriptor": "invalid --descriptor",
+}
+# A quoted name is the user's own, so it is matched whole, and stays as it is.
+_QUOTED_OR_ARGUMENT = re.compile(rf"(?<!\w)(?:'[^']*'|(?:{'|'.join(_FLAGS)})\b)")
+
+
+def in_flags(message: str) -> str:
+    return _QUOTED_OR_ARGUMENT.sub(lambda match: _FLAGS.get(match[0], match[0]), message)
 
 
 def printable(text: str) -> str:
@@ -51,7 +76,7 @@ def axes_note(activation_format: str) -> str:
     other = "ntc" if activation_format == "tnc" else "tnc"
     return (
         f"x is {axes[activation_format]}. To make it {axes[other]}, "
-        f'give the descriptor {{"activation_format": "{other}"}}.'
+        f'pass a --descriptor file that holds {{"activation_format": "{other}"}}.'
     )
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 from urllib.parse import urlencode
 
@@ -12,7 +11,7 @@ import safetensors.numpy
 from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
-from rnnserve.client import messages
+from rnnserve.client import messages, uploads
 from rnnserve.client.generation import (
     GenerateKeywords,
     GenerateResult,
@@ -27,6 +26,8 @@ from rnnserve.wire.requests import Naming
 from rnnserve.wire.tensors import Array, Quantized
 
 if TYPE_CHECKING:
+    import torch
+
     import rnncell
     from rnnserve.wire.replies import (
         CellInfo,
@@ -64,8 +65,10 @@ class AsyncClient:
 
     @staticmethod
     def _transport_type() -> type[Transport]:
-        from rnnserve.client.async_transport import AsyncTransport  # slow to import
-
+        try:
+            from rnnserve.client.async_transport import AsyncTransport  # slow to import
+        except ModuleNotFoundError as error:  # the client that is installed alone leaves it out
+            raise ImportError("AsyncClient needs aiohttp: pip install aiohttp") from error
         return AsyncTransport
 
     async def close(self) -> None:
@@ -102,22 +105,26 @@ class AsyncClient:
     async def push(
         self,
         name: str,
-        cell: "rnncell.Model | bytes | str | os.PathLike[str]",
+        cell: "rnncell.Model | torch.nn.Module | bytes | str | os.PathLike[str]",
         progress: Progress | None = None,
         *,
         descriptor: Mapping[str, Any] | None = None,
         graph: bool = False,
+        example: object = None,
     ) -> "CellInfo":
-        """Create or replace a model from a `Cell` or `Graph`, or from a file's bytes or path.
+        """Create or replace a model from a `Cell`, a `Graph`, a file's bytes or path, or a module.
 
         The file is a saved model, or ONNX without external data. `descriptor` and `graph` say
-        how to read it, as in `rnncell.load`.
+        how to read it, as in `rnncell.load`. A PyTorch module needs an `example` of its input, and
+        is exported in this process by `rnncell.from_torch`.
         """
-        if isinstance(cell, str | os.PathLike):
-            cell = Path(cell).read_bytes()
-        data = cell if isinstance(cell, bytes) else cell.to_bytes()
-        fields = None if descriptor is None else json.dumps(dict(descriptor))
-        query = _query(descriptor=fields, graph=graph or None)
+        if example is None:
+            data = uploads.model_bytes(cell)
+            fields = None if descriptor is None else json.dumps(dict(descriptor))
+            query = _query(descriptor=fields, graph=graph or None)
+        else:
+            data = uploads.module_bytes(cell, example, descriptor, graph)
+            query = ""
         info: CellInfo = await self._call("PUT", path(name) + query, Body(data, progress))
         return info
 
@@ -187,7 +194,7 @@ class AsyncClient:
             message["inputs"] = {
                 key: messages.as_exact_tensor(key, value) for key, value in inputs.items()
             }
-        message |= messages.given(outputs=outputs, output_dtype=output_dtype)
+        message |= messages.given(outputs=outputs, output_dtype=messages.readable(output_dtype))
         message |= messages.given(version=version, use_version=use_version)
         return messages.result(await self._call("POST", path(name, "forward"), message))
 
@@ -314,7 +321,8 @@ class AsyncClient:
         message = messages.arrays(x=x, lengths=lengths, attention=attention)
         if end is not False:
             message["end"] = np.asarray(end).tolist()
-        message |= messages.tensor_map(inputs=inputs) | messages.given(output_dtype=output_dtype)
+        message |= messages.tensor_map(inputs=inputs)
+        message |= messages.given(output_dtype=messages.readable(output_dtype))
         return await step_together(self._transport, streams, message)
 
     def live(

@@ -127,6 +127,13 @@ def _as_array(name: str, value: object) -> Array:
         raise Invalid(f"{name} is not an array of numbers: {error}") from None
 
 
+def readable(output_dtype: OutputDType) -> OutputDType:
+    """Checked before a request is sent, so that no stream moves for a reply that is lost."""
+    if output_dtype == "bfloat16" and "bfloat16" not in DTYPES:
+        raise Invalid("bfloat16 needs ml-dtypes: pip install ml-dtypes")
+    return output_dtype
+
+
 def tensor(fields: Message | None) -> Any:
     """A reply's tensor, in memory that the caller may write to."""
     if fields is None:

@@ -99,7 +99,8 @@ class AsyncStream:
         After `Unavailable` or a cancellation, step with the same chunk again: it counts once.
         """
         message = messages.arrays(x=x, attention=attention) | messages.tensor_map(inputs=inputs)
-        message |= messages.given(output_dtype=output_dtype, epoch=self.epoch, end=end or None)
+        message |= messages.given(output_dtype=messages.readable(output_dtype))
+        message |= messages.given(epoch=self.epoch, end=end or None)
         self._begin_step()
         try:
             message["seq"] = self.seq + 1

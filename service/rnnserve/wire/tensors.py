@@ -9,7 +9,6 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,7 +17,10 @@ Array = NDArray[Any]
 MAX_AXES = 8
 _NUMPY_TYPES = "float32 float64 float16 int8 uint8 int16 uint16 int32 uint32 int64 uint64 bool"
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMPY_TYPES.split()}
-DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
+with suppress(ModuleNotFoundError):  # the client that is installed alone leaves out its 24 MB
+    import ml_dtypes
+
+    DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 _NAME_OF_DTYPE = {dtype: name for name, dtype in DTYPES.items()}  # `dtype.name` is slow
 _FLOAT32, _INT64 = DTYPES["float32"], DTYPES["int64"]
 _FLOAT64, _UINT64, _BOOL = DTYPES["float64"], DTYPES["uint64"], DTYPES["bool"]

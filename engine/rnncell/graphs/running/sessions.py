@@ -91,3 +91,11 @@ def _cause(error: Exception) -> str:
     if f"Name:'{GUARD}" in message:
         return "a recurrent node would get no steps or no rows. Is an input too short?"
     return " ".join(_FAILED_NODE.sub(r"node '\2' (\1):", message).split())[:600]
+
+
+def plain_session(onnx_bytes: bytes) -> onnxruntime.InferenceSession:
+    """For a few runs of a model that is trusted: on one thread, and with no limits."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4  # the caller reports a failure
+    return onnxruntime.InferenceSession(onnx_bytes, options, ["CPUExecutionProvider"])
