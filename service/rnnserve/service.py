@@ -73,7 +73,7 @@ class Service:
         self.streams = Streams(
             store, self.catalogue, lookup, self.steps, self.state_cache, settings
         )
-        self.generation = Generation(self.catalogue, lookup, self.inference, settings)
+        self.generation = Generation(self.catalogue, self.loaded, lookup, self.inference, settings)
         self.migration = Migration(store, self.catalogue, lookup)
         self._connections = connections
         self.reports = StatusReports(store, self.metrics, self._usage, settings)

@@ -10,6 +10,7 @@ from tests.generation import models
 from tests.generation.models import RUNNERS, by_hand, forecaster, writer
 from tests.graphs.models import graph_of, onnx_bytes, random
 from tests.service.api import assert_same_bits
+from tests.streaming.test_frames import TAGGER_STATES, tagger
 
 X = random(4, 5, 3)
 IDS = np.random.default_rng(0).integers(models.VOCABULARY, size=(3, 20))
@@ -34,6 +35,21 @@ def test_a_cell_without_a_head_on_two_threads():
     cell = factories.cell(factories.descriptor("lstm", 128, 128), threads=2)
     x = random(2, 48, 128)
     assert_same_bits(cell.generate(x, steps=4).out, rows_by_hand(cell, x, 4))
+
+
+def test_a_large_graph_on_two_threads():
+    data = onnx_bytes(
+        """(float[n, 64] x, float[n, 64] h) => (float[n, 64] y, float[n, 64] h_n) {
+            a = MatMul(x, W)
+            b = Add(a, h)
+            h_n = Tanh(b)
+            y = MatMul(h_n, W)
+        }""",
+        W=random(64, 64, scale=0.2),
+    )
+    graph = rnncell.Graph.from_bytes(data, threads=2)
+    x = random(300, 64)
+    assert_same_bits(graph.generate(x, steps=3).out, rows_by_hand(graph, x[None], 3))
 
 
 def test_prompts_have_states_and_lengths_as_forward_takes_them():
@@ -187,10 +203,21 @@ def test_models_that_cannot_take_their_output_are_refused():
         writer(["argmax"]).generate(IDS, steps=3, feedback="sample")
     with pytest.raises(rnncell.UnsupportedError, match="cannot stream"):
         forecaster(direction="reverse").generate(X, steps=3)
+    with pytest.raises(rnncell.UnsupportedError, match="each step also needs 'gate'"):
+        graph_of(tagger("slot program"), TAGGER_STATES).generate([0], steps=3)
 
 
 @pytest.mark.parametrize("kind", ["cell", *RUNNERS])
 def test_an_id_that_the_model_cannot_take_is_refused(kind):
     model = writer(scores=40) if kind == "cell" else models.graph_writer(kind, scores=40)
-    with pytest.raises(rnncell.TensorError):
+    with pytest.raises(
+        rnncell.TensorError, match=r"takes only 0 to 5|own output|out of data bounds"
+    ):
         model.generate(IDS, steps=5, feedback="sample", seed=0)
+
+
+def test_an_audio_model_is_refused():
+    data = onnx_bytes("(float[1, 4] x) => (float[1, 4] y) { y = Tanh(x) }")
+    graph = graph_of(data, {"audio": {"rate": 8000, "frame": 4, "hop": 4}})
+    with pytest.raises(rnncell.UnsupportedError, match="it frames audio"):
+        graph.generate(random(8), steps=3)

@@ -96,6 +96,19 @@ def test_a_generation_stops_when_its_caller_goes(server, client, name):
     wait_until(lambda: client.status()["memory"]["requests"] < 10**6, seconds=5)
 
 
+def test_a_token_generates_only_from_its_own_model_and_streams(api):
+    serve(api, forecaster())
+    ok(api.put_file("other", forecaster().to_bytes()))
+    ok(api.open("m", "s"))
+    token = ok(api.http.post("/v1/tokens", json={"model": "m"}))["token"]
+    api.http.headers["authorization"] = f"Bearer {token}"
+    ok(api.send("POST", "m/generate", {"x": X, "steps": 2}))
+    assert api.send("POST", "other/generate", {"x": X, "steps": 2}).status_code == 403
+    from_stream = {"x": X[:, 0], "steps": 2}
+    assert api.send("POST", "m/streams/s/generate", from_stream).status_code == 404
+    assert api.send("POST", "m/streams/s/generate", from_stream | {"owner": ""}).status_code == 403
+
+
 @pytest.mark.slow
 def test_the_client(client, name):
     cell = writer()

@@ -37,9 +37,14 @@ class Generator:
         self._wiring = wire(self._streams, options)
 
     @staticmethod
-    def is_compiled() -> bool:
-        """Whether this process has the loop. Its first use loads or compiles it."""
-        return bool(_running().loop.generate.is_compiled)
+    def precompile() -> None:
+        """Compile the loop, which serves every model, or load it from the disk cache."""
+        _running().loop.generate.compile()
+
+    @staticmethod
+    def load_cached() -> bool:
+        """Load the loop from the disk cache, never compiling. True if it was there."""
+        return bool(_running().loop.generate.load_cached())
 
     @cached_property
     def _format(self) -> PromptFormat:

@@ -97,6 +97,9 @@ class LoadedModels:
         await self._compiler.prepare(served.outline, backward=True)
         self._count_kept(name, served, cell.packed_nbytes)  # its weights, transposed
 
+    async def prepare_generation(self) -> None:
+        await self._compiler.prepare_generation()
+
     def count_call(self, name: str, served: ServedModel, cost: rnncell.Cost) -> None:
         """Count the working memory that the model keeps from such a call on."""
         self._count_kept(name, served, served.outline.kept_after(cost))

@@ -9,11 +9,12 @@ from rnnserve.models import arrays
 from rnnserve.models.capacity import exceeded
 from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.inference import Inference, for_engine, named_inputs
+from rnnserve.models.loaded import LoadedModels
 from rnnserve.models.served import ServedModel
 from rnnserve.stores.records import Header
 from rnnserve.streams.lookup import StreamLookup
 from rnnserve.streams.states.layout import record_layout
-from rnnserve.support.resources.offload import COST_OF_VALUE, LOOP_COST
+from rnnserve.support.resources.offload import COST_OF_VALUE
 from rnnserve.support.resources.requester import Requester
 from rnnserve.support.settings import Settings
 from rnnserve.wire.generation import Generate, GenerateFromStream, GenerationFields
@@ -24,9 +25,15 @@ Generating = Callable[[], rnncell.Generated]
 
 class Generation:
     def __init__(
-        self, catalogue: Catalogue, lookup: StreamLookup, inference: Inference, settings: Settings
+        self,
+        catalogue: Catalogue,
+        loaded: LoadedModels,
+        lookup: StreamLookup,
+        inference: Inference,
+        settings: Settings,
     ) -> None:
         self._catalogue = catalogue
+        self._loaded = loaded
         self._lookup = lookup
         self._inference = inference
         self._settings = settings
@@ -91,9 +98,8 @@ class Generation:
             fact = f"the prompt and `steps` make {cost.steps} steps"
             raise exceeded(fact, "max_steps", self._settings)
         served.check_limits(cost)
+        await self._loaded.prepare_generation()
         work = max(cost.work + COST_OF_VALUE * prompt_values, served.least_work)
-        if not rnncell.Generator.is_compiled():  # which the event loop must not wait for
-            work += LOOP_COST
         nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding)
         checked = partial(_finite, request, generate)
         generated = await self._inference.compute(requester, work, nbytes, checked)
