@@ -12,6 +12,7 @@ from rnncell.model.descriptor import Descriptor
 from rnncell.model.number_types import Floats
 from rnncell.model.tensors import INPUT_GRADIENTS
 from rnncell.model.weights.native import Naming, Weights, relaid
+from rnncell.model.weights.torch_names import Transpose
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +23,7 @@ class Gradients:
     dattention: Floats | None
     native: dict[str, Floats] | None = field(repr=False)  # of the weights, in their layouts
     of: Weights = field(repr=False)
+    transpose: Transpose = field(repr=False)  # the device's way to PyTorch's shapes
 
     @property
     def data(self) -> dict[str, Floats]:
@@ -39,7 +41,7 @@ class Gradients:
         plain = self.native
         if descriptor.weight_format != "ck":
             plain = relaid(plain, descriptor, descriptor.replace(weight_format="ck"))
-        return self.of.renamed_gradients(plain, naming)
+        return self.of.renamed_gradients(plain, naming, self.transpose)
 
 
 class Tape(Protocol):

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from rnncell.cancellation import this_thread
+from rnncell.cpu.guests import HOST
 from rnncell.cpu.planning.network import Network
+from rnncell.cpu.planning.packing import transposing
 from rnncell.cpu.planning.program import Program
 from rnncell.cpu.runtime import call_state, runner
 from rnncell.cpu.runtime.alignment import Bytes, allocate
@@ -36,6 +38,8 @@ class Packed:
 
     @cached_property
     def transposed(self) -> Bytes:
+        for kernel in transposing.KERNELS:  # a backward has come, so more weights will follow
+            kernel.compile()
         return self._network.transposed.fill(self.weights.plain)
 
 
@@ -59,11 +63,19 @@ def as_bases(program: Program, named: Mapping[str, Any]) -> Arrays:
 
 def run(program: Program, arrays: Arrays, steps: int, extent: int, batch: int) -> None:
     """`extent` is the number of steps that the sequences have room for."""
-    status = runner.execute.run(arrays, steps, extent, batch, this_thread.flag_address)
+    flag = this_thread.flag_address
+    threads = program.schedule.threads
+    if threads > 1 and HOST.lender:
+        with HOST.guests(HOST.lender, threads) as pool:
+            bases = list(arrays)
+            bases[runner.POOL_BASE] = pool
+            status = runner.execute.run(tuple(bases), steps, extent, batch, flag)
+    else:
+        status = runner.execute.run(arrays, steps, extent, batch, flag)
     if not status:
         return
     if status == call_state.NEEDS_WORKERS:
-        POOL.start(program.schedule.threads)
+        POOL.start(threads)
         run(program, arrays, steps, extent, batch)
     elif status == call_state.CANCELLED:
         raise CancelledError("the call was cancelled")

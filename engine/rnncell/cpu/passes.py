@@ -19,6 +19,7 @@ from rnncell.cpu.execution import (
 )
 from rnncell.cpu.float16 import convert_float16
 from rnncell.cpu.planning.needs import Needs
+from rnncell.cpu.planning.packing.transposing import transpose
 from rnncell.cpu.planning.planner import Planner, check_backward
 from rnncell.cpu.planning.program import Program
 from rnncell.cpu.runtime.alignment import allocate
@@ -75,7 +76,7 @@ class CpuBackend:
 
     def plan(self, call: CallChecker, threads: int, train: bool, observe: bool) -> "CpuForward":
         if train:
-            program = self.planner.forward(call.steps, call.batch, threads, observe, train=True)
+            program = self.planner.training(call.steps, call.batch, threads, observe)
         else:
             program = self.planner.inference(call.steps, call.batch, threads, observe)
         return CpuForward(self, program, call, train)
@@ -191,4 +192,4 @@ class CpuTape:
             for name, parts in program.gradient_parts(scratch, call.batch).items():
                 store_gradient(parts, totals[name], layouts[name], earlier is not None)
         return_scratch(scratch)
-        return Gradients(**data, native=totals, of=self.packed.weights)
+        return Gradients(**data, native=totals, of=self.packed.weights, transpose=transpose)

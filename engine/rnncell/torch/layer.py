@@ -17,12 +17,13 @@ from rnncell.model.number_types import Floats
 from rnncell.results import Result
 from rnncell.torch.batches import DenseBatch
 from rnncell.torch.eligibility import suits_engine
+from rnncell.torch.threads import on_pytorchs_threads
 
 Derivatives = Sequence[Tensor | None]
 
 
 @dataclass(frozen=True)
-class LayerCall:
+class EngineCall:
     """A call's *inputs* are x, the states and the weights. Its *outputs* are y and the states."""
 
     mode: str  # as `nn.RNNBase` has it
@@ -41,12 +42,13 @@ class LayerCall:
 
     def forward(self, cell: Cell, inputs: Sequence[Tensor], train: bool) -> Result:
         x, states, _ = self.split(inputs)
-        return cell.forward(
-            self.batch.padded(x.numpy(force=True)),
-            *(state.numpy(force=True) for state in states),
-            lengths=self.batch.lengths,  # type: ignore[misc]
-            train=train,
-        )
+        with on_pytorchs_threads():
+            return cell.forward(
+                self.batch.padded(x.numpy(force=True)),
+                *(state.numpy(force=True) for state in states),
+                lengths=self.batch.lengths,  # type: ignore[misc]
+                train=train,
+            )
 
     def outputs(self, result: Result) -> tuple[Tensor, ...]:
         arrays = (self.batch.unpadded(result.y), result.h_n, result.c_n)
@@ -66,7 +68,8 @@ class LayerCall:
         dy, *dstates = (None if each is None else each.numpy(force=True) for each in upstream)
         if dy is not None:
             dy = self.batch.padded(dy)
-        gradients = tape.cell.backward(tape.result, dy, *dstates, kind=kind)  # type: ignore[misc, arg-type]
+        with on_pytorchs_threads():
+            gradients = tape.cell.backward(tape.result, dy, *dstates, kind=kind)  # type: ignore[misc, arg-type]
 
         by_name = gradients.data
         if x_wanted:
@@ -152,7 +155,7 @@ class _HeldTape:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: LayerCall, cell: Cell, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: EngineCall, cell: Cell, *inputs: Tensor) -> tuple[Tensor, ...]:
         result = call.forward(cell, inputs, train=True)
         ctx.call = call
         ctx.set_materialize_grads(False)
@@ -162,7 +165,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *upstream: Tensor | None) -> Derivatives:
-        call: LayerCall = ctx.call
+        call: EngineCall = ctx.call
         ticket, *inputs = ctx.saved_tensors
         wanted = ctx.needs_input_grad[2:]
         given = [gradient for gradient in upstream if gradient is not None]

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from rnncell.torch.batches import DenseBatch, PackedBatch
 from rnncell.torch.cells import cell_for
 from rnncell.torch.eligibility import suits_engine
-from rnncell.torch.layer import LayerCall
+from rnncell.torch.layer import EngineCall
 
 States = Sequence[Tensor]  # h, and an LSTM's c. Empty where the caller gave none.
 Outcome = tuple[Any, States]
@@ -110,7 +110,7 @@ def _run_layers(module: nn.RNNBase, batch: DenseBatch, x: Tensor, states: States
             return None
         cells.append(cell)
 
-    call = LayerCall(module.mode, batch, names)
+    call = EngineCall(module.mode, batch, names)
     states = states or [x.new_zeros(shape) for shape in shapes]
     finals = []
     for layer, cell in enumerate(cells):

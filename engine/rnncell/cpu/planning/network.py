@@ -11,9 +11,9 @@ from rnncell.cpu.planning.memory import BASES
 from rnncell.cpu.planning.nodes.lowering import lower_layers
 from rnncell.cpu.planning.nodes.node import LayerNode, TapNode
 from rnncell.cpu.planning.nodes.scan import ScanNode
+from rnncell.cpu.planning.packing.weight_arena import WeightArena
 from rnncell.cpu.planning.scheduling.schedule import Workload
 from rnncell.cpu.planning.slices import TensorSlice, caller_tensor, private_tensor
-from rnncell.cpu.planning.weight_arena import WeightArena
 from rnncell.cpu.runtime.alignment import padded
 from rnncell.model import layers
 from rnncell.model.descriptor import Descriptor

@@ -1,7 +1,8 @@
 """A cell's weights as the caller gave them: checked, copied once, and never changed."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -16,9 +17,48 @@ from rnncell.model.number_types import FLOAT_TYPES, Floats, as_float32
 from rnncell.model.products import scan_products
 from rnncell.model.tensors import TORCH_NAME, layer_shapes, tensor_table, weight_shapes
 from rnncell.model.weights.fingerprint import fingerprint
-from rnncell.model.weights.torch_names import TorchNames, check_matches_torch
+from rnncell.model.weights.torch_names import (
+    TorchNames,
+    Transpose,
+    check_matches_torch,
+    transpose_in_strips,
+)
 
 Naming = Literal["native", "torch"]
+
+
+class _Schema:
+    """What the descriptor and the names settle, whatever the values are."""
+
+    def __init__(self, descriptor: Descriptor, names: Collection[str]) -> None:
+        self.native_shapes = weight_shapes(descriptor)
+        self.layer_shapes = layer_shapes(descriptor)
+        self.torch = self._recognize_torch(descriptor, names)
+        if self.torch:
+            self.given_shapes = self.torch.shapes | self.layer_shapes
+        else:
+            self.given_shapes = {n: layout(descriptor, n).shape for n in self.native_shapes}
+        _check_names(self.given_shapes, names)
+        native_names = self.torch.native_names if self.torch else {}
+        types = _narrow_types(descriptor)
+        self.narrow_types = {
+            name: types.get(native_names.get(name, name), set()) - {"float32"} for name in names
+        }
+
+    def _recognize_torch(self, descriptor: Descriptor, names: Collection[str]) -> TorchNames | None:
+        torch = [name for name in names if TORCH_NAME.fullmatch(name)]
+        if not torch:
+            return None
+        native = [n for n in names if n in self.native_shapes and n not in self.layer_shapes]
+        if native:
+            raise TensorError(
+                f"the weights mix native names ({listed(native)}) and PyTorch's ({listed(torch)})"
+            )
+        check_matches_torch(descriptor)
+        return TorchNames(descriptor, like=torch)
+
+
+_schema = lru_cache(64)(_Schema)  # training sets weights of the same names at each step
 
 
 class Weights:
@@ -31,22 +71,16 @@ class Weights:
         if not isinstance(arrays, Mapping) or not all(isinstance(name, str) for name in arrays):
             raise TensorError(f"weights must map names to arrays, got {type(arrays).__name__}")
         self.descriptor = descriptor
-        self._shapes = weight_shapes(descriptor)
-        self._layer_shapes = layer_shapes(descriptor)
-        self._torch = self._recognize_torch(arrays)
-        if self._torch:
-            shapes = self._torch.shapes | self._layer_shapes
-        else:
-            shapes = {name: layout(descriptor, name).shape for name in self._shapes}
-        _check_names(shapes, arrays)
-        native_names = self._torch.native_names if self._torch else {}
-        narrow_types = _narrow_types(descriptor)
+        schema = _schema(descriptor, tuple(arrays))
+        self._shapes = schema.native_shapes
+        self._layer_shapes = schema.layer_shapes
+        self._torch = schema.torch
         given = {}
-        for name, shape in shapes.items():
+        for name, shape in schema.given_shapes.items():
             array = as_float32(name, arrays[name], copy=True)
             if array.shape != shape:
                 raise TensorError(f"{name} must have shape {shape}, got {array.shape}")
-            _check_range(name, array, narrow_types.get(native_names.get(name, name), ()))
+            _check_range(name, array, schema.narrow_types[name])
             array.flags.writeable = False
             given[name] = array
         self.given: Mapping[str, Floats] = MappingProxyType(given)
@@ -82,9 +116,14 @@ class Weights:
             return {n: layout(self.descriptor, n).pack(self.plain[n]) for n in self._shapes}
         return self._renamed(self.plain, naming, TorchNames.from_weights)
 
-    def renamed_gradients(self, plain: Mapping[str, Floats], naming: Naming) -> dict[str, Floats]:
+    def renamed_gradients(
+        self,
+        plain: Mapping[str, Floats],
+        naming: Naming,
+        transpose: Transpose = transpose_in_strips,
+    ) -> dict[str, Floats]:
         """Copies of plain gradients, under a naming other than the native one."""
-        return self._renamed(plain, naming, TorchNames.from_gradients)
+        return self._renamed(plain, naming, partial(TorchNames.from_gradients, transpose=transpose))
 
     def transposed(self, name: str) -> Floats:
         """`w_t` or `r_t`, with any scan's suffix, in its layout."""
@@ -93,18 +132,6 @@ class Weights:
         if name not in names:
             raise TensorError(f"the transposed weights are {listed(names)}, got {name!r}")
         return layout(self.descriptor, name).pack(self.plain[name.replace("_t", "", 1)].T)
-
-    def _recognize_torch(self, names: Collection[str]) -> TorchNames | None:
-        torch = [name for name in names if TORCH_NAME.fullmatch(name)]
-        if not torch:
-            return None
-        native = [n for n in names if n in self._shapes and n not in self._layer_shapes]
-        if native:
-            raise TensorError(
-                f"the weights mix native names ({listed(native)}) and PyTorch's ({listed(torch)})"
-            )
-        check_matches_torch(self.descriptor)
-        return TorchNames(self.descriptor, like=torch)
 
     def _plain(self, name: str) -> Floats:
         if self._torch and name not in self._layer_shapes:
@@ -121,7 +148,8 @@ class Weights:
     ) -> dict[str, Floats]:
         if naming != "torch":
             raise TensorError(f"naming must be 'native' or 'torch', got {naming!r}")
-        check_matches_torch(self.descriptor.replace(forget_bias=0.0))  # it goes into the bias
+        if not self._torch:
+            check_matches_torch(self.descriptor.replace(forget_bias=0.0))  # it goes into the bias
         arrays = to_torch(self._torch or TorchNames(self.descriptor), plain)
         return arrays | {name: plain[name].copy() for name in self._layer_shapes}
 
@@ -184,8 +212,8 @@ def _narrow_types(descriptor: Descriptor) -> dict[str, set[str]]:
 
 
 def _check_range(name: str, array: Floats, types: Collection[str]) -> None:
-    largest = np.maximum(array.max(), -array.min())  # NaN shows in both, and nothing is allocated
-    if not np.isfinite(largest):
+    largest = max(array.max(), -array.min())  # NaN shows in both, and nothing is allocated
+    if not math.isfinite(largest):
         raise TensorError(f"{name} holds NaN, infinity or a value that overflows float32")
     for dtype in FLOAT_TYPES.keys() & types:  # int8 is scaled to fit
         with np.errstate(over="ignore"):

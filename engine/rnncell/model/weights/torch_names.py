@@ -1,6 +1,6 @@
 """PyTorch's names for a cell's weights, and the conversions to and from the native ones."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -9,10 +9,18 @@ from rnncell.model.descriptor import GATES, Descriptor, Scan
 from rnncell.model.layers import Shapes
 from rnncell.model.number_types import Floats
 from rnncell.model.tensors import TORCH_NAME, weight_shapes
-from rnncell.model.weights.gates import TORCH_GATES, gate_places, merge_biases, reorder_gates
+from rnncell.model.weights.gates import TORCH_GATES, gate_places, merge_biases
 
 _NATIVE = {"weight_ih": "w", "weight_hh": "r", "bias_ih": "b", "bias_hh": "b", "weight_hr": "wp"}
 _STRIP = 32  # rows transposed at a time: few enough that the lines being read stay in cache
+
+Transpose = Callable[[Floats, Floats], None]  # from a matrix, into another
+
+
+def transpose_in_strips(source: Floats, target: Floats) -> None:
+    for row in range(0, len(source), _STRIP):
+        strip = slice(row, row + _STRIP)
+        target[:, strip] = source[strip].T
 
 
 def check_matches_torch(descriptor: Descriptor) -> None:
@@ -103,11 +111,13 @@ class TorchNames:
                 arrays[name].reshape(-1, size)[forget_gate] += self._descriptor.forget_bias
         return arrays
 
-    def from_gradients(self, plain: Mapping[str, Floats]) -> dict[str, Floats]:
+    def from_gradients(
+        self, plain: Mapping[str, Floats], transpose: Transpose = transpose_in_strips
+    ) -> dict[str, Floats]:
         """New arrays. Both biases get the gradient of their sum."""
         arrays = {}
         for name, (stem, scan) in self._tensors.items():
-            arrays[name] = self._transposed(plain[_NATIVE[stem] + scan.suffix], stem)
+            arrays[name] = self._transposed(plain[_NATIVE[stem] + scan.suffix], stem, transpose)
             if stem == "bias_hh" and self._descriptor.kind == "gru":
                 arrays[name][2 * self._descriptor.hidden_size :] = plain["b_x" + scan.suffix]
         return arrays
@@ -123,20 +133,26 @@ class TorchNames:
         return TORCH_GATES[kind], GATES[kind]
 
     def _reordered(self, array: Floats, stem: str) -> Floats:
-        """A copy of PyTorch's tensor, with the gates along its first axis in the native order."""
-        torch_order, native_order = self._gate_orders(stem)
-        return reorder_gates(array, torch_order, native_order, axis=0)
+        """PyTorch's tensor, with the gates along its first axis in the native order."""
+        return _in_order(array, *self._gate_orders(stem))
 
-    def _transposed(self, array: Floats, stem: str) -> Floats:
+    def _transposed(self, array: Floats, stem: str, transpose: Transpose) -> Floats:
         """A C-contiguous transpose of a native tensor, with the gates in PyTorch's order."""
         torch_order, native_order = self._gate_orders(stem)
+        if array.ndim == 1:
+            return _in_order(array, native_order, torch_order).copy()
         order = gate_places(native_order, torch_order)
         result = np.empty(array.shape[::-1], np.float32)
-        units = len(result) // len(order)
-        sources = array.reshape(-1, len(order), units)
-        targets = result.reshape(len(order), units, -1)
-        for row in range(0, len(sources), _STRIP):
-            strip = slice(row, row + _STRIP)
-            for place, gate in enumerate(order):
-                targets[place, :, strip] = sources[strip, gate].T
+        sources = array.reshape(len(array), len(order), -1)
+        targets = result.reshape(len(order), -1, len(array))
+        for place, gate in enumerate(order):
+            transpose(sources[:, gate], targets[place])
         return result
+
+
+def _in_order(array: Floats, order: Sequence[str], wanted: Sequence[str]) -> Floats:
+    """With the gates along the first axis in another order. If it is the same, this is no copy."""
+    if tuple(order) == tuple(wanted):
+        return array
+    by_gate = array.reshape(len(order), -1)
+    return by_gate.take(gate_places(order, wanted), axis=0).reshape(array.shape)

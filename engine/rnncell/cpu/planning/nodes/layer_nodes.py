@@ -10,7 +10,7 @@ from rnncell.cpu.kernels.pointwise import layer_math
 from rnncell.cpu.kernels.pointwise.operands import Pointwise
 from rnncell.cpu.planning.loop_builder import ABSENT, MOVE_WORK, TimeLoopBuilder, repeated
 from rnncell.cpu.planning.nodes.node import LayerNode, gradient_rows
-from rnncell.cpu.planning.weight_arena import Plain, Source, WeightArena
+from rnncell.cpu.planning.packing.weight_arena import Plain, Source, WeightArena
 from rnncell.cpu.runtime.alignment import padded, vectors_of
 from rnncell.cpu.runtime.call_state import Rows
 from rnncell.model import layers

@@ -21,8 +21,8 @@ from rnncell.cpu.planning.nodes.layer_nodes import (
     row_source,
 )
 from rnncell.cpu.planning.nodes.node import LayerNode
+from rnncell.cpu.planning.packing.weight_arena import WeightArena
 from rnncell.cpu.planning.slices import ID_WIDTH
-from rnncell.cpu.planning.weight_arena import WeightArena
 from rnncell.cpu.runtime.alignment import padded
 from rnncell.model import layers
 from rnncell.model.descriptor import Descriptor

@@ -11,9 +11,9 @@ from rnncell.cpu.kernels.pointwise import cell_gates
 from rnncell.cpu.kernels.product.panels import Matrix, pad
 from rnncell.cpu.planning.loop_builder import ABSENT, TimeLoopBuilder, from_column, repeated
 from rnncell.cpu.planning.nodes.node import LayerNode, gradient_rows
+from rnncell.cpu.planning.packing.weight_arena import WeightArena
 from rnncell.cpu.planning.scheduling.pipeline_cut import Section
 from rnncell.cpu.planning.slices import TensorSlice, caller_tensor, state_slice
-from rnncell.cpu.planning.weight_arena import WeightArena
 from rnncell.cpu.runtime.alignment import padded
 from rnncell.cpu.runtime.call_state import Rows
 from rnncell.model.descriptor import Descriptor, Scan

@@ -11,6 +11,7 @@ from rnncell.cpu.emit.host import VECTOR_BYTES
 from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
 from rnncell.cpu.kernels.product.panels import Matrix, in_strips
 from rnncell.cpu.planning.memory import BASES, Address, Arena
+from rnncell.cpu.planning.packing import transposing
 from rnncell.cpu.runtime.alignment import Bytes, allocate, vectors_of
 from rnncell.model.number_types import Floats
 
@@ -29,7 +30,7 @@ class WeightArena(Arena):
         self, name: str, dtype: str, source: Source, *, depth: int, units: int, gates: int = 1
     ) -> Matrix:
         matrix = Matrix(arithmetic_for(dtype), depth, gates, units)
-        self._fills[name] = lambda plain, memory: matrix.pack(source(plain), memory)
+        self._fills[name] = lambda plain, memory: transposing.pack(matrix, source(plain), memory)
         return replace(matrix, address=self.reserve(name, matrix.nbytes))
 
     def array(self, name: str, nbytes: int, source: Source) -> Address:
