@@ -63,6 +63,7 @@ class ServedModel:
         self.nbytes = nbytes  # all that it holds between calls
         self.kept_bytes = 0  # the part of that which its calls have added
         self._slow_costs: dict[tuple[Any, ...], rnncell.Cost] = {}
+        self._step_costs: dict[tuple[int, int], rnncell.Cost] = {}
         # However small, a call to a GPU may wait behind others, which the loop must not.
         self.least_work = 0 if settings.device == "cpu" else LOOP_COST + 1
         self._settings = settings
@@ -104,6 +105,16 @@ class ServedModel:
                 detail = f"{frames.main_input!r:.80} is the main input: give it as x"
                 raise Problem("invalid_request", detail)
         frames.check_inputs([self._input_names.get(key, key) for key in keys])
+
+    def checked_step_cost(self, steps: int, streams: int) -> rnncell.Cost:
+        """Refuses a step that is past a limit. Most steps have the sizes of earlier ones."""
+        cost = self._step_costs.get((steps, streams))
+        if cost is None:
+            cost = self.model.stream_signature.cost(steps, streams)
+            self.check_limits(cost)
+            if len(self._step_costs) < _MOST_SHAPES:
+                self._step_costs[steps, streams] = cost
+        return cost
 
     def step(self, inputs: Mapping[str, Array], states: Array, lengths: list[int] | None) -> Array:
         """`Model.step`, with the inputs by their keys."""

@@ -25,7 +25,7 @@ def admit(served: ServedModel, step: PendingStep) -> None:
             samples.take_as_samples(step)
         step.served = served
         return
-    served.check_limits(served.model.stream_signature.cost(step.steps, len(step.ids)))
+    served.checked_step_cost(step.steps, len(step.ids))
     if _reply_form(first) != _reply_form(served):
         raise Problem(
             "version_conflict",
@@ -41,8 +41,7 @@ def _reply_form(served: ServedModel) -> tuple[object, ...]:
 
 def reserve(served: ServedModel, step: PendingStep) -> None:
     rows = len(step.ids)
-    cost = served.model.stream_signature.cost(step.steps, rows)
-    served.check_limits(cost)
+    cost = served.checked_step_cost(step.steps, rows)
     requester = step.requester
     values = rows * served.frames.most_values(step.steps)
     for_reply = arrays.reply_bytes(values, requester.encoding, step.output_dtype)
