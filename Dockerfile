@@ -7,7 +7,7 @@ COPY constraints.txt .
 RUN python3 -m venv /opt/rnnserve \
     && /opt/rnnserve/bin/pip install --no-cache-dir --constraint constraints.txt --upgrade pip
 COPY . .
-# Extras to install, such as torch.
+# Extras to install, such as plot.
 ARG EXTRAS=
 RUN /opt/rnnserve/bin/pip install --no-cache-dir \
     --constraint constraints.txt --build-constraint constraints.txt ".${EXTRAS:+[${EXTRAS}]}"

@@ -78,7 +78,8 @@ def test_inspect_says_how_a_graph_runs(run, smoother, chain):
     description = rnncell.Graph(smoother).description
     assert re.search(r"Would serve: a graph.*\n +takes +frame +float32 +\(batch, 4\)", text)
     assert "states: level <- next_level" in text
-    assert f"runs on: {description.runs_on}, since {description.why}" in text
+    why = description.why.replace("a descriptor", "a --descriptor file")
+    assert f"runs on: {description.runs_on}, since {why}" in text
     assert "Would serve: 1 x forward gru" in run("inspect", chain)
     assert "Would serve: a graph" in run("inspect", chain, "--graph")
 

@@ -131,6 +131,7 @@ def test_a_numpy_array_beside_the_weights_is_the_models(save):
     [
         (lambda rnn: {"rnn": rnn, "head": nn.Sequential(nn.Linear(6, 1))}, "head.0.weight"),
         (lambda rnn: rnn | {"fc.weight": torch.eye(6).to_sparse()}, "fc.weight"),
+        (lambda rnn: rnn | {"fc.weight": torch.eye(6).to_sparse(), "args": {}}, "fc.weight"),
     ],
 )
 def test_no_layer_is_skipped(save, make, name):
@@ -171,7 +172,9 @@ def test_a_tensor_that_reaches_outside_its_storage(save, view):
         (pickle.dumps({"weight": 1}), "torch.save did not write"),
         (b"\x80\x02Nr\xff\xff\xff\x00.", "out of turn"),
         (b"\x80\x02", "damaged"),
+        (b"\x80\x02" + b"".join(b"cm\n%d\n" % n for n in range(10_001)) + b".", "10,000"),
     ],
+    ids=["plain", "huge index", "cut", "many classes"],
 )
 def test_other_pickles(tmp_path, data, cause):
     (tmp_path / "model.pt").write_bytes(data)

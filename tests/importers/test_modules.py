@@ -147,6 +147,44 @@ def test_the_module_is_left_as_it_was():
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def pruned(module):
+    optional.module("torch.nn.utils.prune").l1_unstructured(module.lstm, "weight_hh_l0", 0.5)
+    return module
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        pruned,
+        nn.DataParallel,
+        torch.jit.script,
+        pytest.param(lambda module: torch.compile(module, backend="eager"), marks=pytest.mark.slow),
+    ],
+)
+def test_modules_as_training_leaves_them(wrap):
+    module = Tagger()
+    model = rnncell.from_torch(wrap(module), torch.zeros(1, 2, 4))
+    assert_serves_and_streams(model, module, torch.randn(2, 9, 4))
+
+
+def test_a_module_of_one_step_with_named_results():
+    def compute(m, x, h):
+        h = m.cell(x, h)
+        return {"y": m.fc(h), "h": h}
+
+    module = Net(compute, cell=nn.GRUCell(4, 6), fc=nn.Linear(6, 2))
+    stream = rnncell.from_torch(module, (torch.zeros(1, 4), torch.zeros(1, 6))).stream()
+    h = torch.zeros(1, 6)
+    for x in torch.randn(3, 1, 4):
+        y, h = expected_of(module, x, h).values()
+        assert_allclose(stream.step(x.numpy()), y, atol=1e-5)
+
+
+def remembering(m, x):
+    y, m.h = m.gru(x, getattr(m, "h", None))
+    return y
+
+
 def branching(m, x):
     y = m.tagger(x)
     return y if x.shape[1] < 3 else -y
@@ -156,6 +194,7 @@ def branching(m, x):
     ("make", "example", "cause"),
     [
         (lambda: Net(branching, tagger=Tagger()), torch.zeros(1, 2, 4), r"other.*x \(1, 5, 4\)"),
+        (lambda: Net(remembering, gru=nn.GRU(4, 6)), torch.zeros(2, 1, 4), "state between calls"),
         (Looping, torch.zeros(2, 1, 4), "other results.*torch.jit.script"),
         (Tagger, torch.zeros(1, 2, 5), "fails on the example.*Expected 4"),
         (Tagger, np.zeros((1, 2, 4)), "must be a torch.Tensor"),

@@ -12,7 +12,7 @@ _GROWTH = 3
 
 class InputAxis(NamedTuple):
     input: int
-    index: int
+    dim: int
 
 
 class OpenSize(NamedTuple):
@@ -27,9 +27,9 @@ def open_sizes(
     call: Callable[..., Sequence[torch.Tensor]], example: Sequence[torch.Tensor]
 ) -> list[OpenSize]:
     sizes = {
-        InputAxis(position, index): size
+        InputAxis(position, dim): size
         for position, tensor in enumerate(example)
-        for index, size in enumerate(tensor.shape)
+        for dim, size in enumerate(tensor.shape)
     }
     found: list[OpenSize] = []
     for axis in sizes:
@@ -60,12 +60,12 @@ def _groups_with(axis: InputAxis, sizes: dict[InputAxis, int]) -> Iterator[tuple
 def _grown(example: Sequence[torch.Tensor], axes: Sequence[InputAxis]) -> list[torch.Tensor]:
     """Entries are repeated in place, so ids stay valid and sorted lengths stay sorted."""
     inputs = list(example)
-    size = example[axes[0].input].shape[axes[0].index]
+    size = example[axes[0].input].shape[axes[0].dim]
     sources = torch.arange(size + _GROWTH) * size // (size + _GROWTH)
     for position, tensor in enumerate(example):
-        indices = [axis.index for axis in axes if axis.input == position]
-        if indices:
-            inputs[position] = tensor.index_select(indices[0], sources)
+        dims = [axis.dim for axis in axes if axis.input == position]
+        if dims:
+            inputs[position] = tensor.index_select(dims[0], sources)
         elif _may_be_lengths(tensor, size):  # so the longest row still fills the axis
             inputs[position] = torch.where(tensor == size, size + _GROWTH, tensor)
     generator = torch.Generator().manual_seed(0)  # the user's own is left where it is

@@ -18,6 +18,7 @@ from rnncell.importers.source import Array, Source
 _TRAINING_RECORD = re.compile(
     r"loss|epoch|step|iter|acc|score|metric|best|callback|(\b|_)lr\b", re.IGNORECASE
 )
+_LAYER_TENSOR = re.compile(r"\b(weight|bias)(\b|_)")
 _BYTES_PER_ITEM = 64  # a pickle can refer to one list many times over, so each visit is charged
 _QUANTIZED = {"torch._utils._rebuild_qtensor", "torch.ScriptObject"}
 # Stands for a tensor that cannot be read, so that it is not left out unnoticed.
@@ -79,7 +80,7 @@ class _TensorFinder:
 
 def _is_for_training(name: str, array: Array) -> bool:
     if array is _UNREADABLE or array.dtype.name.startswith("float8"):
-        return True
+        return not _LAYER_TENSOR.search(name)
     return array.ndim == 0 and bool(_TRAINING_RECORD.search(name))
 
 

@@ -91,6 +91,7 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _working_copy(module: torch.nn.Module) -> torch.nn.Module:
+    module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
     # deepcopy refuses tensors that were computed with gradients, such as a pruned weight.
     computed = {
         id(tensor): tensor.detach().clone()
@@ -104,7 +105,8 @@ def _working_copy(module: torch.nn.Module) -> torch.nn.Module:
 def _input_names(module: torch.nn.Module, arguments: tuple[Any, ...]) -> list[str]:
     """After the parameters of `forward`. The tensors of a tuple are numbered."""
     if isinstance(module, torch.jit.ScriptModule):
-        parameters = [argument.name for argument in module.forward.schema.arguments[1:]]
+        method: Any = module.forward
+        parameters = [argument.name for argument in method.schema.arguments[1:]]
     else:
         parameters = list(inspect.signature(module.forward).parameters)
     names = []
@@ -127,8 +129,8 @@ def _to_onnx(
     open_axes: dict[str, dict[int, str]] = {name: {} for name in names}
     for size in sizes:
         first = size.axes[0]
-        for position, index in size.axes:
-            open_axes[names[position]][index] = f"{names[first.input]}_axis{first.index}"
+        for position, dim in size.axes:
+            open_axes[names[position]][dim] = f"{names[first.input]}_axis{first.dim}"
     is_script = isinstance(flat.module, torch.jit.ScriptModule)  # which is not traced again
     file = io.BytesIO()
     # The newer exporter unrolls a recurrent layer or fixes its length, and takes far longer.

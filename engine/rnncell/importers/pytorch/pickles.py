@@ -10,6 +10,8 @@ from typing import IO, Any, NamedTuple, Self
 
 from rnncell.errors import ModelFileError
 
+_MOST_NAMES = 10_000  # each takes far more memory than its bytes in the file
+
 
 class Pickled:
     """What the pickle would have built, as a record."""
@@ -57,6 +59,8 @@ class _RecordingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Pickled]:
         full_name = f"{module}.{name}"
         if full_name not in self.names:
+            if len(self.names) == _MOST_NAMES:
+                raise ModelFileError(f"its pickle names more than {_MOST_NAMES:,} classes")
             self.names[full_name] = type("Pickled", (Pickled,), {"name": full_name})
         return self.names[full_name]
 
