@@ -17,7 +17,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from rnnserve.client.transport import KEPT_SECONDS
+from rnnserve.client.transports.base import KEPT_SECONDS
 from rnnserve.support.settings import Settings
 from tests import factories
 from tests.service.api import Api, assert_same_bits, ok, pack, refused, unpack

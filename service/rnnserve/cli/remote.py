@@ -22,7 +22,7 @@ from rnnserve.cli.text import axes_note, print_table, printable, shape_text, sum
 
 if TYPE_CHECKING:
     from rnnserve.client import Client
-    from rnnserve.client.transport import Progress
+    from rnnserve.client.transports.base import Progress
     from rnnserve.wire.replies import CellInfo
 
 Url = Annotated[

@@ -8,11 +8,11 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
-from rnnserve.client.blocking_transport import BlockingTransport
 from rnnserve.client.cells import AsyncClient, Tensor
 from rnnserve.client.messages import OutputDType
 from rnnserve.client.sockets.live import AsyncLiveCall
 from rnnserve.client.streams import AsyncStream
+from rnnserve.client.transports.blocking import BlockingTransport
 from rnnserve.wire.tensors import Array
 
 Arguments = ParamSpec("Arguments")

@@ -21,7 +21,7 @@ from rnnserve.client.generation import (
 from rnnserve.client.messages import BackwardResult, ForwardResult, OutputDType, path
 from rnnserve.client.sockets.live import AsyncLiveCall
 from rnnserve.client.streams import AsyncStream, Opener, close_after, open_stream, step_together
-from rnnserve.client.transport import Body, Progress, Transport
+from rnnserve.client.transports.base import Body, Progress, Transport
 from rnnserve.wire.requests import Naming
 from rnnserve.wire.tensors import Array, Quantized
 
@@ -66,7 +66,7 @@ class AsyncClient:
     @staticmethod
     def _transport_type() -> type[Transport]:
         try:
-            from rnnserve.client.async_transport import AsyncTransport  # slow to import
+            from rnnserve.client.transports.asynchronous import AsyncTransport  # slow to import
         except ModuleNotFoundError as error:  # the client that is installed alone leaves it out
             raise ImportError("AsyncClient needs aiohttp: pip install aiohttp") from error
         return AsyncTransport

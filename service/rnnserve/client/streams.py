@@ -26,7 +26,7 @@ from rnnserve.client.generation import (
     generation_fields,
 )
 from rnnserve.client.messages import Message, OutputDType, State
-from rnnserve.client.transport import Transport
+from rnnserve.client.transports.base import Transport
 from rnnserve.wire.tensors import Array, Quantized
 
 if TYPE_CHECKING:

@@ -8,7 +8,14 @@ from ssl import SSLError
 from typing import Any
 
 from rnnserve.client.sockets.blocking import BlockingSocket, StepSocketPool
-from rnnserve.client.transport import KEPT_SECONDS, Body, NeverSent, NoReply, Response, Transport
+from rnnserve.client.transports.base import (
+    KEPT_SECONDS,
+    Body,
+    NeverSent,
+    NoReply,
+    Response,
+    Transport,
+)
 
 
 class BlockingTransport(Transport):

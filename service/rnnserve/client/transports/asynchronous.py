@@ -9,7 +9,14 @@ from websockets.asyncio.client import connect
 from yarl import URL
 
 from rnnserve.client.sockets.asynchronous import AsyncSocket, SharedStepSockets
-from rnnserve.client.transport import KEPT_SECONDS, Body, NeverSent, NoReply, Response, Transport
+from rnnserve.client.transports.base import (
+    KEPT_SECONDS,
+    Body,
+    NeverSent,
+    NoReply,
+    Response,
+    Transport,
+)
 
 MAX_IN_FLIGHT = 128
 

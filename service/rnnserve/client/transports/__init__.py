@@ -1,0 +1,1 @@
+"""How a request reaches the server: `base` retries it, over a blocking or an async connection."""
