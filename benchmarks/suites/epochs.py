@@ -19,7 +19,7 @@ from benchmarks.timing import log
 VOCABULARY = 1000
 TAGS = 16
 PADDING = -100  # the tag that `cross_entropy` ignores
-BATCHES = 8  # in an epoch
+BATCHES = 16  # in an epoch
 EPOCHS = 3  # that are timed, after one that is not
 
 

@@ -53,6 +53,11 @@ def with_no_rows(module):
     return module(torch.randn(6, 0, 5))
 
 
+def step_by_step(module):
+    y, h = module(torch.randn(1, 3, 5))
+    return with_gradients(module, (y, module(torch.randn(1, 3, 5), h)))
+
+
 def traced(module):
     return torch.jit.trace(module, torch.randn(6, 3, 5), check_trace=False)(torch.randn(6, 3, 5))
 
@@ -102,6 +107,7 @@ def counting_operations(module):
         with_nan_weight,
         with_nan_and_infinity_in_x,
         with_no_rows,
+        step_by_step,
         traced,
         scripted,
         exported,

@@ -81,7 +81,7 @@ def test_a_loss_on_one_output_of_a_strided_input(used):
 def test_batches_of_changing_sizes(kind, threads):
     def program(module):
         results = []
-        for steps, batch in [(37, 17), (40, 17), (33, 17), (38, 2), (3, 40)]:
+        for steps, batch in [(37, 17), (40, 17), (33, 17), (38, 2), (4, 40)]:
             module.zero_grad()
             x = torch.randn(steps, batch, 24, requires_grad=True)
             lengths = torch.randint(1, steps + 1, (batch,))

@@ -80,8 +80,9 @@ def test_a_backward_frees_the_tape_unless_the_graph_is_retained():
     from rnncell.torch.layer import _tapes
 
     _, module = pair("GRU")
-    loss = loss_of(module(torch.randn(6, 3, 5)))
-    tape = weakref.ref(_tapes[max(_tapes)])
+    y, _ = module(torch.randn(6, 3, 5))
+    loss = loss_of(y)
+    tape = weakref.ref(_tapes[y.grad_fn.saved_tensors[0].data_ptr()])
     loss.backward(retain_graph=True)
     once = module.weight_hh_l0.grad.clone()
     assert tape() is not None

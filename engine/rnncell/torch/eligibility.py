@@ -36,5 +36,5 @@ def _is_plain(tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and not torch._C._functorch.is_legacy_batchedtensor(tensor)  # from `is_grads_batched`
-        and forward_ad.unpack_dual(tensor).tangent is None
+        and forward_ad.unpack_dual(tensor).tangent is None  # type: ignore[no-untyped-call]
     )

@@ -96,7 +96,7 @@ class EngineCall:
     ) -> Derivatives:
         """Run the layer again on PyTorch's kernel, whose gradients have derivatives themselves."""
         create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False):  # type: ignore[no-untyped-call]
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
             # Views keep the inputs apart, where one is used twice or was computed from another.
             inputs = [tensor.view_as(tensor) for tensor in inputs]
             outputs = self._forward_by_pytorch(inputs)
@@ -122,16 +122,12 @@ class EngineCall:
             "train": True,
             "bidirectional": "weight_ih_l0_reverse" in self.weight_names,
         }
-        outputs: Sequence[Tensor]
         if self.batch.batch_sizes is None:
-            outputs = kernel(x, hx, weights, **settings, batch_first=False)
-        else:
-            outputs = kernel(x, self.batch.batch_sizes, hx, weights, **settings)
-        return outputs
+            return tuple(kernel(x, hx, weights, **settings, batch_first=False))
+        return tuple(kernel(x, self.batch.batch_sizes, hx, weights, **settings))
 
 
 _NOTHING: Floats = np.empty(0, np.float32)
-_ticket_numbers = itertools.count()
 _tapes: WeakValueDictionary[int, "_HeldTape"] = WeakValueDictionary()
 
 
@@ -139,18 +135,19 @@ class _HeldTape:
     """What the engine keeps for backward.
 
     Autograd frees only tensors after a backward, and checkpointing drops only tensors. So the tape
-    is owned by a *ticket*: a tensor that holds the number under which the tape can be found.
+    is owned by a *ticket*: a tensor under whose address the tape can be found.
     """
 
     def __init__(self, cell: Cell, result: Result) -> None:
         self.cell = cell
         self.result = replace(result, y=_NOTHING, out=_NOTHING)  # backward does not read them
-        self._number = np.array(next(_ticket_numbers))
-        self.__array_interface__ = self._number.__array_interface__
-        _tapes[int(self._number)] = self
+        self._memory = np.zeros(1, np.float32)
+        self.__array_interface__ = self._memory.__array_interface__
 
     def ticket(self) -> Tensor:
-        return torch.from_numpy(np.asarray(self))
+        ticket = torch.from_numpy(np.asarray(self))  # the array refers to this object
+        _tapes[ticket.data_ptr()] = self
+        return ticket
 
 
 class _Differentiable(torch.autograd.Function):
@@ -171,7 +168,8 @@ class _Differentiable(torch.autograd.Function):
         given = [gradient for gradient in upstream if gradient is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        tape = _tapes.get(int(ticket))  # it is gone if a hook has kept only a copy of the ticket
+        # There is none if a hook on saved tensors has kept only a copy of the ticket.
+        tape = _tapes.get(ticket.data_ptr())
         if tape is None or torch.is_grad_enabled() or not suits_engine(given):
             if tape is not None:
                 call.check_unchanged(tape.cell, inputs)

@@ -21,6 +21,8 @@ Outcome = tuple[Any, States]
 
 # The engine pads a packed batch. Past this many times its size, PyTorch's way is leaner.
 _MOST_PADDING = 16
+# A shorter call, such as one step of a decoder, does not repay comparing all the weights.
+_FEWEST_STEPS = 4
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -88,7 +90,7 @@ def _run_layers(module: nn.RNNBase, batch: DenseBatch, x: Tensor, states: States
     """x is time-major, and each state is (layers * directions, N, width)."""
     directions = 2 if module.bidirectional else 1
     shapes = _state_shapes(module, module.num_layers * directions, batch.size)
-    if batch.frames == 0 or x.shape[-1] != module.input_size:
+    if batch.steps < _FEWEST_STEPS or batch.size == 0 or x.shape[-1] != module.input_size:
         return None
     if states and [state.shape for state in states] != shapes:
         return None
