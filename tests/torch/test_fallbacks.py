@@ -178,6 +178,7 @@ def test_a_relu_network_that_overflows_shows_it():
     check(accelerated_pair(pair("RNN", nonlinearity="relu")[0]), program)
 
 
+@pytest.mark.slow
 def test_the_guides_examples_run():
     guide = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
     examples = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
