@@ -71,7 +71,7 @@ class Service:
         )
         lookup = StreamLookup(store, self.catalogue, replayer)
         self.streams = Streams(
-            store, self.catalogue, lookup, self.steps, self.state_cache, settings
+            store, self.catalogue, lookup, self.steps, self.live, self.state_cache, settings
         )
         self.generation = Generation(self.catalogue, self.loaded, lookup, self.inference, settings)
         self.migration = Migration(store, self.catalogue, lookup)

@@ -13,6 +13,7 @@ from rnnserve.models.served import ServedModel
 from rnnserve.stores import addresses
 from rnnserve.stores.base import Store
 from rnnserve.stores.records import Header, has_epoch
+from rnnserve.streams.live.registry import LiveStreams
 from rnnserve.streams.lookup import StreamLookup, describe
 from rnnserve.streams.states.cache import StateCache
 from rnnserve.streams.states.layout import record_layout
@@ -36,6 +37,7 @@ class Streams:
         catalogue: Catalogue,
         lookup: StreamLookup,
         steps: StepQueue,
+        live: LiveStreams,
         state_cache: StateCache,
         settings: Settings,
     ) -> None:
@@ -43,6 +45,7 @@ class Streams:
         self._catalogue = catalogue
         self._lookup = lookup
         self._steps = steps
+        self._live = live
         self._state_cache = state_cache
         self._settings = settings
 
@@ -60,6 +63,7 @@ class Streams:
                 if not request.resume:
                     _check_repeat(id, record.header, epoch, origin)
                 return describe(address, Header.unpack(record.header)), False
+            await self._live.check_room_for_stored(caller.name)
             served, state = await self._origin(cell, request, caller)
             now = self._store.now()
             header = Header.opening(now, ttl, served.version, epoch, origin)

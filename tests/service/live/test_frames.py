@@ -207,10 +207,14 @@ def test_they_count_against_max_streams_and_their_keys_share(start_app):
         for key in ["ann-1", token] * 2 + ["ann-1"]:
             stack.enter_context(open_socket(using(api, key), "a/live"))
         assert "over its share" in denial(using(api, token), "a/live")["detail"]
+        refused(using(api, "ann-1").open("a", "more"), 429, "too_many_streams", "over its share")
         for _ in range(2):
             stack.enter_context(open_socket(using(api, "bob-1"), "a/live"))
         refused(api.get("a/live"), 429, "too_many_streams", "8 streams")
+        refused(api.open("a", "more"), 429, "too_many_streams", "8 streams")
+        ok(using(api, "root-1").open("a", "stored", resume=True))  # which needs no new place
     wait_until(lambda: api.get("a/live").is_success)
+    ok(api.open("a", "more"))
 
 
 def test_they_count_in_the_memory_budget(start_app):

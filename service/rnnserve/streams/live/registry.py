@@ -63,9 +63,13 @@ class LiveStreams:
             detail = f"{name!r} is no audio model, so it takes format=f32 and no rate"
             raise Problem("invalid_request", detail)
         served.check_limits(model.frame_cost)
-        stored = await self._store.count_streams()
-        self._check_share(owner, sum(stored.values()))
+        await self._check_room(owner)
         return model
+
+    async def check_room_for_stored(self, owner: str) -> None:
+        """The store checks `max_streams` too, but knows nothing of live streams."""
+        if self._versions:
+            await self._check_room(owner)
 
     @contextmanager
     def opened(
@@ -113,9 +117,10 @@ class LiveStreams:
         batcher = LiveBatcher(name, model, memory, self._offload, self._metrics)
         return _LiveVersion(model, batcher, Reservation(self._budget, _LIVE))
 
-    def _check_share(self, owner: str, stored: int) -> None:
+    async def _check_room(self, owner: str) -> None:
         limit = self._settings.max_streams
-        total = stored + self._by_owner.total()
+        stored = await self._store.count_streams()
+        total = sum(stored.values()) + self._by_owner.total()
         if total >= limit:
             raise Problem("too_many_streams", f"{limit} streams are open (max_streams)")
         if total >= shares.ceiling(limit, self._settings.key_count(), self._by_owner[owner] + 1):
