@@ -13,6 +13,7 @@ from rnnserve.support.logs import JsonFormatter
 from rnnserve.support.settings import Settings
 from tests.service.api import ok, refused
 from tests.service.live.sockets import assert_opens, denial, open_socket
+from tests.service.servers import wait_until
 from tests.service.test_access import KEYS, X, using
 
 PAGE = "https://app.example"
@@ -142,6 +143,39 @@ def test_a_token_holds_on_any_server_with_its_secret_and_dies_with_it(api, start
     api = start_app(keys="ann:inference:ann-2")
     ok(using(api, kept).forward("a", x=X))
     refused(using(api, removed).forward("a", x=X), 401, "unauthorized", "removed")
+
+
+@pytest.mark.slow
+def test_a_token_holds_in_both_workers_and_stays_out_of_their_log(start_server):
+    server = start_server("--workers", 2, keys=KEYS, log_level="debug")
+    api = using(server.api, "root-1")
+    api.http.headers["connection"] = "close"  # so that any worker may get any request
+    api.serve("a")
+    api.serve("b")
+    token = new_token(api)["token"]
+    ok(using(api, token).open("a", "s"))
+    offer = [f"bearer.{token}"]
+    stepped_in, connected_to = [], []
+
+    def worker_of(reply):
+        return reply.headers["x-request-id"].partition("-")[0]  # each has its own prefix
+
+    def has_reached_both():
+        reply = api.step("a", "s", X[:1, 0], len(stepped_in) + 1)
+        ok(reply)
+        stepped_in.append(worker_of(reply))
+        with open_socket(api, "a/live", subprotocols=offer) as socket:
+            socket.send(X[0, 0].tobytes())
+            assert socket.recv(60)
+            connected_to.append(worker_of(socket.response))
+        assert denial(api, "b/live", subprotocols=offer)["status"] == 403
+        return len(set(stepped_in)) == len(set(connected_to)) == 2
+
+    wait_until(has_reached_both)
+    server.stop()
+    log = server.log.read_text()
+    assert "/v1/cells/a/live" in log
+    assert token[-64:] not in log
 
 
 def test_tokens_stay_out_of_the_log(api, caplog):
