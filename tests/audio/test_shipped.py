@@ -58,8 +58,15 @@ def test_it_is_suggested_and_gives_what_the_model_s_own_pipeline_gives(
     if graph.descriptor.audio.gives_samples:
         speech = soundfile.read(ROOT / "examples/speech.wav")[0][:28_000]  # its first sentence
         noise = np.random.default_rng(0).normal(0, speech.std(), len(speech))
-        left = graph.forward(speech + noise).out - speech
-        assert left.var() < noise.var() / 2  # which silence, or a shift in time, would fail
+
+        def decibels_removed(cleaned):
+            return 10 * np.log10(noise.var() / (cleaned - speech).var())
+
+        reference = decibels_removed(pipeline(files, speech + noise))
+        assert reference > 5  # which silence, or a shift in time, would fail
+        assert decibels_removed(graph.forward(speech + noise).out) == pytest.approx(
+            reference, abs=0.01
+        )
 
 
 def test_an_unknown_name_lists_the_known_ones_and_a_file_of_that_name_wins(tmp_path, monkeypatch):
