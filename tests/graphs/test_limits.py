@@ -232,6 +232,55 @@ def test_an_empty_tensor_at_a_recurrent_node_does_not_end_the_process(op, gates,
     assert_same(graph.run(inputs), oracle(data)(inputs))
 
 
+@pytest.mark.parametrize("operands", ["rest, rest", "empty, empty"])
+def test_an_empty_tensor_at_an_einsum_does_not_end_the_process(operands):
+    data = onnx_bytes(
+        f"""(float[m, n] x) => (float[?, ?] y) {{
+            rest = Slice(x, ones, ends)
+            y = Einsum<equation = "ij,kj->ki">({operands})
+        }}""",
+        ones=[1, 1],
+        ends=[99, 99],
+        empty=random(0, 0),
+    )
+    with pytest.raises(rnncell.Error, match=r"Einsum node would get an empty|division by zero"):
+        graph_of(data).forward(random(1, 1))
+    if operands == "rest, rest":
+        inputs = {"x": random(3, 4)}
+        assert_same(graph_of(data).run(inputs), oracle(data)(inputs))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("opset", [7, 18])
+def test_the_lowest_integer_over_minus_one_wraps_around(dtype, opset):
+    lowest = np.iinfo(dtype).min
+    inputs = {
+        "a": np.array([lowest, lowest, 7, 7, -7], dtype),
+        "b": np.array([-1, 1, -1, -2, 2], dtype),
+    }
+    signature = f"({dtype}[n] a, {dtype}[n] b) => ({dtype}[n] y)"
+    divide = onnx_bytes(signature + "{ q = Div(a, b)  y = Identity(q) }", opset)
+    assert graph_of(divide).run(inputs)["y"].tolist() == [lowest, lowest, -7, -3, -3]
+    remainder = onnx_bytes(signature + "{ y = Mod(a, b) }")
+    assert graph_of(remainder).run(inputs)["y"].tolist() == [0, 0, 0, -1, 1]
+
+
+def test_nor_does_that_division_end_the_process_among_the_constants_of_a_branch():
+    data = onnx_bytes(
+        """(int64[n] x) => (int64[n] y) {
+            q = If(yes) <
+                then_branch = a () => (int64[1] c) { c = Div(lowest, minus_one) },
+                else_branch = b () => (int64[1] d) { d = Identity(lowest) }
+            >
+            y = Add(x, q)
+        }""",
+        yes=True,
+        lowest=[-(2**63)],
+        minus_one=[-1],
+    )
+    assert graph_of(data).run({"x": np.array([1])})["y"].tolist() == [1 - 2**63]
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 4), (3, 0, 4)])
 def test_an_empty_main_input_is_refused(shape):
     graph = graph_of(recurrent_on_a_slice("GRU", 3))

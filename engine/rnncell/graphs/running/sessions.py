@@ -11,7 +11,7 @@ import onnxruntime
 from rnncell.errors import ModelFileError, TensorError
 from rnncell.graphs.arguments import Feeds
 from rnncell.graphs.limits import out_of_memory
-from rnncell.graphs.running.guards import GUARD, guarded
+from rnncell.graphs.running.guards import GUARD_FAILURES, guarded
 from rnncell.model.signature import Array
 
 _FATAL_ONLY = 4  # its log would only repeat the errors that we raise
@@ -88,8 +88,9 @@ def release_memory_after(options: onnxruntime.RunOptions) -> None:
 
 def _cause(error: Exception) -> str:
     message = _NOISE.sub("", str(error)[:4000])
-    if f"Name:'{GUARD}" in message:
-        return "a recurrent node would get no steps or no rows. Is an input too short?"
+    for prefix, cause in GUARD_FAILURES.items():
+        if f"Name:'{prefix}" in message:
+            return cause
     return " ".join(_FAILED_NODE.sub(r"node '\2' (\1):", message).split())[:600]
 
 
