@@ -18,3 +18,9 @@ def shared():
     """The folder that holds the real models (`models/`) and exports (`onnx-exports/`)."""
     folder = os.environ.get("RNNSERVE_SHARED") or optional.missing("RNNSERVE_SHARED")
     return Path(folder).resolve(strict=True)
+
+
+@pytest.fixture(autouse=True)
+def _ordinary_child_processes(monkeypatch):
+    """A service that an earlier test ran in this process has set this for its own children."""
+    monkeypatch.delenv("PYTHONSAFEPATH", raising=False)
