@@ -131,6 +131,7 @@ def test_pcm_is_scaled_by_its_type_on_every_way_in(detector, dtype, full_scale, 
         ([0.5, 12_000.0], "full scale is 1"),
         ([0.5, 1024.0], "full scale is 1"),
         ([0, 12_000], "int64, which does not tell its full scale"),
+        ([0, 1, -1], "int64, which does not tell its full scale"),  # a quiet microphone's PCM
         ([0.5, np.nan], "NaN"),
         (np.zeros((8, 2)), "one channel"),
         (["a"], "real numbers"),

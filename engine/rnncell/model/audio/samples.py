@@ -50,7 +50,7 @@ def _scaled_integers(pcm: np.ndarray) -> Floats:
     samples = pcm.astype(np.float32, order="C")
     full_scale = _FULL_SCALE.get(pcm.dtype.name)
     if full_scale is None:
-        if np.abs(samples).max(initial=0) <= 1:  # as when JSON writes silence without a point
+        if not samples.any():  # JavaScript writes silence so. A 1 could be faint PCM, or full scale
             return samples
         raise TensorError(
             f"x is {pcm.dtype.name}, which does not tell its full scale: give floats within ±1, "
