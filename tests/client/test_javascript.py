@@ -144,6 +144,20 @@ def test_in_node(server, tmp_path):
     assert in_node(example("js", server), server, tmp_path) == "8000 samples came back\n"
 
 
+def test_a_list_that_is_not_pcm_is_refused(server, tmp_path):
+    code = f"""import {{ Client }} from "./rnnserve.mjs";
+        const client = new Client("{server.url}", {{ key: "{KEY}" }});
+        const call = await client.live("gtcrn", {{ format: "s16" }});
+        for (const samples of [[0.5], [40000], [-32768, 0, 32767]]) {{
+          try {{ call.send(samples); }} catch (error) {{ console.log(error.name); }}
+        }}
+        call.end();
+        let count = 0;
+        for await (const samples of call) count += samples.length;
+        console.log(count);"""
+    assert in_node(code, server, tmp_path).split() == ["TypeError", "TypeError", "3"]
+
+
 def test_in_chromium_from_a_listed_origin_and_from_another(server, site):
     site.pages["/example"] = example("html", server)
     site.pages["/token"] = token_for(server, "gtcrn")

@@ -152,7 +152,7 @@ class LiveSocket {
   /** Takes the format's typed array, a list of numbers, or raw bytes, of any length. */
   send(input) {
     if (this.#isOver) throw this.#error ?? failure("closed", "the socket is closed");
-    if (Array.isArray(input)) input = this.#Samples.from(input.flat());
+    if (Array.isArray(input)) input = typedArray(this.#Samples, input.flat());
     const isBytes = input instanceof ArrayBuffer || input instanceof Uint8Array;
     if (!isBytes && !(input instanceof this.#Samples)) {
       const given = input?.constructor?.name;
@@ -264,6 +264,15 @@ class Stream {
 function pathOf(name) {
   if (/^\.*$/.test(name)) throw failure("invalid_request", `"${name}" is not a model's name`);
   return `/v1/cells/${encodeURIComponent(name)}`;
+}
+
+/** An integer array would silently turn floats within ±1 into silence, and wrap large numbers. */
+function typedArray(Samples, numbers) {
+  const array = Samples.from(numbers);
+  if (Samples !== Float32Array && array.some((value, index) => value !== numbers[index])) {
+    throw new TypeError(`this socket's format takes whole numbers that fit a ${Samples.name}`);
+  }
+  return array;
 }
 
 function isFile(body) {
