@@ -12,8 +12,9 @@ from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.resources.budget import Reservation
 from rnnserve.support.settings import Settings
-from rnnserve.wire.requests import OpenStream, Step
+from rnnserve.wire.requests import OpenStream, Step, StepMany
 from tests import factories
+from tests.audio.models import graph_of, noise, smoother
 from tests.service.api import assert_same_bits
 from tests.service.direct import requester
 from tests.service.stores.samples import at
@@ -95,6 +96,43 @@ async def test_any_worker_steps_repeats_and_reads_with_the_same_bits(workers, de
         latest = read.get("out", read.get("y", whole[:0]))
         assert_same_bits(latest, whole[:end][-1:])
         start = end
+
+
+@pytest.mark.parametrize(
+    ("model", "audio"),
+    [
+        (smoother(33), {"window": "hann", "input": "magnitude", "output": "mask"}),
+        (smoother(64, 2), {}),
+    ],
+    ids=["enhancer", "detector"],
+)
+async def test_so_it_does_for_audio_streams_that_are_cut_and_end_apart(workers, model, audio):
+    graph = graph_of(model, frame=64, hop=16, **audio)
+    await workers[0].catalogue.put("a", graph.to_bytes())
+    alone = {id: graph.stream() for id in "pqrs"}
+    for id in alone:
+        await workers[0].streams.open("a", id, OpenStream(), ANYONE)
+    rng = random.Random(0)
+    for seq in range(1, 33):
+        ids = list(alone)
+        lengths = [rng.choice([0, 1, 1, 5, 16, 20, 300]) for _ in ids]
+        ends = [seq % 8 == 0 and id == ids[0] for id in ids]
+        x = noise(300 * len(ids), seq).reshape(300, -1)
+        expected = [
+            alone[id].step(x[: lengths[row], row], end=ends[row]) for row, id in enumerate(ids)
+        ]
+        request = StepMany(
+            streams=ids, x=x, seq=[seq] * len(ids), lengths=np.array(lengths), end=ends
+        )
+        for worker in rng.choices(workers, k=2):
+            pending = await worker.steps.submit_many("a", request, requester(worker))
+            reply = await worker.steps.reply(pending)
+            assert not reply["errors"]
+            for row, length in enumerate(reply["out_lengths"]):
+                assert_same_bits(reply["out"][:length, row], expected[row])
+        if ends[0]:
+            del alone[ids[0]]
+    assert not alone
 
 
 async def test_a_worker_replays_only_what_it_missed_and_never_over_64_frames(workers, frames_run):
