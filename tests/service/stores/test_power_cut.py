@@ -1,6 +1,7 @@
 """What is acknowledged is on the disk, and nobody waits for the disk longer than they must."""
 
 import asyncio
+import errno
 import shutil
 import threading
 from contextlib import contextmanager
@@ -199,6 +200,33 @@ async def test_so_do_steps_and_none_is_shown_before_its_flush(store, monkeypatch
     assert await asyncio.gather(*tasks) == [[], [], [0], [], [record(1)]]
     assert await store.read_streams("a", all_at("pqr")) == [record(1)] * 3
     assert disk.commits == 2
+
+
+@pytest.mark.anyio
+async def test_a_step_whose_flush_failed_is_on_the_disk_before_it_is_shown(store, monkeypatch):
+    """As in Linux, the next flush leaves out what a failed one should have written."""
+    dirty = []
+    on_disk = []
+    failures = [OSError(errno.EIO, "Input/output error")]
+    write = ring.Ring.write
+
+    def write_to_memory(self, position, data):
+        dirty.append(data)
+        write(self, position, data)
+
+    def flush(descriptor):
+        flushed = dirty.copy()
+        dirty.clear()
+        if failures:
+            raise failures.pop()
+        on_disk.extend(flushed)
+
+    monkeypatch.setattr(ring.Ring, "write", write_to_memory)
+    monkeypatch.setattr(ring, "flush_data", flush)
+    with pytest.raises(Problem, match="did not confirm"):
+        await store.commit_streams("a", commit("p", [record()], [record(1)]))
+    assert await store.read_streams("a", all_at("p")) == [record(1)]
+    assert record(1).header in b"".join(on_disk)
 
 
 @pytest.mark.anyio

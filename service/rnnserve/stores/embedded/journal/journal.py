@@ -47,6 +47,7 @@ class Journal:
         self._threads = ThreadPoolExecutor(2, "rnnserve-journal")  # one flushes, and one locks
         self._flushing: asyncio.Task[None] | None = None
         self._flush_waiters: list[tuple[int, asyncio.Future[None]]] = []
+        self._has_flush_failed = False
 
     async def close(self) -> None:
         if self._flushing:
@@ -137,9 +138,13 @@ class Journal:
         while self._flush_waiters:
             failure = None
             try:
+                if self._has_flush_failed:
+                    async with self:
+                        self.ring.write_unflushed_again()
                 await loop.run_in_executor(self._threads, self.ring.flush)
             except OSError as error:
                 failure = error
+            self._has_flush_failed = failure is not None
             waiters = [each for each in self._flush_waiters if not each[1].cancelled()]
             self._flush_waiters = []
             for position, done in waiters:

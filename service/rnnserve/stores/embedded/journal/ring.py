@@ -77,6 +77,12 @@ class Ring:
         flush_data(self._descriptor)
         self.advance(FLUSHED, end)
 
+    def write_unflushed_again(self) -> None:
+        """With the lock held. Linux takes the pages of a failed flush for written ones."""
+        start = max(self.marks[START], self.marks[FLUSHED])
+        if start < self.marks[END]:
+            self.write(start, self.read(start, self.marks[END] - start))
+
     def flush_marks(self) -> None:
         self._map.flush()
 
