@@ -135,6 +135,28 @@ async def test_so_it_does_for_audio_streams_that_are_cut_and_end_apart(workers, 
     assert not alone
 
 
+async def test_audio_that_lost_a_race_leaves_nothing_in_the_padding(workers, monkeypatch):
+    first, second, _ = workers
+    graph = graph_of(smoother(64, 2), frame=64, hop=16)
+    await first.catalogue.put("a", graph.to_bytes())
+    for id in "s", "long":
+        await first.streams.open("a", id, OpenStream(), ANYONE)
+    x = noise(128).reshape(64, 2)
+    await step(first, x[:15])  # one more sample completes a hop
+    commit_streams = first.store.commit_streams
+
+    async def after_another_step(*arguments):
+        monkeypatch.setattr(first.store, "commit_streams", commit_streams)
+        await step(second, x[:1])
+        return await commit_streams(*arguments)
+
+    monkeypatch.setattr(first.store, "commit_streams", after_another_step)
+    request = StepMany(streams=["s", "long"], x=x, seq="any", lengths=np.array([1, 64]))
+    reply = await first.steps.reply(await first.steps.submit_many("a", request, requester(first)))
+    assert (reply["seq"], reply["out_lengths"]) == ([3, 1], [0, 4])
+    assert not reply["out"][:, 0].any()
+
+
 async def test_a_worker_replays_only_what_it_missed_and_never_over_64_frames(workers, frames_run):
     first, second, third = workers
     y = (await opened(first)).forward(X).y[:, 0]

@@ -87,6 +87,7 @@ def _whole_output(step: PendingStep, steps: int, frame: np.dtype[Any]) -> Array:
     out = np.zeros((steps, len(step.ids)), frame)
     for streams, part in step.outputs:
         out[: len(part), streams] = part[:steps]
+        out[len(part) :, streams] = 0  # an attempt that lost its commit may have given more audio
     out[:, list(step.errors)] = 0
     return out
 
