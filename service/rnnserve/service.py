@@ -10,7 +10,10 @@ from pathlib import Path
 import rnncell
 from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.inference import Inference
+from rnnserve.models.kinds.files import FileReader
 from rnnserve.models.loaded import LoadedModels
+from rnnserve.models.releases import Releases
+from rnnserve.models.versions.loader import VersionLoader
 from rnnserve.status import StatusReports
 from rnnserve.stores import open_store
 from rnnserve.stores.base import StandbyStore, Store
@@ -50,7 +53,10 @@ class Service:
         self.messages = Messages(self.offload, settings.max_request_bytes)
 
         self.loaded = LoadedModels(self.budget, settings)
-        self.catalogue = Catalogue(store, self.loaded, settings)
+        files = FileReader(settings)
+        loader = VersionLoader(store, self.loaded, files)
+        self.catalogue = Catalogue(store, self.loaded, loader)
+        self.releases = Releases(store, self.catalogue, self.loaded, loader, files, settings)
         self.metrics = Metrics(metrics_folder, self.catalogue.names)
         self.inference = Inference(self.catalogue, self.loaded, self.offload)
 

@@ -40,7 +40,7 @@ def queue_size():
 async def service(data_dir, cell, queue_size):
     settings = Settings(data_dir=data_dir, max_queued_steps=queue_size, max_queued_jobs=2)
     async with running(settings) as service:
-        await service.catalogue.put("a", cell.to_bytes())
+        await service.releases.put("a", cell.to_bytes())
         await asyncio.gather(*(service.streams.open("a", id, OpenStream(), ANYONE) for id in IDS))
         yield service
 

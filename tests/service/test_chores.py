@@ -26,10 +26,10 @@ async def workers(data_dir):
     """Two, and a stream that keeps an older version."""
     async with open_store(settings := Settings(data_dir=data_dir)) as store:
         first, second = Service(settings, store), Service(settings, store)
-        await first.catalogue.put("a", OLD.to_bytes())
+        await first.releases.put("a", OLD.to_bytes())
         await first.streams.open("a", "s", OpenStream(), ANYONE)
         await chores(second)
-        await first.catalogue.put("a", NEW.to_bytes())
+        await first.releases.put("a", NEW.to_bytes())
         await chores(second)
         yield first, second
 
@@ -50,7 +50,7 @@ async def test_a_worker_loads_and_drops_versions_unasked(workers):
     await first.streams.close("a", "s", ANYONE)
     await chores(second)
     assert loaded() == [False, True]
-    await first.catalogue.delete("a")
+    await first.releases.delete("a")
     await chores(second)
     assert loaded() == [False, False]
 
@@ -95,7 +95,7 @@ async def test_the_weights_of_a_failed_upload_are_swept(workers, monkeypatch):
 
     monkeypatch.setattr(cell_files, "write_atomically", write_weights_alone)
     with pytest.raises(Problem, match="full"):
-        await worker.catalogue.put("a", factories.cell(LSTM, factories.weights(LSTM, 2)).to_bytes())
+        await worker.releases.put("a", factories.cell(LSTM, factories.weights(LSTM, 2)).to_bytes())
     assert await worker.store.list_versions("a") != before
     await chores(worker)
     assert await worker.store.list_versions("a") == before
@@ -108,7 +108,7 @@ async def test_a_cell_stored_during_a_refresh_keeps_its_label_in_the_metrics(wor
     async def list_and_store():
         monkeypatch.undo()
         listed = await list_cells()
-        await worker.catalogue.put("b", NEW.to_bytes())
+        await worker.releases.put("b", NEW.to_bytes())
         return listed
 
     monkeypatch.setattr(worker.store, "list_cells", list_and_store)
@@ -119,6 +119,6 @@ async def test_a_cell_stored_during_a_refresh_keeps_its_label_in_the_metrics(wor
 async def test_the_revision_file_may_be_removed(workers, data_dir):
     first, second = workers
     (data_dir / "revision").unlink()
-    await first.catalogue.delete("a")
+    await first.releases.delete("a")
     await chores(second)
     assert second.loaded.latest("a") is None

@@ -34,7 +34,7 @@ X = factories.inputs(LSTM, steps=20_000, batch=1)["x"]
 async def service(data_dir):
     settings = Settings(data_dir=data_dir, sync=False, max_queued_steps=2000, max_queued_jobs=4)
     async with running(settings) as service:
-        await service.catalogue.put("a", factories.cell(LSTM).to_bytes())
+        await service.releases.put("a", factories.cell(LSTM).to_bytes())
         for caller in ANN, BOB:
             await service.streams.open("a", caller.name, OpenStream(), caller)
         yield service

@@ -51,7 +51,7 @@ def test_the_rules_for_files_hold_for_graphs(data_dir):
     (stored,) = data_dir.glob(f"cells/*/{second.version}.safetensors")
     stored.write_bytes(stored.read_bytes()[:-4] + b"oops")
     with pytest.raises(Problem, match="checksum"):
-        in_a_worker(settings, lambda catalogue: catalogue.current("a"))
+        in_a_worker(settings, lambda worker: worker.catalogue.current("a"))
     assert serve(settings, second) == second.version
 
     with startup.prepared(settings, {}):  # another server
@@ -72,14 +72,15 @@ def test_the_gpu_and_the_limit_on_weights_refuse_a_graph_by_name():
 async def test_a_version_that_is_not_current_loads_without_its_description(data_dir, monkeypatch):
     graph = rnncell.Graph.from_bytes(SMOOTHER)
     async with open_store(settings := Settings(data_dir=data_dir)) as store:
-        catalogue = Service(settings, store).catalogue
-        await catalogue.put("a", graphs.smoother(0.25))
+        worker = Service(settings, store)
+        await worker.releases.put("a", graphs.smoother(0.25))
 
         async def read_version(*_):
             return graph.to_bytes()
 
         monkeypatch.setattr(store, "read_version", read_version)
-        assert (await catalogue.model("a", graph.version)).model.description == graph.description
+        served = await worker.catalogue.model("a", graph.version)
+        assert served.model.description == graph.description
 
 
 @pytest.mark.slow

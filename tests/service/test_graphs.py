@@ -189,7 +189,7 @@ async def service(data_dir):
     settings = Settings(data_dir=data_dir, max_memory_bytes=256 * MIB)
     async with open_store(settings) as store:
         service = Service(settings, store)
-        await service.catalogue.put("a", SMOOTHER)
+        await service.releases.put("a", SMOOTHER)
         yield service
 
 
@@ -227,7 +227,7 @@ async def main():
         assert {"numba", "onnx", "onnxruntime"} <= sys.modules.keys()
         before = libraries()
         for graph in True, False:
-            await service.catalogue.put("a", bytes.fromhex(sys.argv[2]), graph=graph)
+            await service.releases.put("a", bytes.fromhex(sys.argv[2]), graph=graph)
         print([n for n in libraries() - before if n.startswith(("numba", "onnx", "llvm"))])
 
 asyncio.run(main())

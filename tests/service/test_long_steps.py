@@ -31,7 +31,7 @@ def cell():
 @pytest.fixture
 async def service(data_dir, cell):
     async with running(Settings(data_dir=data_dir)) as service:
-        await service.catalogue.put("a", cell.to_bytes())
+        await service.releases.put("a", cell.to_bytes())
         yield service
 
 
@@ -153,6 +153,6 @@ async def test_a_step_may_outlast_its_streams_ttl(service, hold, monkeypatch):
 
 
 async def test_a_long_step_on_the_smallest_record_can_be_repeated(service):
-    await service.catalogue.put("a", factories.cell(LSTM.replace(hidden_size=1)).to_bytes())
+    await service.releases.put("a", factories.cell(LSTM.replace(hidden_size=1)).to_bytes())
     await open_on(service, ttl=60)
     assert_same_bits((await step(service, X, 1))["y"], (await step(service, X, 1))["y"])

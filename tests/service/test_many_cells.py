@@ -24,7 +24,7 @@ async def worker(data_dir):
     async with open_store(settings := Settings(data_dir=data_dir, max_cells=4)) as store:
         worker = Service(settings, store)
         for name in "abc":
-            await worker.catalogue.put(name, OLD.to_bytes())
+            await worker.releases.put(name, OLD.to_bytes())
         yield worker
 
 
@@ -47,13 +47,13 @@ def leftovers(data_dir):
 
 async def test_a_change_lists_once_and_cleans_only_its_cell(worker, data_dir, monkeypatch):
     await worker.streams.open("b", "s", OpenStream(), ANYONE)
-    await worker.catalogue.put("b", NEW.to_bytes())
+    await worker.releases.put("b", NEW.to_bytes())
     listings, cleaned = (spy(monkeypatch, CellFiles, name) for name in ("names", "clean"))
-    await worker.catalogue.put("c", NEW.to_bytes())
+    await worker.releases.put("c", NEW.to_bytes())
     monkeypatch.setattr("rnncell.weight_shapes", weighed := Mock())
-    await worker.catalogue.set_weights("a", NEW.weights())
+    await worker.releases.set_weights("a", NEW.weights())
     assert leftovers(data_dir) == []
-    await worker.catalogue.delete("c")
+    await worker.releases.delete("c")
     assert (len(listings), [name for name, _ in cleaned]) == (2, ["c", "a"])
     assert (leftovers(data_dir), weighed.call_count) == ([], 0)
 
@@ -62,12 +62,12 @@ async def test_room_that_another_worker_takes_during_an_upload_is_gone(worker, m
     other, read_cell = Service(worker.settings, worker.store), worker.store.read_cell
 
     async def read_late(name):
-        await other.catalogue.create("d", LSTM)
+        await other.releases.create("d", LSTM)
         return await read_cell(name)
 
     monkeypatch.setattr(worker.store, "read_cell", read_late)
     with pytest.raises(Problem, match="max_cells"):
-        await worker.catalogue.put("e", NEW.to_bytes())
+        await worker.releases.put("e", NEW.to_bytes())
 
 
 async def test_the_sweep_removes_what_crashes_left_and_strays_are_no_cells(worker, data_dir):

@@ -331,14 +331,14 @@ async def test_replacing_weights_leaves_nothing_behind(data_dir):
     lstm = factories.descriptor()
     files = [factories.cell(lstm, factories.weights(lstm, seed)).to_bytes() for seed in range(6)]
     async with open_store(settings := Settings(data_dir=data_dir)) as store:
-        catalogue, held = Service(settings, store).catalogue, []
+        worker, held = Service(settings, store), []
         gc.disable()
         tracemalloc.start()
         try:
             for file in files:
-                await catalogue.put("a", file)
+                await worker.releases.put("a", file)
                 for batch in range(1, 20):
-                    (await catalogue.current("a")).model.forward(X[:, [0] * batch])
+                    (await worker.catalogue.current("a")).model.forward(X[:, [0] * batch])
                 held.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()

@@ -41,9 +41,9 @@ async def test_only_a_version_still_in_use_counts_as_damaged(data_dir, monkeypat
     old, new = (factories.cell(LSTM, factories.weights(LSTM, seed)) for seed in (0, 1))
     async with open_store(settings := Settings(data_dir=data_dir)) as store:
         first, late = Service(settings, store), Service(settings, store)
-        await first.catalogue.put("a", old.to_bytes())
+        await first.releases.put("a", old.to_bytes())
         await first.streams.open("a", "s", OpenStream(), ANYONE)
-        await first.catalogue.put("a", new.to_bytes())
+        await first.releases.put("a", new.to_bytes())
         read_version = store.read_version
 
         async def read_too_late(name, version):
@@ -64,14 +64,14 @@ async def test_estimates_outlive_the_version_that_was_loaded_last(data_dir):
     old, new = (factories.cell(LSTM, factories.weights(LSTM, seed)) for seed in (0, 1))
     async with open_store(settings := Settings(data_dir=data_dir)) as store:
         first, late = Service(settings, store), Service(settings, store)
-        await first.catalogue.put("a", old.to_bytes())
+        await first.releases.put("a", old.to_bytes())
         await first.streams.open("a", "s", OpenStream(), ANYONE)
-        await first.catalogue.put("a", new.to_bytes())
+        await first.releases.put("a", new.to_bytes())
         await late.refresh()
         await step(late, None)
         await late.streams.close("a", "s", ANYONE)
         await late.expire()
         await late.refresh()
         assert late.loaded.latest("a") is await late.catalogue.current("a")
-        await late.catalogue.delete("a")
+        await late.releases.delete("a")
         assert late.loaded.latest("a") is None

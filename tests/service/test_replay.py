@@ -53,7 +53,7 @@ def frames_run(monkeypatch):
 
 async def opened(worker, descriptor=DEEP):
     cell = factories.cell(descriptor)
-    await worker.catalogue.put("a", cell.to_bytes())
+    await worker.releases.put("a", cell.to_bytes())
     await worker.streams.open("a", "s", OpenStream(), ANYONE)
     return cell
 
@@ -108,7 +108,7 @@ async def test_any_worker_steps_repeats_and_reads_with_the_same_bits(workers, de
 )
 async def test_so_it_does_for_audio_streams_that_are_cut_and_end_apart(workers, model, audio):
     graph = graph_of(model, frame=64, hop=16, **audio)
-    await workers[0].catalogue.put("a", graph.to_bytes())
+    await workers[0].releases.put("a", graph.to_bytes())
     alone = {id: graph.stream() for id in "pqrs"}
     for id in alone:
         await workers[0].streams.open("a", id, OpenStream(), ANYONE)
@@ -138,7 +138,7 @@ async def test_so_it_does_for_audio_streams_that_are_cut_and_end_apart(workers, 
 async def test_audio_that_lost_a_race_leaves_nothing_in_the_padding(workers, monkeypatch):
     first, second, _ = workers
     graph = graph_of(smoother(64, 2), frame=64, hop=16)
-    await first.catalogue.put("a", graph.to_bytes())
+    await first.releases.put("a", graph.to_bytes())
     for id in "s", "long":
         await first.streams.open("a", id, OpenStream(), ANYONE)
     x = noise(128).reshape(64, 2)

@@ -1,7 +1,7 @@
 """The versions that this worker holds in memory, and the building of new ones."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ import rnncell.importers.onnx.whole
 from rnnserve.models.compiler import Compiler
 from rnnserve.models.kinds import Outline
 from rnnserve.models.served import ServedModel, as_cell
-from rnnserve.stores.cells import VersionKey
+from rnnserve.stores.cells import CellRecord, VersionKey
 from rnnserve.support.resources.budget import MemoryBudget, Reservation, weights_limit
 from rnnserve.support.settings import Settings
 
@@ -36,8 +36,10 @@ class LoadedModels:
     def latest(self, name: str) -> ServedModel | None:
         return self._latest.get(name)
 
-    def other_than(self, keys: Collection[tuple[str, str | None]]) -> dict[VersionKey, ServedModel]:
-        return {key: served for key, served in self._models.items() if key not in keys}
+    def retired(self, cells: Iterable[CellRecord]) -> dict[VersionKey, ServedModel]:
+        """The loaded versions that are not the current one of any of these."""
+        current = {(cell.name, cell.version) for cell in cells}
+        return {key: served for key, served in self._models.items() if key not in current}
 
     def versions(self, name: str) -> list[str]:
         return [version for each, version in self._models if each == name]

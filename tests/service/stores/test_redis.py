@@ -68,7 +68,7 @@ async def refusal_at_start(url, **settings):
 
 async def test_a_batch_takes_two_round_trips_however_its_steps_came(store, wire):
     service = Service(Settings(), store)  # without its periodic chores
-    await service.catalogue.put("a", CELL.to_bytes())
+    await service.releases.put("a", CELL.to_bytes())
     for id in IDS:
         await service.streams.open("a", id, OpenStream(), ANYONE)
     steps, y = service.steps, CELL.forward(X).y
@@ -92,7 +92,7 @@ async def test_a_batch_takes_two_round_trips_however_its_steps_came(store, wire)
 async def test_round_trips_do_not_grow_with_the_cells(store, wire):
     service, names = Service(Settings(), store), list("abcde")
     for name in names:
-        await service.catalogue.put(name, CELL.to_bytes())
+        await service.releases.put(name, CELL.to_bytes())
     shown = [await service.catalogue.show(name) for name in names]
     wire.round_trips = 0
     assert (await store.count_streams(), wire.round_trips) == (dict.fromkeys(names, 0), 1)
@@ -105,7 +105,7 @@ async def test_every_replica_serves_new_weights_once_the_put_returns(redis):
         replicas = [Service(settings, store) for store in (one, other)]
         for seed in range(4):
             cell = factories.cell(CELL.descriptor, factories.weights(CELL.descriptor, seed))
-            await replicas[seed % 2].catalogue.put("a", cell.to_bytes())
+            await replicas[seed % 2].releases.put("a", cell.to_bytes())
             for i, replica in enumerate(replicas):
                 assert (await replica.catalogue.current("a")).version == cell.version
                 stream, _ = await replica.streams.open("a", f"s{seed}{i}", OpenStream(), ANYONE)
@@ -122,7 +122,7 @@ async def test_a_store_that_was_emptied_repeats_no_revision(store, redis):
 
 
 async def test_a_replica_is_not_ready_until_it_has_fetched_the_cells(store, wire):
-    await Service(Settings(), store).catalogue.put("a", CELL.to_bytes())
+    await Service(Settings(), store).releases.put("a", CELL.to_bytes())
     replica = Service(Settings(), store)
     wire.break_once(b"LINDEX", delivers=False)
     with pytest.raises(Problem, match="unavailable"):

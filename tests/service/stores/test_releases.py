@@ -218,7 +218,7 @@ async def workers(store_settings):
 async def test_a_spare_takes_memory_only_while_it_is_used(workers, monkeypatch):
     first, second = workers
     for cell in CELLS[:3]:
-        await first.catalogue.put("a", cell.to_bytes())
+        await first.releases.put("a", cell.to_bytes())
         await second.refresh()
     assert [worker.loaded.versions("a") for worker in workers] == [[VERSIONS[2]]] * 2
 
@@ -236,7 +236,7 @@ async def test_spares_share_the_memory_that_is_left(workers):
     worker, _ = workers
     cells = large_cells(3)
     for cell in cells:
-        await worker.catalogue.put("a", cell.to_bytes())
+        await worker.releases.put("a", cell.to_bytes())
     worker.budget.limit = 3 * worker.loaded.nbytes  # of which weights may take seven eighths
     for cell in cells[:2]:
         await worker.catalogue.stored("a", cell.version)
@@ -244,17 +244,17 @@ async def test_spares_share_the_memory_that_is_left(workers):
     worker.budget.limit //= 2
     with pytest.raises(Problem, match="max_memory_bytes"):
         await worker.catalogue.stored("a", cells[0].version)
-    assert (await worker.catalogue.roll_back("a", None))["version"] == cells[1].version
+    assert (await worker.releases.roll_back("a", None))["version"] == cells[1].version
 
 
 @pytest.mark.anyio
 async def test_changes_that_meet_are_all_in_the_history(workers):
-    uploads = [workers[i % 2].catalogue.put("a", CELLS[i].to_bytes()) for i in range(4)]
+    uploads = [workers[i % 2].releases.put("a", CELLS[i].to_bytes()) for i in range(4)]
     await asyncio.gather(*uploads)
     history = (await workers[0].catalogue.show("a"))["history"]
     assert {entry["version"] for entry in history} == set(VERSIONS[:4])
 
-    await asyncio.gather(*(worker.catalogue.roll_back("a", None) for worker in workers))
+    await asyncio.gather(*(worker.releases.roll_back("a", None) for worker in workers))
     for worker in workers:
         assert (await worker.catalogue.current("a")).version == history[2]["version"]
 
@@ -264,8 +264,8 @@ async def test_changes_that_meet_are_all_in_the_history(workers):
 async def test_a_spare_graph_needs_room_for_more_than_its_weights(data_dir):
     async with open_store(settings := Settings(data_dir=data_dir)) as store:
         worker = Service(settings, store)
-        spare, _ = await worker.catalogue.put("a", graphs.smoother(0.1))
-        await worker.catalogue.put("a", graphs.smoother(0.2))
+        spare, _ = await worker.releases.put("a", graphs.smoother(0.1))
+        await worker.releases.put("a", graphs.smoother(0.2))
         worker.budget.limit = 3 * worker.loaded.nbytes // 2
         with pytest.raises(Problem, match="max_memory_bytes"):
             await worker.catalogue.stored("a", spare["version"])

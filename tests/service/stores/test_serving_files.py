@@ -33,13 +33,13 @@ def shared_settings(request, settings):
 def in_a_worker(settings, call):
     async def run():
         async with open_store(settings) as store:
-            return await call(Service(settings, store).catalogue)
+            return await call(Service(settings, store))
 
     return asyncio.run(run())
 
 
 def current(settings):
-    return in_a_worker(settings, lambda catalogue: catalogue.current("a")).version
+    return in_a_worker(settings, lambda worker: worker.catalogue.current("a")).version
 
 
 def serve(settings, cell, *, replace=False):
@@ -73,7 +73,7 @@ def test_a_restart_with_an_older_file_rolls_nobody_back(shared_settings, caplog)
 
 def test_no_file_replaces_an_upload_unasked(settings):
     serve(settings, FIRST)
-    in_a_worker(settings, lambda catalogue: catalogue.put("a", SECOND.to_bytes()))
+    in_a_worker(settings, lambda worker: worker.releases.put("a", SECOND.to_bytes()))
     assert serve(settings, FIRST) == SECOND.version
     with pytest.raises(Problem, match=r"uploaded weights.*--replace"):
         serve(settings, THIRD)
@@ -85,7 +85,7 @@ def test_a_refused_start_stores_none_of_its_files(shared_settings):
     serve(shared_settings, FIRST)
     with pytest.raises(Problem), startup.prepared(shared_settings, {"b": THIRD, "a": SECOND}):
         pass
-    assert len(in_a_worker(shared_settings, lambda catalogue: catalogue.show_all())) == 1
+    assert len(in_a_worker(shared_settings, lambda worker: worker.catalogue.show_all())) == 1
 
 
 def test_a_restart_repairs_the_stored_copy_of_its_file(settings, data_dir):
@@ -116,7 +116,7 @@ def test_a_second_server_does_not_change_what_the_first_answers(start_server, tm
 
 
 def roll_back(settings):
-    return in_a_worker(settings, lambda catalogue: catalogue.roll_back("a", None))["version"]
+    return in_a_worker(settings, lambda worker: worker.releases.roll_back("a", None))["version"]
 
 
 def check_that_a_rollback_outlasts_a_restart(settings):
@@ -142,6 +142,6 @@ def test_a_lone_server_takes_a_new_file_after_a_rollback(settings):
         serve(settings, cell)
     roll_back(settings)
     with startup.prepared(settings, {"a": THIRD}, {"a": "third.onnx"}):
-        info = in_a_worker(settings, lambda catalogue: catalogue.show("a"))
+        info = in_a_worker(settings, lambda worker: worker.catalogue.show("a"))
     assert (info["version"], info["previous"]) == (THIRD.version, FIRST.version)
     assert (info["history"][0]["file"], info["history"][0]["key"]) == ("third.onnx", None)

@@ -87,7 +87,7 @@ async def create_cell(request: Admitted) -> Response:
     given = encodings.validate(_Named, {"name": fields.pop("name")})
     name = given.name or f"cell-{secrets.token_hex(6)}"
     reply = await request.reply(
-        await request.service.catalogue.create(name, Descriptor(**fields)), 201
+        await request.service.releases.create(name, Descriptor(**fields)), 201
     )
     reply.headers["location"] = f"/v1/cells/{name}"
     return reply
@@ -99,11 +99,12 @@ async def create_cell(request: Admitted) -> Response:
 )
 async def upload_weights(request: Admitted, name: CellName) -> Response:
     """Replace all weights, from a message, safetensors or npz. Live streams keep theirs."""
-    catalogue = request.service.catalogue
-    cell = as_cell(await catalogue.interface(name), "weights to set")
+    service = request.service
+    cell = as_cell(await service.catalogue.interface(name), "weights to set")
     tensors = await _read_weights(request, outline_of(cell).weight_bytes)
     weights = {key: arrays.for_engine(tensor) for key, tensor in tensors.items()}
-    return await request.reply(await catalogue.set_weights(name, weights, request.caller.name))
+    info = await service.releases.set_weights(name, weights, request.caller.name)
+    return await request.reply(info)
 
 
 @described(response_model=NamedWeights, responses={200: {"content": FILE}})
@@ -144,8 +145,8 @@ async def put_cell(
     """
     fields = None if descriptor is None else _descriptor_fields(descriptor)
     data = await request.body(_file_limit(request))
-    catalogue = request.service.catalogue
-    info, is_new = await catalogue.put(name, data, fields, graph, request.caller.name)
+    releases = request.service.releases
+    info, is_new = await releases.put(name, data, fields, graph, request.caller.name)
     return await request.reply(info, 201 if is_new else 200)
 
 
@@ -153,10 +154,8 @@ async def put_cell(
 async def roll_back(request: Admitted, name: CellName) -> Response:
     """Make the version before the current one current, or the one that is named."""
     message = await request.read(Rollback)
-    catalogue = request.service.catalogue
-    return await request.reply(
-        await catalogue.roll_back(name, message.version, request.caller.name)
-    )
+    releases = request.service.releases
+    return await request.reply(await releases.roll_back(name, message.version, request.caller.name))
 
 
 @described(response_model=replies.CellList)
@@ -194,4 +193,4 @@ async def show_layout(
 @described(status_code=204)
 async def delete_cell(request: Admitted, name: CellName) -> None:
     """Destroy the model and end its streams."""
-    await request.service.catalogue.delete(name)
+    await request.service.releases.delete(name)
