@@ -14,6 +14,7 @@ from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OpenStream
 from tests import factories
+from tests.service.stores.samples import stored_versions
 
 pytestmark = pytest.mark.anyio
 
@@ -86,7 +87,7 @@ async def test_a_version_that_went_while_it_was_loaded_is_dropped(workers, monke
 async def test_the_weights_of_a_failed_upload_are_swept(workers, monkeypatch):
     worker, _ = workers
     await chores(worker)
-    before, write = await worker.store.list_versions("a"), cell_files.write_atomically
+    before, write = await stored_versions(worker.store, "a"), cell_files.write_atomically
 
     def write_weights_alone(path, data):
         if path.suffix == ".json":
@@ -96,9 +97,9 @@ async def test_the_weights_of_a_failed_upload_are_swept(workers, monkeypatch):
     monkeypatch.setattr(cell_files, "write_atomically", write_weights_alone)
     with pytest.raises(Problem, match="full"):
         await worker.releases.put("a", factories.cell(LSTM, factories.weights(LSTM, 2)).to_bytes())
-    assert await worker.store.list_versions("a") != before
+    assert await stored_versions(worker.store, "a") != before
     await chores(worker)
-    assert await worker.store.list_versions("a") == before
+    assert await stored_versions(worker.store, "a") == before
 
 
 async def test_a_cell_stored_during_a_refresh_keeps_its_label_in_the_metrics(workers, monkeypatch):

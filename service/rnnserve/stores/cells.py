@@ -119,7 +119,5 @@ class CellStore(Protocol):
 
     async def read_version(self, name: str, version: str) -> bytes | None: ...
 
-    async def list_versions(self, name: str) -> list[str]: ...
-
     async def are_in_use(self, versions: Sequence[VersionKey]) -> list[bool]:
         """Whether each has streams. It is cheap enough to ask every few seconds."""

@@ -86,3 +86,7 @@ async def another_worker(store, **settings):
             yield other
         finally:
             await other.close()
+
+
+async def stored_versions(store, name):
+    return (await store.read_inventory(name)).versions

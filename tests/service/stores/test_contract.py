@@ -8,7 +8,17 @@ from rnnserve.stores.embedded.journal.journal import Journal
 from rnnserve.stores.records import Header, Record
 from rnnserve.stores.streams import REMEMBER_EXPIRED, Commit
 from rnnserve.support.settings import Settings
-from tests.service.stores.samples import NOW, ONE, TWO, all_at, at, commit, logged, record
+from tests.service.stores.samples import (
+    NOW,
+    ONE,
+    TWO,
+    all_at,
+    at,
+    commit,
+    logged,
+    record,
+    stored_versions,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -68,7 +78,7 @@ async def test_the_history_keeps_spares_until_they_are_dropped(store):
     await store.expire(NOW)
     assert await store.read_version("a", ONE) == b"one"
     await store.drop_spares([("a", ONE), ("a", TWO), ("a", ONE), ("absent", ONE)])
-    assert await store.list_versions("a") == [TWO]
+    assert await stored_versions(store, "a") == [TWO]
 
 
 async def test_the_revision_follows_cells_and_versions_and_no_step(store):
@@ -142,7 +152,7 @@ async def test_a_replaced_stream_keeps_its_new_version_and_frees_the_old(store):
     assert await store.read_streams("a", all_at("p")) == [moved]
     await store.replace_cell(CellRecord("a", "{}", "3" * 32), b"three")
     await store.expire(NOW)
-    assert await store.list_versions("a") == [TWO, "3" * 32]
+    assert await stored_versions(store, "a") == [TWO, "3" * 32]
     assert await store.count_streams() == {"a": 1}
 
 
@@ -164,13 +174,13 @@ async def test_a_version_stays_while_a_stream_uses_it(store):
     await store.replace_cell(CellRecord("a", "{}", TWO), b"two")
     await store.close_stream("a", at("p"), record().header)
     await store.expire(NOW)
-    assert await store.list_versions("a") == [ONE, TWO]
+    assert await stored_versions(store, "a") == [ONE, TWO]
     await store.create_cell(CellRecord("b", "{}"))
     listed = [(each.versions, each.in_use) for each in await store.list_inventories()]
     assert listed == [([ONE, TWO], {ONE}), ([], set())]
     assert await store.are_in_use([("a", ONE), ("a", TWO), ("c", ONE)]) == [True, False, False]
     await store.expire(NOW + 10)
-    assert await store.list_versions("a") == [TWO]
+    assert await stored_versions(store, "a") == [TWO]
     assert await store.open_stream("a", at("r"), record(), NOW) == "no_version"
 
 

@@ -13,7 +13,7 @@ from rnnserve.stores.embedded.database.stream_file import open_streams
 from rnnserve.stores.embedded.part import PAUSE
 from rnnserve.stores.streams import REMEMBER_EXPIRED
 from rnnserve.support.settings import Settings
-from tests.service.stores.samples import NOW, ONE, TWO, at, record
+from tests.service.stores.samples import NOW, ONE, TWO, at, record, stored_versions
 
 
 def test_there_is_room_for_the_readers_of_a_thousand_workers(data_dir):
@@ -81,11 +81,11 @@ async def test_a_delete_lets_others_write_between_its_chunks(pinned, transaction
 @pytest.mark.anyio
 async def test_expiry_lets_others_write_between_its_chunks_and_versions(pinned, transactions):
     await pinned.expire(NOW + 11)
-    assert await pinned.list_versions("a") == [ONE]
+    assert await stored_versions(pinned, "a") == [ONE]
     assert transactions == ["write", "pause"] * 5 + ["write"]
 
 
 @pytest.mark.anyio
 async def test_versions_in_use_cost_an_upload_no_transaction(pinned, transactions):
     await pinned.replace_cell(CellRecord("a", "{}", TWO), b"two")
-    assert (len(await pinned.list_versions("a")), transactions) == (4, ["write"])
+    assert (len(await stored_versions(pinned, "a")), transactions) == (4, ["write"])

@@ -18,7 +18,7 @@ from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from tests.service.api import JSON, ok, refused
-from tests.service.stores.samples import at, record
+from tests.service.stores.samples import at, record, stored_versions
 
 FILES = Path(__file__).with_name("first_release")
 ANSWERS = json.loads((FILES / "answers.json").read_text())
@@ -91,7 +91,7 @@ async def test_so_does_what_the_store_knows_about_them(kind, settings):
         ]
         assert await store.count_streams() == {"a": 2}
         await store.expire(answers["time"])
-        assert await store.list_versions("a") == versions(answers)
+        assert await stored_versions(store, "a") == versions(answers)
 
         for id in "pqrs":
             assert await store.open_stream("a", at(id), record(version=current), 0) == "opened"
@@ -99,7 +99,7 @@ async def test_so_does_what_the_store_knows_about_them(kind, settings):
         assert await store.open_stream("a", at("t", owner), third, 0) == "over_share"
 
         await store.expire(answers["time"] + 2e9)
-        assert await store.list_versions("a") == [current]
+        assert await stored_versions(store, "a") == [current]
 
 
 @pytest.mark.parametrize("rebooted", [False, True])

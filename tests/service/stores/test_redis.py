@@ -28,7 +28,7 @@ from tests.service.api import assert_same_bits, ok, refused
 from tests.service.cluster import PASSWORD, Wire, serving
 from tests.service.direct import requester
 from tests.service.servers import wait_until
-from tests.service.stores.samples import NOW, ONE, TWO, all_at, at, commit, record
+from tests.service.stores.samples import NOW, ONE, TWO, all_at, at, commit, record, stored_versions
 
 pytestmark = pytest.mark.anyio
 
@@ -209,7 +209,7 @@ async def test_a_large_cell_travels_in_parts_and_appears_whole_or_not_at_all(sto
     wire.break_once(second[2 * PART :][:16], delivers=False)
     with pytest.raises(Problem, match="unavailable"):
         await store.replace_cell(CellRecord("a", "{}", TWO), second)
-    assert await store.list_versions("a") == [ONE]
+    assert await stored_versions(store, "a") == [ONE]
     assert await store.read_version("a", ONE) == first
     kept, abandoned = sorted(map(redis.client.ttl, redis.client.keys(f"{PREFIX}saved:*")))
     assert kept == -1

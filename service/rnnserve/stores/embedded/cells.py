@@ -103,9 +103,6 @@ class EmbeddedCells(EmbeddedPart):
     async def read_version(self, name: str, version: str) -> bytes | None:
         return await self._in_thread(partial(self._cells.read_weights, name, version))
 
-    async def list_versions(self, name: str) -> list[str]:
-        return self._cells.versions(name)
-
     async def are_in_use(self, versions: Sequence[VersionKey]) -> list[bool]:
         with self._refusing():
             return [self._is_used(*each) for each in versions]

@@ -223,7 +223,7 @@ class EmbeddedStreams(EmbeddedPart):
         return "expired" if status == EXPIRED else "damaged"
 
     def _has_version(self, cell: str, record: Record) -> bool:
-        return self._cells.weights_path(cell, Header.unpack(record.header).version).exists()
+        return self._cells.has_version(cell, Header.unpack(record.header).version)
 
     def _lack_of_room(self, txn: Txn, owner: str) -> Opening | None:
         limit = self._settings.max_streams

@@ -111,9 +111,6 @@ class RedisCells:
                 return await asyncio.to_thread(b"".join, parts)
         return None
 
-    async def list_versions(self, name: str) -> list[str]:
-        return sorted(map(bytes.decode, await self._link.call("HKEYS", key("versions", name))))
-
     async def are_in_use(self, versions: Sequence[VersionKey]) -> list[bool]:
         found = await self._link.run(NOT_GROWING, "are_in_use", json.dumps(versions))
         return list(map(bool, found))
