@@ -58,7 +58,7 @@ def _delegated(attribute: str) -> Any:
 
 
 class Stream:
-    """A live stream. As a context manager, it is closed at the end of the block."""
+    """A stored stream. As a context manager, it is closed at the end of the block."""
 
     cell: str = _delegated("cell")
     id: str = _delegated("id")

@@ -144,7 +144,7 @@ class AsyncClient:
         await self._call("DELETE", path(name), once=True)
 
     async def set_weights(self, name: str, weights: Mapping[str, ArrayLike]) -> "CellInfo":
-        """Replace all weights, given by native or by PyTorch's names. Live streams keep theirs."""
+        """Replace all weights, given by native or by PyTorch's names. Open streams keep theirs."""
         arrays = {
             key: np.ascontiguousarray(messages.as_tensor(key, value), np.float32)
             for key, value in weights.items()

@@ -1,4 +1,4 @@
-"""A live stream, which knows its `seq` and epoch and so makes every step safe to repeat."""
+"""A stored stream, which knows its `seq` and epoch and so makes every step safe to repeat."""
 
 import secrets
 import threading

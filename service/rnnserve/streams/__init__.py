@@ -1,1 +1,1 @@
-"""Live streams: state that the server keeps from one request to the next."""
+"""Streams: state that the server keeps from one step to the next. All but `live` are stored."""

@@ -52,7 +52,7 @@ class Streams:
     async def open(
         self, cell: str, id: str, request: OpenStream, caller: Caller
     ) -> tuple[StreamInfo, bool]:
-        """The stream, and whether it is new: the open may be a repeat, or may resume a live one."""
+        """The stream, and whether it is new: the open may be a repeat, or may resume the stream."""
         address = addresses.address_of(id, addresses.holder_for(caller))
         epoch = secrets.randbits(53) if request.epoch is None else request.epoch  # exact in JSON
         ttl = request.ttl or self._settings.stream_ttl
@@ -162,7 +162,7 @@ class Streams:
 
 
 def _check_repeat(id: str, header: bytes, epoch: int | str, origin: int) -> None:
-    """Refuse an open of a live stream, unless it is the one that opened it."""
+    """Refuse an open of an id that is taken, unless it is the one that took it."""
     if not has_epoch(header, epoch):
         raise Problem("stream_exists", f"stream {id!r} is open already")
     if Header.unpack(header).origin != origin:

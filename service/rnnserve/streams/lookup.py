@@ -53,7 +53,7 @@ class StreamLookup:
         return others[0] if others else own
 
     async def header(self, cell: str, address: str, epoch: int | str | None = None) -> bytes:
-        """Of a live stream, for a change to follow."""
+        """Of an open stream, for a change to follow."""
         (header,) = await self._store.read_headers(cell, [address])
         if header is None:
             raise (await refusals.missing(self._store, cell, [address]))[0]

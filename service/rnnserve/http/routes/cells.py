@@ -98,7 +98,7 @@ async def create_cell(request: Admitted) -> Response:
     openapi_extra=takes(NamedWeights, examples.WEIGHTS, file=True),
 )
 async def upload_weights(request: Admitted, name: CellName) -> Response:
-    """Replace all weights, from a message, safetensors or npz. Live streams keep theirs."""
+    """Replace all weights, from a message, safetensors or npz. Open streams keep theirs."""
     service = request.service
     cell = as_cell(await service.catalogue.interface(name), "weights to set")
     tensors = await _read_weights(request, outline_of(cell).weight_bytes)

@@ -1,4 +1,4 @@
-"""Live streams."""
+"""Stored streams."""
 
 from typing import Annotated
 
@@ -58,7 +58,7 @@ async def list_streams(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     owner: WhoseStream = None,
 ) -> Response:
-    """The key's live streams in the order of their ids. An admin sees all."""
+    """The key's open streams in the order of their ids. An admin sees all."""
     streams = request.service.streams
     return await request.reply(await streams.page(name, request.caller, after, limit, owner))
 

@@ -33,6 +33,6 @@ def _script(flags: str) -> Script:
     return Script(f"#!lua {flags}\n{head}{body}{_DISPATCH}")
 
 
-# A full store refuses what would grow it. Live streams step on, and room can be made.
+# A full store refuses what would grow it. Open streams step on, and room can be made.
 GROWING = _script("")
 NOT_GROWING = _script("flags=allow-oom")

@@ -31,7 +31,7 @@ class RedisStreams:
         self._clock_offset = time.time() - time.monotonic()
 
     def now(self) -> float:
-        """The store's time: a replica whose own clock ran ahead would expire live streams."""
+        """The store's time: a replica whose own clock ran ahead would expire streams early."""
         return time.monotonic() + self._clock_offset
 
     async def set_clock(self) -> None:
