@@ -12,8 +12,8 @@ from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.inference import Inference
 from rnnserve.models.kinds.files import FileReader
 from rnnserve.models.loaded import LoadedModels
-from rnnserve.models.releases import Releases
 from rnnserve.models.versions.loader import VersionLoader
+from rnnserve.models.versions.releases import Releases
 from rnnserve.status import StatusReports
 from rnnserve.stores import open_store
 from rnnserve.stores.base import StandbyStore, Store
