@@ -61,6 +61,7 @@ class WritesWhenRestored:
 BESIDE = {
     "loss": lambda: np.float32(0.3),
     "losses": lambda: np.ones(4),
+    "val_ppl": lambda: torch.tensor(30.0),
     "f1": lambda: np.float64(0.9),
     "args": lambda: argparse.Namespace(hidden=6, data=Path("data"), device=torch.device("cpu")),
     "hyper_parameters": lambda: Hyperparameters(loss=nn.NLLLoss(torch.ones(2)), net=nn.GRU(1, 1)),
@@ -69,6 +70,9 @@ BESIDE = {
     "counts": lambda: collections.defaultdict(list, a=[1]),
     "rng": lambda: np.random.RandomState(0).get_state(),
     "optimizer": lambda: torch.optim.SGD(nn.Linear(1, 1).parameters()),
+    "scaler": lambda: torch.amp.GradScaler("cpu"),
+    "amp": lambda: {"scaler": collections.OrderedDict()},
+    "loss_mean": lambda: np.float64(0.3),
     "coo": lambda: torch.eye(3).to_sparse(),
     "csr": lambda: torch.eye(3).to_sparse_csr(),
     "float8": lambda: torch.ones(3).to(torch.float8_e4m3fn),
@@ -126,6 +130,23 @@ def test_a_numpy_array_beside_the_weights_is_the_models(save):
     assert_array_equal(checkpoints.read(path).tensors["mean"], mean)
 
 
+class MinMaxScaler:
+    def __init__(self):
+        self.min_ = np.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("prepare", MinMaxScaler()), ("y_scaler", argparse.Namespace(a=2)), ("std", np.float64(2))],
+)
+def test_a_pickled_scaler_is_not_skipped_unasked(save, name, value):
+    path = save({"model": nn.GRU(4, 6).state_dict(), name: value})
+    with pytest.raises(rnncell.ModelFileError, match=f"nothing would use '{name}'"):
+        rnncell.load(path)
+    assert name in str(rnncell.inspect(path).refusal)
+    assert rnncell.load(path, descriptor={"ignore": [name]}).descriptor.hidden_size == 6
+
+
 @pytest.mark.parametrize(
     ("make", "name"),
     [
@@ -166,6 +187,22 @@ def test_a_tensor_that_reaches_outside_its_storage(save, view):
         rnncell.load(save({"weight": view}))
 
 
+def test_a_stride_that_is_no_number(save):
+    with pytest.raises(rnncell.ModelFileError, match="not integers"):
+        rnncell.load(save({"weight": View(0, (2**20,), ("text",))}))
+
+
+def test_an_early_storage_that_is_a_slice_of_another(tmp_path):
+    path = tmp_path / "model.pt"
+    torch.save({"weight": torch.arange(6.0)[:3]}, path, _use_new_zipfile_serialization=False)
+    # The reference to the storage ends in its size and None. Put a slice in place of the None.
+    whole = b"K\x06Nt"
+    sliced = b"K\x06X\x01\0\0\0vK\x02K\x04\x87t"
+    path.write_bytes(path.read_bytes().replace(whole, sliced))
+    assert torch.load(path, weights_only=True)["weight"].tolist() == [2, 3, 4]
+    assert checkpoints.read(path).tensors["weight"].tolist() == [2, 3, 4]
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -173,8 +210,9 @@ def test_a_tensor_that_reaches_outside_its_storage(save, view):
         (b"\x80\x02Nr\xff\xff\xff\x00.", "out of turn"),
         (b"\x80\x02", "damaged"),
         (b"\x80\x02" + b"".join(b"cm\n%d\n" % n for n in range(10_001)) + b".", "10,000"),
+        (b"\x80\x02cm\nf\n(" + b"N" * 257 + b"tR.", "256 arguments"),
     ],
-    ids=["plain", "huge index", "cut", "many classes"],
+    ids=["plain", "huge index", "cut", "many classes", "many arguments"],
 )
 def test_other_pickles(tmp_path, data, cause):
     (tmp_path / "model.pt").write_bytes(data)

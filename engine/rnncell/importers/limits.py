@@ -38,7 +38,7 @@ class SizeBudget:
 def check_zip(path: Path) -> None:
     """Refuse an archive that is too large unpacked, or fails a checksum.
 
-    torch.load checks neither, and numpy checks only the members that it reads to their end.
+    The readers bound no sizes, and check only the members that they read to their end.
     """
     budget = SizeBudget(path.stat().st_size)
     with zipfile.ZipFile(path) as archive:

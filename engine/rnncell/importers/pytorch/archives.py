@@ -104,7 +104,13 @@ def view_of(tensor: Pickled, storages: dict[str, bytes]) -> Array | None:
     """None if the tensor is not a plain array of numbers, as when it is sparse."""
     if tensor.name not in _DENSE:
         return None
-    (_, kind, key, *_), offset, shape, strides, *rest = tensor.arguments
+    reference, offset, shape, strides, *rest = tensor.arguments
+    _, kind, key, _, _, *slice_of_storage = reference
+    if any(slice_of_storage):  # early versions could save a storage as a slice of another
+        _, start, _ = slice_of_storage[0]
+        offset += start
+    if not all(type(number) is int for number in (offset, *shape, *strides)):
+        raise ModelFileError("the file is damaged: a tensor's sizes are not integers")
     dtype = _storage_dtype(kind)
     if tensor.name.endswith("v3"):  # for the newer types, which have no storage of their own
         try:

@@ -16,8 +16,13 @@ from rnncell.importers.source import Array, Source
 
 # A single number beside a state dict is skipped only under such a name: a mean is the model's.
 _TRAINING_RECORD = re.compile(
-    r"loss|epoch|step|iter|acc|score|metric|best|callback|(\b|_)lr\b", re.IGNORECASE
+    r"loss|epoch|step|iter|acc|score|metric|best|callback|perplexity"
+    r"|(\b|_)(lr|ppl|f1|auc|mae|mape|r?mse|bleu|wer|cer)\b",
+    re.IGNORECASE,
 )
+# What scales a model's data, by its class or by its key.
+_SCALER_CLASS = re.compile(r"Scaler|Normali[sz]|^sklearn\..*(Transformer|Pipeline|PCA)")
+_SCALER_KEY = re.compile(r"scaler|(\b|_)(mean|std)$", re.IGNORECASE)
 _LAYER_TENSOR = re.compile(r"\b(weight|bias)(\b|_)")
 _BYTES_PER_ITEM = 64  # a pickle can refer to one list many times over, so each visit is charged
 _QUANTIZED = {"torch._utils._rebuild_qtensor", "torch.ScriptObject"}
@@ -57,7 +62,9 @@ class _TensorFinder:
         name = ".".join(keys)
         self._budget.spend(_BYTES_PER_ITEM + len(name), "its nested lists and dictionaries")
         array = self._array(value, name)
-        if array is None:
+        if array is None and _is_scaler(value, name):
+            yield name, _UNREADABLE
+        elif array is None:
             members = _members(value, keys)
             wraps_state_dict = any(_entries(member) is not None for member in members.values())
             for key, member in members.items():
@@ -76,6 +83,15 @@ class _TensorFinder:
         if isinstance(value, Pickled) and not _TRAINING_RECORD.search(name):
             return numpy_floats(value)
         return None
+
+
+def _is_scaler(value: object, name: str) -> bool:
+    """Whether it is an object without which the model would take or give other numbers."""
+    if not isinstance(value, Pickled) or _entries(value) is not None or _module_state(value):
+        return False
+    if _TRAINING_RECORD.search(name.rpartition(".")[2]) or value.name.endswith("GradScaler"):
+        return False
+    return bool(_SCALER_CLASS.search(value.name) or _SCALER_KEY.search(name))
 
 
 def _is_for_training(name: str, array: Array) -> bool:
@@ -110,8 +126,8 @@ def _entries(value: object) -> dict[Any, object] | None:
         return value
     if not isinstance(value, Pickled):
         return None
-    if value.name == "collections.OrderedDict" and value.arguments:  # as Python 2 pickles it
-        return dict(value.arguments[0])
+    if value.name == "collections.OrderedDict":  # Python 2 pickles its entries as an argument
+        return dict(value.arguments[0]) if value.arguments else value.entries
     return value.entries or None
 
 

@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple, Self
 from rnncell.errors import ModelFileError
 
 _MOST_NAMES = 10_000  # each takes far more memory than its bytes in the file
+_MOST_ARGUMENTS = 256  # each call copies them, and a few bytes can repeat a call
 
 
 class Pickled:
@@ -20,14 +21,14 @@ class Pickled:
     arguments: tuple[Any, ...]
     state: Any
     entries: dict[Any, Any]  # if it is a kind of dictionary
-    elements: list[Any]  # if it is a kind of list
 
-    def __new__(cls, *arguments: Any, **_: Any) -> Self:
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        if len(arguments) + len(keywords) > _MOST_ARGUMENTS:
+            raise ModelFileError(f"its pickle makes a call of over {_MOST_ARGUMENTS} arguments")
         self = super().__new__(cls)
         self.arguments = arguments
         self.state = None
         self.entries = {}
-        self.elements = []
         return self
 
     def __setstate__(self, state: Any) -> None:
@@ -37,7 +38,7 @@ class Pickled:
         self.entries[key] = value
 
     def extend(self, elements: list[Any]) -> None:
-        self.elements += elements
+        """A kind of list gets its elements in this way. Nothing needs them."""
 
     def __call__(self, *arguments: Any) -> "Pickled":
         """A pickle may call what an earlier call gave, such as a class's method."""
