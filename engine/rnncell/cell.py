@@ -247,7 +247,8 @@ class Cell:
     @cached_property
     def gives_probabilities(self) -> bool:
         layers = signatures.stream_descriptor(self._descriptor).output_layers
-        return bool(layers) and layers[-1].type == "softmax"
+        types = [layer.type for layer in layers if layer.type != "scale"]
+        return types[-1:] == ["softmax"]
 
     @property
     def has_bound_step(self) -> bool:

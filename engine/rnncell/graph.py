@@ -228,12 +228,12 @@ class Graph:
 
     @cached_property
     def gives_probabilities(self) -> bool:
-        from rnncell.graphs.analysis.probabilities import ends_in_softmax
+        from rnncell.graphs.analysis.probabilities import holds_probabilities
         from rnncell.graphs.planning import GraphPlan
 
         plan = self._plan
         output = self.signature.main_output
-        return isinstance(plan, GraphPlan) and ends_in_softmax(plan.model.graph, output)
+        return isinstance(plan, GraphPlan) and holds_probabilities(plan.model.graph, output)
 
     @property
     def _frame_stepper(self) -> "GraphStepper | None":

@@ -64,7 +64,7 @@ def graph_forecaster(runs_on="slot program"):
     return _on(runs_on, data, {"states": {"h": "h_n"}})
 
 
-def graph_writer(runs_on="slot program", last="Identity", scores=VOCABULARY):
+def graph_writer(runs_on="slot program", last="p = Identity(l)", scores=VOCABULARY):
     """Ids of (batch, time) go in."""
     data = onnx_bytes(
         f"""(int64[n, t] ids, float[1, n, 5] h0)
@@ -75,7 +75,7 @@ def graph_writer(runs_on="slot program", last="Identity", scores=VOCABULARY):
             q = Squeeze(s, one)
             {_tanh(runs_on, "q", "r")}
             l = MatMul(r, V)
-            p = {last}(l)
+            {last}
             y = Transpose <perm = [1, 0, 2]> (p)
         }}""",
         E=random(VOCABULARY, 4),

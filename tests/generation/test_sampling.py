@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import rnncell
+from tests import factories
 from tests.generation import models
 from tests.generation.models import RUNNERS, constant, writer
 
@@ -63,10 +64,30 @@ def test_a_temperature_of_zero_takes_the_best():
     assert_array_equal(sampled(writer(), IDS, temperature=0), best)
 
 
-@pytest.mark.parametrize("last", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize(
+    "last",
+    [
+        "p = Softmax(l)",
+        "p = LogSoftmax(l)",
+        "a = Softmax(l) p = Log(a)",
+        "a = Softmax(l) b = Softmax(l) p = Add(a, b)",
+        "a = Softmax(l) b = Constant <value = float {1e-30}> () p = Clip(a, b)",
+        "a = Exp(l) b = Constant <value = int64[1] {2}> () c = ReduceSum(a, b) p = Div(a, c)",
+        "a = Softmax(l) b = Div(a, a) p = Mul(b, l)",  # logits, which a softmax only gates
+    ],
+)
 def test_a_graphs_softmax_is_not_applied_twice(last):
     expected = sampled(models.graph_writer(), IDS.T, seed=0)
     assert_array_equal(sampled(models.graph_writer(last=last), IDS.T, seed=0), expected)
+
+
+def test_a_cells_softmax_is_found_behind_a_scale():
+    cell = constant(LOGITS, ["softmax"])
+    layers = [*cell.descriptor.output_layers, {"type": "scale", "scale": 100.0}]
+    descriptor = cell.descriptor.replace(output_layers=layers)
+    scaled = factories.cell(descriptor, cell.weights())
+    x = np.zeros((1, 20, 6))
+    assert_array_equal(sampled(scaled, x, seed=0), sampled(cell, x, seed=0))
 
 
 @pytest.mark.parametrize("kind", ["cell", *RUNNERS])
