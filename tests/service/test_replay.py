@@ -137,7 +137,7 @@ async def test_so_it_does_for_audio_streams_that_are_cut_and_end_apart(workers, 
 
 async def test_audio_that_lost_a_race_leaves_nothing_in_the_padding(workers, monkeypatch):
     first, second, _ = workers
-    graph = graph_of(smoother(64, 2), frame=64, hop=16)
+    graph = graph_of(smoother(64), frame=64, hop=16)
     await first.releases.put("a", graph.to_bytes())
     for id in "s", "long":
         await first.streams.open("a", id, OpenStream(), ANYONE)
