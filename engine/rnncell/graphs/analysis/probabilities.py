@@ -1,7 +1,5 @@
 """Whether an output holds probabilities, and so is no logits. They need not add up to 1."""
 
-from collections.abc import Sequence
-
 import onnx
 
 from rnncell.graphs.analysis.structure import operator
@@ -42,10 +40,10 @@ def holds_probabilities(graph: onnx.GraphProto, output: str) -> bool:
     return has_softmax
 
 
-def _sources(node: onnx.NodeProto) -> Sequence[str]:
+def _sources(node: onnx.NodeProto) -> list[str]:
     """The inputs whose probabilities it passes on. Most operators have none."""
     if operator(node) in _FROM_FIRST_INPUT:
-        return node.input[:1]
+        return list(node.input[:1])
     if operator(node) == "Where":
-        return node.input[1:]
-    return node.input if operator(node) in _FROM_ALL_INPUTS else []
+        return list(node.input[1:])
+    return list(node.input) if operator(node) in _FROM_ALL_INPUTS else []
