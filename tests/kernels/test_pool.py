@@ -13,6 +13,7 @@ from rnncell.cpu.runtime.pool import POOL, run_on_pool
 from tests.engine.workers import until_workers_help
 
 PATIENCE_NS = 5_000_000
+RAISED_EXCEPTIONS = 0b111111  # x86 keeps these flags beside the mode, and any arithmetic sets them
 
 
 class PartRecord(Struct):
@@ -29,7 +30,7 @@ RECORD_BYTES = 32
 def note_part(records: int, patience_ns: int, part: int, parts: int) -> None:
     record = struct_at(PartRecord, records + part * RECORD_BYTES)
     record.parts = parts
-    record.float_mode = system.float_mode()
+    record.float_mode = system.float_mode() & ~RAISED_EXCEPTIONS
     record.runs += 1
     last = struct_at(PartRecord, records + (parts - 1) * RECORD_BYTES)
     if part == 0:  # a worker gets some time to come, but is never relied on

@@ -17,7 +17,7 @@ from rnncell.cpu.emit.structs import Atomic, Struct, compare_and_swap, struct_at
 from rnncell.cpu.runtime.alignment import Bytes, allocate
 from rnncell.cpu.runtime.mailboxes import FLAGS_OFFSET, THREAD_BYTES, PoolState, mailbox_of
 from rnncell.cpu.runtime.threads import MAX_THREADS
-from rnncell.cpu.runtime.worker import _poll
+from rnncell.cpu.runtime.worker import poll
 from rnncell.kernel_cache import digest_files
 
 # `lender(function, argument)` calls the C function `void function(void *argument)` on each of its
@@ -52,7 +52,7 @@ def _visit(pool: int) -> None:
     mode = system.float_mode()
     system.set_float_mode(system.KERNEL_FLOAT_MODE)
     while not seats.call_is_over:
-        _poll(mailbox_of(pool, seat))
+        poll(mailbox_of(pool, seat))
     system.set_float_mode(mode)
 
 

@@ -25,7 +25,7 @@ _LONGEST_REST_US = 128_000
 
 
 @inlined
-def _poll(mailbox: Mailbox) -> bool:
+def poll(mailbox: Mailbox) -> bool:
     """Watch the mailbox for a moment, and answer pings. True if a part came and was run."""
     for _ in range(_POLLS):
         state = mailbox.state
@@ -75,7 +75,7 @@ def serve(pool: int, worker: int) -> None:
     rest_us = _SHORTEST_REST_US
     while not flags.dismissed:
         _avoid_callers_core(flags)
-        ran_a_part = _poll(mailbox)
+        ran_a_part = poll(mailbox)
         now = system.nanoseconds()
         if ran_a_part or flags.wanted:
             needed_at = now

@@ -1,4 +1,4 @@
-"""Arrays as the loop sees them. Python gives a contiguous array, or None."""
+"""Annotations for arrays that compiled code indexes. Python gives a contiguous array, or None."""
 
 from typing import Annotated, Any
 
