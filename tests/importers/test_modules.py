@@ -207,6 +207,56 @@ def test_refusals(make, example, cause):
         rnncell.from_torch(make(), example)
 
 
+class Gated(nn.Module):
+    """Loud input takes a branch that neither the example nor the export's check would take."""
+
+    def forward(self, x):
+        if x.abs().max() > 100:
+            return x / 100
+        return x + 1
+
+
+def through_a_buffer(m, x):
+    buffer = torch.zeros(1)
+    buffer[0] = x.max()
+    return x * max(buffer.item(), 100)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        Gated(),
+        Net(through_a_buffer),
+        Net(lambda m, x: x / max(float(x.max()), 100)),
+        Net(lambda m, x: x / max(*x.flatten().tolist(), 100)),
+        Net(lambda m, x: x / int(max(np.asarray(x).max(), 100))),
+        Net(lambda m, x: x * [1, 2][(x.max() > 100).long()]),
+    ],
+)
+def test_python_that_reads_the_inputs_values_is_refused_by_its_line(module):
+    with pytest.raises(rnncell.ModelFileError, match=r"values in Python, at .*test_modules.py:\d+"):
+        rnncell.from_torch(module, torch.zeros(2, 4))
+
+
+def test_a_scripted_branch_follows_the_input():
+    graph = rnncell.from_torch(torch.jit.script(Gated()), torch.zeros(2, 4))
+    for value, expected in (1, 2), (300, 3):
+        assert_allclose(graph.forward(np.full((2, 4), value, np.float32)).out, expected)
+
+
+def test_assertions_and_reads_that_tracing_follows_are_allowed():
+    def compute(m, x, lengths):
+        assert not x.isnan().any()
+        is_real = torch.arange(lengths.max())[None] < lengths[:, None]
+        return x[:, : lengths.max()] * is_real * m.fc.bias[0].item()
+
+    module = Net(compute, fc=nn.Linear(1, 1))
+    graph = rnncell.from_torch(module, (torch.zeros(2, 3), torch.tensor([3, 2])))
+    x, lengths = torch.randn(3, 8), torch.tensor([6, 4, 1])
+    out = graph.run({"x": x.numpy(), "state": lengths.numpy()})["out"]
+    assert_allclose(out, expected_of(module, x, lengths), atol=1e-6)
+
+
 def test_a_scripted_loop_takes_any_length():
     module = Looping()
     graph = rnncell.from_torch(torch.jit.script(module), torch.zeros(2, 1, 4))

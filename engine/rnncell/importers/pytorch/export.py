@@ -14,6 +14,7 @@ import torch
 from rnncell.errors import ModelFileError, TensorError
 from rnncell.graphs.running.sessions import plain_session
 from rnncell.importers.pytorch.axes import OpenSize, open_sizes
+from rnncell.importers.pytorch.values import ValueReads, tensors_in
 
 _OPSET = 20
 _TOLERANCE = 1e-4  # of an output's largest value, or of 1
@@ -21,13 +22,17 @@ _FIXED_BY_TRACING = (
     "Tracing fixes a Python loop or branch at what the example did. Pass torch.jit.script(module), "
     "which keeps them, or export the module at fixed sizes with torch.onnx.export and load that"
 )
+_FIXED_VALUES = (
+    "Tracing would fix them at the example's. Compute with tensors there, as with torch.where, or "
+    "pass torch.jit.script(module)"
+)
 
 
 def export(module: object, example: object) -> bytes:
     if not isinstance(module, torch.nn.Module):
         raise ModelFileError(f"expected a torch.nn.Module, got a {type(module).__name__}")
     arguments = example if type(example) is tuple else (example,)
-    inputs = [_on_cpu(tensor) for tensor in _tensors_in(arguments)]
+    inputs = [_on_cpu(tensor) for tensor in tensors_in(arguments)]
     if not inputs or any(tensor.numel() == 0 for tensor in inputs):
         raise TensorError(
             "the example must be a torch.Tensor, or a tuple of the module's arguments, and no "
@@ -37,8 +42,14 @@ def export(module: object, example: object) -> bytes:
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         with _failing_as("the module cannot be copied"):
             flat = _FlatModule(_working_copy(module), arguments).eval()
-        with _failing_as("the module fails on the example"):
+        with _failing_as("the module fails on the example"), ValueReads(inputs) as reads:
             outputs = flat(*(tensor.clone() for tensor in inputs))
+        if reads.lines:
+            first = reads.lines[0]
+            raise ModelFileError(
+                f"the module reads its input's values in Python, at {first.filename}:"
+                f"{first.lineno}. {_FIXED_VALUES}"
+            )
         if not outputs:
             raise ModelFileError("the module must return tensors, or tuples or dicts of them")
         names = _input_names(flat.module, arguments)
@@ -61,19 +72,11 @@ class _FlatModule(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = (tensor.clone() for tensor in inputs)  # the module may write to its inputs
-        return tuple(_tensors_in(self.module(*_with_tensors(self.arguments, copies))))
-
-
-def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
+        return tuple(tensors_in(self.module(*_with_tensors(self.arguments, copies))))
 
 
 def _with_tensors(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
-    """The value with these in place of its own, in the order of `_tensors_in`."""
+    """The value with these in place of its own, in the order of `tensors_in`."""
     if isinstance(value, torch.Tensor):
         return next(tensors)
     if isinstance(value, Mapping):
@@ -96,7 +99,7 @@ def _working_copy(module: torch.nn.Module) -> torch.nn.Module:
     computed = {
         id(tensor): tensor.detach().clone()
         for part in module.modules()
-        for tensor in _tensors_in(vars(part))
+        for tensor in tensors_in(vars(part))
         if not tensor.is_leaf
     }
     return copy.deepcopy(module, computed).cpu().float()
@@ -115,7 +118,7 @@ def _input_names(module: torch.nn.Module, arguments: tuple[Any, ...]) -> list[st
         if isinstance(argument, torch.Tensor):
             names.append(stem)
         else:
-            names += [f"{stem}_{index}" for index, _ in enumerate(_tensors_in(argument))]
+            names += [f"{stem}_{index}" for index, _ in enumerate(tensors_in(argument))]
     return names
 
 

@@ -1,0 +1,57 @@
+"""Finds where a module's Python code reads its input's values, which a trace would fix."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+# These methods turn a tensor's values into Python's, which tracing cannot follow.
+_READS = {"__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
+_TORCH = Path(torch.__file__).parent
+
+
+class ValueReads(TorchFunctionMode):
+    """Within `with`, collects the lines that read the inputs, or what is computed from them."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.lines: list[traceback.FrameSummary] = []
+        # Holding each tensor keeps its id from being used again.
+        self._from_inputs = {id(tensor): tensor for tensor in inputs}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if any(id(tensor) in self._from_inputs for tensor in tensors_in((args, kwargs))):
+            name = getattr(function, "__name__", "")
+            if name in _READS:
+                self._note_caller()
+            written = args[0] if name == "__setitem__" else result
+            self._from_inputs |= {id(tensor): tensor for tensor in tensors_in(written)}
+        return result
+
+    def _note_caller(self) -> None:
+        frames = traceback.extract_stack()[:-2]  # without this class's own
+        while Path(frames[-1].filename) in (_TORCH / "overrides.py", _TORCH / "_tensor.py"):
+            frames.pop()  # these only pass the call on
+        caller = frames[-1]
+        is_torchs_own = Path(caller.filename).is_relative_to(_TORCH)  # which its exporter knows
+        is_assertion = (caller.line or "").startswith("assert ")  # which changes no result
+        if not (is_torchs_own or is_assertion):
+            self.lines.append(caller)
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
