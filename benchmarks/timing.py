@@ -23,7 +23,7 @@ SETTLE_LIMIT = 2.0  # seconds
 
 # Of an output's largest value, or of 1. These catch a different computation; the accuracy
 # suite measures rounding.
-TOLERANCE = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
+TOLERANCE = {"float32": 1e-4, "int16": 1e-2, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
 
 
 @dataclass(frozen=True)

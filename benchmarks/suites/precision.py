@@ -1,4 +1,4 @@
-"""The speed of bfloat16, int8 and float16, beside the peers' narrow types and their float32."""
+"""The speed of the narrow types, beside the peers' narrow types and their float32."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from benchmarks.suites.forward import lead
 from benchmarks.table import Row, Table, microseconds
 from benchmarks.timing import check_agreement, race
 
-NARROW_TYPES = ("bfloat16", "int8", "float16")
+NARROW_TYPES = ("bfloat16", "int16", "int8", "float16")
 SAME_TYPE, PEERS_FLOAT32, OUR_FLOAT32 = "lead in this type", "over peers' float32", "over our own"
 
 

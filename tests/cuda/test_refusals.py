@@ -26,6 +26,8 @@ def python(code, **variables):
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
+        ({"dtype": "int16"}, "int16"),
+        ({"input_product_dtype": "int16"}, "int16"),
         ({"dtype": "int8"}, "int8"),
         ({"input_product_dtype": "int8"}, "int8"),
         ({"input_layers": [dense(3, 5)]}, "layers around the cell"),

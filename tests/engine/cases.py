@@ -2,7 +2,7 @@
 
 import pytest
 
-DTYPES = ["float32", "bfloat16", "float16", "int8"]
+DTYPES = ["float32", "bfloat16", "float16", "int16", "int8"]
 FORMS = {
     "rnn": {"kind": "rnn"},
     "lstm": {"kind": "lstm"},

@@ -36,5 +36,6 @@ def test_one_cell(row):
 @pytest.mark.slow
 def test_the_engines_tests(row):
     files = [f"tests/engine/test_{name}.py" for name in SWEPT]
+    files.append("tests/kernels/test_int16.py")
     options = ["-x", "-q", "-p", "no:cacheprovider", "-k", "not agrees"]
     assert " passed" in python("-m", "pytest", *options, *files, **ROWS[row])

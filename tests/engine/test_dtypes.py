@@ -1,4 +1,4 @@
-"""bfloat16, float16 and int8 products, and narrow types for inputs and results."""
+"""bfloat16, float16, int16 and int8 products, and narrow types for inputs and results."""
 
 import ml_dtypes
 import numpy as np
@@ -17,15 +17,19 @@ pytestmark = pytest.mark.usefixtures("eager_threads")
 
 NARROW = DTYPES[1:]
 # A product may round its other operand too, by at most this share of a value (of a row's range,
-# for int8). Results are held to a few such roundings.
-ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "int8": 2**-8}
+# for the integers). Results are held to a few such roundings.
+ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "int16": 2**-12, "int8": 2**-8}
 
 
 def rounded(matrix, dtype):
     """The nearest matrix that the type holds exactly. A column is an output channel."""
-    if dtype != "int8":
+    if "float" in dtype:
         return matrix.astype(dtype).astype(np.float32)
-    scale = np.abs(matrix).max(axis=0) / 127
+    peak = np.abs(matrix).max(axis=0)
+    if dtype == "int8":
+        scale = peak / 127
+    else:
+        scale = np.maximum(peak / 32_767, np.linalg.norm(matrix, axis=0) / 46_300)
     return np.rint(matrix / scale) * scale
 
 
@@ -67,7 +71,7 @@ def summing(input_size, w, **fields):
     return factories.cell(descriptor, {"w": w, "r": np.zeros((size, size)), "b": np.zeros(size)})
 
 
-@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 @pytest.mark.parametrize("size", [64, 4099, 65_536])
 def test_no_partial_sum_saturates_or_loses_bits(size, dtype):
     x = np.ones((1, 2, size))
@@ -77,11 +81,30 @@ def test_no_partial_sum_saturates_or_loses_bits(size, dtype):
     assert_allclose(y[0], np.eye(2) * (size - 1), rtol=1e-6)
 
 
-def test_int8_scales_each_output_channel_and_each_row_and_step():
+@pytest.mark.parametrize("size", [64, 1024, 4099, 65_536])
+@pytest.mark.parametrize("batch", [2, 14])
+def test_no_int16_sum_overflows_with_all_values_at_their_extremes(size, batch):
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], size)
+    x = np.resize([signs, -signs], (1, batch, size))
+    y = summing(size, signs[:, None] * [1, -1], dtype="int16").forward(x).y
+    # Each side's codes are at least 46,300 / 32, and may all be half a step off.
+    assert_allclose(y[0], np.resize(np.eye(2), (batch, 2)) * size, rtol=32 / 46_300)
+
+
+def test_no_int16_sum_overflows_in_a_wide_step():
+    size = 2100
+    descriptor = factories.descriptor("rnn", 1, size, activation="relu", dtype="int16")
+    weights = {"w": np.zeros((1, size)), "r": np.ones((size, size)), "b": np.zeros(size)}
+    result = factories.cell(descriptor, weights).forward(np.zeros((2, 1, 1)), np.ones((1, 1, size)))
+    assert_allclose(result.y[:, 0, 0], [size, size**2], rtol=2 * 32 / 46_300)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
+def test_integers_scale_each_output_channel_and_each_row_and_step(dtype):
     rng = np.random.default_rng(0)
     w = rng.uniform(0, 1, (40, 5)) * np.logspace(-6, 6, 5)
     x = rng.uniform(0, 1, (3, 3, 40)) * np.logspace(-8, 8, 9).reshape(3, 3, 1)
-    assert_allclose(summing(40, w, dtype="int8").forward(x).y, x @ w, rtol=ROUNDING["int8"])
+    assert_allclose(summing(40, w, dtype=dtype).forward(x).y, x @ w, rtol=ROUNDING[dtype])
 
 
 def test_int8_spends_all_its_codes_on_a_one_sided_row():
@@ -89,9 +112,10 @@ def test_int8_spends_all_its_codes_on_a_one_sided_row():
     assert_allclose(summing(256, np.eye(256), dtype="int8").forward(x).y, x, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["int16", "int8"])
 @pytest.mark.parametrize("value", [0.0, 3.0, 1e-37, 1e37])
-def test_int8_takes_constant_rows_and_zero_columns(value):
-    cell = summing(4, np.ones((4, 1)) * [1, 0], dtype="int8")
+def test_integers_take_constant_rows_and_zero_columns(value, dtype):
+    cell = summing(4, np.ones((4, 1)) * [1, 0], dtype=dtype)
     y = cell.forward(np.full((1, 1, 4), value)).y
     assert_allclose(y.ravel(), [4 * value, 0], rtol=1e-5, atol=1e-30)
 
@@ -157,7 +181,9 @@ def test_a_layer_may_have_its_own_type(product, cell_dtype, layer_dtype, expecte
     assert_allclose(out, rounded(weights["fc.weight"].reshape(5, 9).T, expected), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.5), ("float16", 0.5), ("int8", 0.25)])
+@pytest.mark.parametrize(
+    ("dtype", "share"), [("bfloat16", 0.5), ("float16", 0.5), ("int16", 0.5), ("int8", 0.25)]
+)
 def test_packed_weights_shrink_with_their_type(dtype, share):
     descriptor = factories.descriptor("lstm", 256, 256)
     wide, narrow = (factories.cell(descriptor.replace(dtype=each)) for each in ("float32", dtype))
@@ -188,7 +214,7 @@ def test_bfloat16_gradients_are_float32_in_the_paired_layout():
     assert (dw != rounded(dw, "bfloat16")).any()
 
 
-@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float16", "int16", "int8"])
 @pytest.mark.parametrize("where", ["dtype", "input_product_dtype", "layer"])
 def test_forward_only_types_refuse_backward_by_name(where, dtype):
     fields = {"output_layers": [dense(7, 2, dtype=dtype)]} if where == "layer" else {where: dtype}

@@ -37,7 +37,7 @@ def test_native_shapes():
     assert weight_shapes(factories.descriptor("gru")) == gru | {"b_x": (7,)}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int16", "int8"])
 @pytest.mark.parametrize("weight_format", ["ck", "packed"])
 def test_native_weights_read_back_as_given(weight_format, dtype):
     descriptor = factories.descriptor(
@@ -182,6 +182,7 @@ def test_pytorch_names_are_refused_where_pytorch_computes_otherwise(kind, field,
         ({"dtype": "float16", "input_product_dtype": "float32"}, "w", 1e5, True),
         ({"input_product_dtype": "float16"}, "w", 1e5, False),
         ({"dtype": "bfloat16"}, "w", 3.4e38, False),
+        ({"dtype": "int16"}, "w", 3.4e38, True),
         ({"dtype": "int8"}, "w", 3.4e38, True),
     ],
 )

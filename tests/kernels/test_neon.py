@@ -5,15 +5,13 @@ import re
 import sys
 
 import pytest
-from llvmlite import binding, ir
 
 from rnncell.cpu.emit import host
-from rnncell.cpu.emit.vector import I64, Emitter, Word
 from rnncell.cpu.kernels import activations, halves
 from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
-from rnncell.cpu.kernels.product.tile import tile_function
 from rnncell.cpu.targets import Target
 from rnncell.model import equations
+from tests.kernels.assembly import assembly, full_tiles_loop
 
 ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
 
@@ -25,31 +23,13 @@ HWCAP2_BF16 = 0x4000
 ARM_WITH_DOTS = ARM.with_hwcaps({AT_HWCAP: HWCAP_ASIMDDP, AT_HWCAP2: HWCAP2_BF16}.get)
 
 
-def assembly(target, body):
-    """The compiler is set up as numba does it on Arm Linux: it knows nothing of the hwcaps."""
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "kernel")
-    emit = Emitter(ir.IRBuilder(function.append_basic_block()), target)
-    body(emit, Word(emit, function.args[0]).pointer)
-    emit.builder.ret_void()
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    machine = binding.Target.from_triple(target.triple).create_target_machine(
-        ARM.model, ARM.feature_list, opt=3
-    )
-    parsed = binding.parse_assembly(str(module))
-    parsed.triple = target.triple
-    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
-    passes.getModulePassManager().run(parsed, passes)
-    return machine.emit_assembly(parsed)
-
-
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction"),
     [
         (ARM, "float32", "fmla"),
         (ARM, "float16", "fmla"),
         (ARM, "bfloat16", "fmla"),
+        (ARM, "int16", "smlal"),
         (ARM, "int8", "fmla"),
         (ARM_WITH_DOTS, "bfloat16", "bfdot"),
         (ARM_WITH_DOTS, "int8", "sdot"),
@@ -58,11 +38,7 @@ def assembly(target, body):
 def test_the_full_tile_is_one_vector_instruction_a_sum(target, dtype, instruction):
     cpu = target.cpu
     assert cpu.name == "neon"
-
-    def tile(emit, _):
-        tile_function(emit, arithmetic_for(dtype, target), cpu.tile_rows, cpu.panel).linkage = ""
-
-    [(_, loop)] = re.findall(r"(?ms)^(\.LBB\w+):(.*?)b\.\w+\s+\1$", assembly(target, tile))
+    loop = full_tiles_loop(target, dtype)
     assert len(re.findall(rf"{instruction}\s+v\d+\.4s", loop)) == cpu.tile_rows * cpu.panel
     assert "[sp" not in loop  # nothing is spilled
 
@@ -93,7 +69,7 @@ def test_the_hosts_auxiliary_vector_is_read():
     assert host.auxiliary_value(at_pagesz) == mmap.PAGESIZE
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16", "int8"])
 def test_a_dot_products_operand_is_converted_without_calls(dtype):
     def convert(emit, at):
         arithmetic_for(dtype, ARM_WITH_DOTS).convert(

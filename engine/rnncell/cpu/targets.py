@@ -14,6 +14,8 @@ class Dot:
     feature: str
     intrinsic: str
     signed: bool = False  # int8 only: takes the activations as s8, not u8
+    accumulates: bool = True  # if not, it only sums its own products, and an addition follows
+    tuning: tuple[str, ...] = ()  # LLVM's features that change only its choice of instructions
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Cpu:
     tile_rows: int
     panel: int  # vectors across a panel of weights, and across a full tile
     fused: bool = True  # has a fused multiply-add
-    dots: tuple[Dot, ...] = ()
+    dots: tuple[Dot, ...] = ()  # of one type, the best comes first
 
     # The bytes of weights that stay in each cache. They decide where a sum is cut into bands, so
     # changing a row's sizes changes the last bits of its results.
@@ -32,6 +34,9 @@ class Cpu:
     l2_bytes: int = 768 << 10  # a core's own
     l3_bytes: int = 8 << 20  # shared between cores
 
+
+# LLVM would split `vpdpwssd` in two to shorten its latency, which a tile has hidden already.
+_WHOLE_DPWSSD = ("+fast-dpwssd",)
 
 ROWS = (
     # 6 x 4 sums, 4 weights and a broadcast: 29 of 32 registers.
@@ -43,17 +48,23 @@ ROWS = (
         panel=4,
         dots=(
             Dot("bfloat16", "avx512bf16", "llvm.x86.avx512bf16.dpbf16ps.512"),
+            Dot("int16", "avx512vnni", "llvm.x86.avx512.vpdpwssd.512", tuning=_WHOLE_DPWSSD),
+            Dot("int16", "avx512bw", "llvm.x86.avx512.pmaddw.d.512", accumulates=False),
             Dot("int8", "avx512vnni", "llvm.x86.avx512.vpdpbusd.512"),
         ),
     ),
-    # 6 x 2 sums, 2 weights and a broadcast: 15 of 16 registers.
+    # 6 x 2 sums, 2 weights and a broadcast: 15 of 16 registers. `vpmaddwd` takes the last.
     Cpu(
         "avx2",
         needs=("avx2", "fma"),
         lanes=8,
         tile_rows=6,
         panel=2,
-        dots=(Dot("int8", "avxvnni", "llvm.x86.avx512.vpdpbusd.256"),),
+        dots=(
+            Dot("int16", "avxvnni", "llvm.x86.avx512.vpdpwssd.256", tuning=_WHOLE_DPWSSD),
+            Dot("int16", "avx2", "llvm.x86.avx2.pmadd.wd", accumulates=False),
+            Dot("int8", "avxvnni", "llvm.x86.avx512.vpdpbusd.256"),
+        ),
     ),
     # 5 x 4 sums, 4 weights and 5 scalars: 29 of 32 registers.
     Cpu(
@@ -68,7 +79,15 @@ ROWS = (
         ),
     ),
     # 4 x 2 sums, 2 weights, a broadcast and a product: 12 of 16 registers.
-    Cpu("portable", needs=(), lanes=4, tile_rows=4, panel=2, fused=False),
+    Cpu(
+        "portable",
+        needs=(),
+        lanes=4,
+        tile_rows=4,
+        panel=2,
+        fused=False,
+        dots=(Dot("int16", "x86_64", "llvm.x86.sse2.pmadd.wd", accumulates=False),),
+    ),
 )
 
 

@@ -17,8 +17,9 @@ def refusal(what: str) -> UnsupportedError:
 
 
 def backend_type(descriptor: Descriptor) -> Callable[[Descriptor], "GpuBackend"]:
-    if "int8" in (descriptor.dtype, descriptor.input_product_dtype):
-        raise refusal("int8 products")
+    for dtype in (descriptor.dtype, descriptor.input_product_dtype):
+        if dtype in ("int16", "int8"):
+            raise refusal(f"{dtype} products")
     if descriptor.input_layers or descriptor.output_layers:
         raise refusal("layers around the cell (input_layers, output_layers)")
     machine = find_machine()  # first, for its message where a package is missing

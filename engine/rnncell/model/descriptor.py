@@ -240,7 +240,7 @@ class Descriptor(Frozen):
         layers = self.input_layers + self.output_layers
         dense = (self.dtype_of(layer) for layer in layers if isinstance(layer, Dense))
         for dtype in (self.dtype, self.scans[0].input_dtype, *dense):
-            if dtype in ("float16", "int8"):
+            if dtype not in ("float32", "bfloat16"):
                 return f"backward takes float32 and bfloat16 products, and this cell has {dtype}"
         for layer in layers:
             if not (isinstance(layer, Dense | Activation | Scale) or layer.type == "last_step"):

@@ -10,7 +10,7 @@ from rnncell.errors import DescriptorError
 
 MAX_WIDTH = 65_536
 
-DType = Literal["float32", "bfloat16", "float16", "int8"]
+DType = Literal["float32", "bfloat16", "float16", "int16", "int8"]
 Width = Annotated[int, Field(strict=True, ge=1, le=MAX_WIDTH)]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
 Real = Annotated[float, Field(strict=True, ge=-1e30, le=1e30)]  # finite in float32 too

@@ -33,7 +33,7 @@ DescriptorFile = Annotated[
 ]
 DType = Annotated[
     str | None,
-    typer.Option(envvar="RNNSERVE_DTYPE", help="float32, bfloat16, float16 or int8."),
+    typer.Option(envvar="RNNSERVE_DTYPE", help="float32, bfloat16, float16, int16 or int8."),
 ]
 GraphFlag = Annotated[
     bool,

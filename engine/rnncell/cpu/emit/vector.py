@@ -49,9 +49,10 @@ class Emitter:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, args)
 
-    def enable_target_features(self) -> None:
+    def enable_target_features(self, *tuning: str) -> None:
         """Let this function use all of the target's features, even those that LLVM overlooked."""
-        attribute = f'"target-features"="{self.target.feature_list}"'
+        features = ",".join(filter(None, [self.target.feature_list, *tuning]))
+        attribute = f'"target-features"="{features}"'
         set.add(self.builder.function.attributes, attribute)  # llvmlite's `add` does not know it
 
     def word(self, value: "Word | int") -> "Word":

@@ -6,7 +6,7 @@ from rnncell.cpu.emit.intrinsics import emitted
 from rnncell.cpu.emit.jit import Entry
 from rnncell.cpu.emit.structs import words_at
 from rnncell.cpu.emit.vector import F16, Emitter, Word
-from rnncell.cpu.kernels.product.arithmetic import Float16, converts_halves
+from rnncell.cpu.kernels.product.arithmetic.floats import Float16, converts_halves
 
 
 def emit_convert(emit: Emitter, halves: Word, floats: Word, vectors: Word, widens: Word) -> None:

@@ -215,7 +215,7 @@ def _check_range(name: str, array: Floats, types: Collection[str]) -> None:
     largest = max(array.max(), -array.min())  # NaN shows in both, and nothing is allocated
     if not math.isfinite(largest):
         raise TensorError(f"{name} holds NaN, infinity or a value that overflows float32")
-    for dtype in FLOAT_TYPES.keys() & types:  # int8 is scaled to fit
+    for dtype in FLOAT_TYPES.keys() & types:  # integers are scaled to fit
         with np.errstate(over="ignore"):
             if not np.isfinite(largest.astype(FLOAT_TYPES[dtype])):
                 raise TensorError(f"{name} reaches {largest:g}, which overflows {dtype}")

@@ -6,7 +6,8 @@ from rnncell.cpu.emit.host import PANEL, VECTOR_BYTES
 from rnncell.cpu.emit.intrinsics import call
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.product.gemm import DEPTH_TILE, Conversion, Gemm
+from rnncell.cpu.kernels.product.arithmetic import DEPTH_TILE
+from rnncell.cpu.kernels.product.gemm import Conversion, Gemm
 from rnncell.cpu.runtime.call_state import Rows, TimeLoop, portion, row_address
 
 # The step whose rows a phase multiplies, counted from its own.

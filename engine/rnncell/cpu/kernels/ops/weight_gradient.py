@@ -5,7 +5,8 @@ from rnncell.cpu.emit.intrinsics import call
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
 from rnncell.cpu.kernels.copying import copy_vectors
-from rnncell.cpu.kernels.product.gemm import DEPTH_TILE, Gemm
+from rnncell.cpu.kernels.product.arithmetic import DEPTH_TILE
+from rnncell.cpu.kernels.product.gemm import Gemm
 from rnncell.cpu.runtime.call_state import Rows, TimeLoop, portion, row_address
 
 LINE_BYTES = PANEL * VECTOR_BYTES

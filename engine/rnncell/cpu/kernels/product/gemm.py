@@ -11,7 +11,6 @@ from rnncell.cpu.kernels.product.arithmetic import Arithmetic
 from rnncell.cpu.kernels.product.panels import head_bytes, line_bytes
 from rnncell.cpu.kernels.product.tile import WIDE, Tile, emit_any_tile
 
-DEPTH_TILE = 512  # lines of a panel that stay in L2, beside the next ones, while rows pass over
 _TILE_ROWS = CPU.tile_rows
 _L1_BYTES = CPU.l1_bytes
 _STREAM_LINE = 256  # bytes that L2 delivers within the latency of one multiply-add

@@ -16,12 +16,12 @@ from rnncell.cpu.emit.host import CPU, LANES, PANEL
 from rnncell.cpu.kernels.product.arithmetic import Arithmetic
 from rnncell.cpu.runtime.alignment import Bytes, ceil_div, padded, vectors_of
 from rnncell.cpu.targets import Cpu
-from rnncell.model.number_types import FLOAT_TYPES, Floats
+from rnncell.model.number_types import Floats
 
 
 def head_bytes(arithmetic: Arithmetic, cpu: Cpu = CPU) -> int:
-    """What comes before a panel's lines: each column's scale, and then the sum of its codes."""
-    return 2 * cpu.panel * cpu.lanes * 4 if arithmetic.scaled else 0
+    """What comes before a panel's lines, such as each column's scale."""
+    return arithmetic.head_rows * cpu.panel * cpu.lanes * 4
 
 
 def line_bytes(arithmetic: Arithmetic, cpu: Cpu = CPU) -> int:
@@ -77,15 +77,12 @@ class Matrix:
         group = self.arithmetic.group
         head = head_bytes(self.arithmetic)
         panels = memory[: self.nbytes].reshape(self.panels, self.panel_bytes)
-        values = values.reshape(self.depth, self.gates, self.units)
-        codes: NDArray[Any]
-        if self.arithmetic.scaled:
-            codes, scales = _quantized(values)
-            sums = codes.sum(axis=0, keepdims=True, dtype=np.int32)
-            heads = panels[:, :head].view(np.float32).reshape(self.panels, 2, PANEL, LANES)
-            self._place(np.concatenate([scales, sums]), heads)
-        else:
-            codes = values.astype(FLOAT_TYPES[self.arithmetic.dtype], copy=False)
+        codes, head_rows = self.arithmetic.encode(
+            values.reshape(self.depth, self.gates, self.units)
+        )
+        if head_rows:
+            heads = panels[:, :head].view(np.float32).reshape(self.panels, -1, PANEL, LANES)
+            self._place(np.stack(head_rows), heads)
         lines = panels[:, head:].view(codes.dtype).reshape(self.panels, -1, PANEL, LANES, group)
         lines[:, -1] = 0  # the depth may end inside the last group
         for member in range(min(group, self.depth)):
@@ -101,13 +98,6 @@ class Matrix:
             source = strips[:, strip :: self.bundle, gate]
             target = panels[panel :: vectors // PANEL, :, place].swapaxes(0, 1)
             target[: len(source), : source.shape[1]] = source
-
-
-def _quantized(values: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """Symmetric codes, and a scale for each output."""
-    largest = np.abs(values).max(axis=0, keepdims=True)
-    scales = np.maximum(largest / np.float32(127), np.finfo(np.float32).tiny)
-    return np.rint(values / scales).astype(np.int8), scales
 
 
 def pad(values: NDArray[Any]) -> NDArray[Any]:

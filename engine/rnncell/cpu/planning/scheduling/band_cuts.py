@@ -14,7 +14,7 @@ _LEAST_PIECE = 8  # lines
 def _band_strips(matrix: Matrix) -> int:
     """The cuts settle the order of a sum, so they follow from the matrix alone."""
     if matrix.nbytes < _LEAST_BYTES or matrix.arithmetic.scaled:
-        return matrix.strips  # an int8 row has no scale until all its units are known
+        return matrix.strips  # a row of integers has no scale until all its units are known
     threads = 2 if matrix.nbytes > CPU.l2_bytes else 1  # that can divide a band evenly
     return round_up(ceil_div(matrix.strips, _MOST_BANDS), threads * matrix.bundle)
 
