@@ -30,7 +30,10 @@ from rnncell.model.weights.files import write_atomically
 from rnncell.stream import LocalStream
 
 if TYPE_CHECKING:
+    import onnx
+
     from rnncell.graphs.audio.stepping import SampleStepper
+    from rnncell.graphs.cells import Offers
     from rnncell.graphs.planning import GraphPlan
     from rnncell.graphs.streaming.stepping import GraphStepper
     from rnncell.importers.onnx.whole import GraphFile
@@ -81,29 +84,25 @@ class Graph:
 
     def _build(self, file: "GraphFile", threads: int | None, limits: GraphLimits) -> None:
         from rnncell.graphs.audio.planning import AudioPlan
-        from rnncell.graphs.planning import CellOffer, GraphPlan
-        from rnncell.importers.onnx.whole import recurrent_cells
+        from rnncell.graphs.planning import GraphPlan
 
         self._given_threads = threads
         self.threads = cpus.default if threads is None else cpus.checked(threads)
         self.limits = limits
         self._onnx_bytes = file.onnx_bytes
 
-        def offers() -> dict[str, CellOffer]:
-            return {
-                name: CellOffer(descriptor, partial(_cell, descriptor, arrays, self.threads))
-                for name, (descriptor, arrays) in recurrent_cells(file.model).items()
-            }
-
         contents = (file.model, file.onnx_bytes, file.descriptor)
         self._plan: GraphPlan | AudioPlan
         self._stepper: GraphStepper | SampleStepper | None = None
         self.description: GraphDescription
         if file.descriptor.audio:
-            self._plan = AudioPlan(*contents, file.descriptor.audio, self.threads, limits)
+            self._plan = AudioPlan(
+                *contents, file.descriptor.audio, self.threads, limits, self._offers
+            )
             self._stepper = self._plan.stepper
             self.description = self._plan.description
         else:
+            offers = partial(self._offers, file.model)
             self._plan = GraphPlan(*contents, self.threads, limits, offers)
             self.description = self._with_streams(self._plan)
         self.signature = self.description.signature
@@ -111,19 +110,36 @@ class Graph:
         slots = self._plan.slots
         self._plain = slots if slots and slots.is_plain else None
 
+    def _offers(self, model: "onnx.ModelProto") -> "Offers":
+        from rnncell.graphs.cells import CellOffer
+        from rnncell.importers.onnx.whole import recurrent_cells
+
+        return {
+            name: CellOffer(descriptor, partial(_cell, arrays, self.threads))
+            for name, (descriptor, arrays) in recurrent_cells(model).items()
+        }
+
     def _with_streams(self, plan: "GraphPlan") -> GraphDescription:
         from rnncell.graphs.streaming.frame_graph import NotStreamable
         from rnncell.graphs.streaming.planning import plan_streams
 
-        description = plan.description
         try:
             stepper, frame = plan_streams(plan)
         except NotStreamable as refusal:
-            return description.model_copy(update={"why_no_stream": str(refusal)})
+            self._apply_dtype(plan)
+            return plan.description.model_copy(update={"why_no_stream": str(refusal)})
+        self._apply_dtype(plan)
+        if frame is not plan:
+            self._apply_dtype(frame)
+        description = plan.description
         nbytes = description.nbytes + (0 if frame is plan else frame.description.nbytes)
         self._stepper = stepper
         stream = stepper.signature.description
         return description.model_copy(update={"stream": stream, "nbytes": nbytes})
+
+    def _apply_dtype(self, plan: "GraphPlan") -> None:
+        if plan.description.descriptor.is_narrow:
+            plan.apply_dtype(self._offers(plan.model))
 
     @property
     def descriptor(self) -> GraphDescriptor:
@@ -309,7 +325,7 @@ def _only_cells(feature: str) -> UnsupportedError:
     return UnsupportedError(f"a graph has no {feature}; only a cell does")
 
 
-def _cell(descriptor: Descriptor, arrays: Arrays, threads: int) -> Cell:
+def _cell(arrays: Arrays, threads: int, descriptor: Descriptor) -> Cell:
     cell = Cell(descriptor, threads)
     cell.set_weights(arrays)
     return cell

@@ -19,7 +19,7 @@ from rnncell.graphs.limits import DEFAULT_LIMITS, UNSIZED_SECONDS, GraphLimits
 from rnncell.importers.choice import Choice
 from rnncell.importers.formats import format_name, open_source, reading, translating
 from rnncell.importers.kinds import AsGraph, Wishes, choose_kind
-from rnncell.importers.options import DescriptorLike, read_fields, read_options
+from rnncell.importers.options import DescriptorLike, read_options
 from rnncell.importers.source import Arrays, Draft, Source
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.signature import TensorSpec
@@ -44,13 +44,13 @@ def load(
     """The model in a saved, safetensors, npz, PyTorch, ONNX or Keras file.
 
     It is a cell if the file is one, and otherwise a graph. `graph`, or a graph's descriptor, asks
-    for a graph. A cell's descriptor, a `dtype`, a `device`, or a `prefix` that picks one recurrent
-    part, asks for a cell.
+    for a graph. A cell's descriptor, a `device`, or a `prefix` that picks one recurrent part, asks
+    for a cell. A `dtype` is for either kind.
     """
-    wishes = Wishes(read_fields(descriptor), graph, prefix, dtype, device)
+    wishes = Wishes.read(descriptor, graph, prefix, dtype, device)
     kind = _kind_of(path, wishes)
     if isinstance(kind, AsGraph):
-        return Graph(path, wishes.fields, threads, limits=limits)
+        return Graph(path, wishes.graph_fields, threads, limits=limits)
     try:
         return _cell(kind, dtype, threads, device)
     except TensorError as error:
@@ -75,11 +75,11 @@ def from_torch(
     from rnncell.importers import onnx  # here, since these import onnx and torch
     from rnncell.importers.pytorch.export import export
 
-    wishes = Wishes(read_fields(descriptor), graph, None, dtype, device)
+    wishes = Wishes.read(descriptor, graph, None, dtype, device)
     data = export(module, example)
     kind = choose_kind(partial(onnx.read_bytes, data), "ONNX", wishes)
     if isinstance(kind, AsGraph):
-        return Graph.from_bytes(data, wishes.fields, threads, limits=limits)
+        return Graph.from_bytes(data, wishes.graph_fields, threads, limits=limits)
     return _cell(kind, dtype, threads, device)
 
 
@@ -103,31 +103,34 @@ def read(
 
     Nothing is compiled, and neither is checked yet.
     """
-    wishes = Wishes(read_fields(descriptor), graph, prefix, dtype)
+    wishes = Wishes.read(descriptor, graph, prefix, dtype)
     kind = _kind_of(path, wishes)
     if isinstance(kind, Choice):
         return _typed(kind, dtype)
     from rnncell.importers.onnx import whole  # here, since it imports onnx
 
     with reading(path):
-        file = whole.read_path(Path(path), wishes.fields)
+        file = whole.read_path(Path(path), wishes.graph_fields)
     return file.descriptor, file.onnx_bytes
 
 
 def join(
     models: Sequence[str | os.PathLike[str] | Graph],
     descriptor: DescriptorLike | None = None,
+    dtype: str | None = None,
     *,
     threads: int | None = None,
     limits: GraphLimits = DEFAULT_LIMITS,
 ) -> Graph:
     """One graph of several files or graphs, in which each one's output feeds the next one."""
-    data = saved_graphs.dump(*read_joined(models, descriptor))
+    data = saved_graphs.dump(*read_joined(models, descriptor, dtype))
     return Graph.from_bytes(data, None, threads, limits=limits)
 
 
 def read_joined(
-    models: Sequence[str | os.PathLike[str] | Graph], descriptor: DescriptorLike | None = None
+    models: Sequence[str | os.PathLike[str] | Graph],
+    descriptor: DescriptorLike | None = None,
+    dtype: str | None = None,
 ) -> tuple[GraphDescriptor, bytes]:
     """What `join` makes its graph of, as `read` gives it. Nothing is compiled."""
     from rnncell.graphs.audio.joining import joined  # here, since these import onnx
@@ -144,7 +147,7 @@ def read_joined(
                 files.append(whole.read_path(Path(each), {}))
         else:
             raise ModelFileError(f"join takes files and graphs, got a {type(each).__name__}")
-    wishes = whole.graph_descriptor(read_fields(descriptor))
+    wishes = whole.graph_descriptor(Wishes.read(descriptor, graph=True, dtype=dtype).graph_fields)
     with translating():
         model, chosen = joined([(file.model, file.descriptor) for file in files], wishes)
     return chosen, model.SerializeToString(deterministic=True)
@@ -209,6 +212,7 @@ def inspect(
     path: str | os.PathLike[str],
     prefix: str | None = None,
     descriptor: DescriptorLike | None = None,
+    dtype: str | None = None,
     *,
     graph: bool = False,
 ) -> Report:
@@ -216,7 +220,7 @@ def inspect(
 
     A cell's kernels are not compiled. A graph is loaded, since only that tells how it runs.
     """
-    wishes = Wishes(read_fields(descriptor), graph, prefix)
+    wishes = Wishes.read(descriptor, graph, prefix, dtype)
     if not wishes.ask_for_graph:
         read_options(wishes.fields)
     with reading(path):
@@ -258,11 +262,12 @@ def _with_verdict(
     report: Report, path: str | os.PathLike[str], kind: Choice | AsGraph, wishes: Wishes
 ) -> Report:
     if isinstance(kind, AsGraph):
-        description = Graph(path, wishes.fields, threads=1).description
+        description = Graph(path, wishes.graph_fields, threads=1).description
         return replace(report, graph=description, why_no_cell=kind.why)
-    if kind.arrays:
-        Weights(kind.descriptor, kind.arrays)
-    return replace(report, descriptor=kind.descriptor, unused=kind.unused)
+    descriptor, arrays = _typed(kind, wishes.dtype)
+    if arrays:
+        Weights(descriptor, arrays)
+    return replace(report, descriptor=descriptor, unused=kind.unused)
 
 
 class Upload(NamedTuple):
@@ -286,7 +291,7 @@ def read_upload(
 
     if not isinstance(descriptor, Mapping | None):
         raise DescriptorError(f"a descriptor must map fields to values, got {descriptor!r:.60}")
-    wishes = Wishes(read_fields(descriptor), graph)
+    wishes = Wishes.read(descriptor, graph)
     process = CappedProcess(limits.memory + _COPIES_OF_UPLOAD * len(data) + _READER_BYTES)
     try:
         seconds = limits.seconds or UNSIZED_SECONDS
@@ -302,5 +307,5 @@ def _read_upload(data: bytes, wishes: Wishes, limits: GraphLimits) -> Upload:
     kind = choose_kind(partial(onnx.read_bytes, data), name, wishes)
     if isinstance(kind, Choice):
         return Upload(saved.dump(kind.descriptor, Weights(kind.descriptor, kind.arrays)), None)
-    graph = Graph.from_bytes(data, wishes.fields, threads=1, limits=limits)
+    graph = Graph.from_bytes(data, wishes.graph_fields, threads=1, limits=limits)
     return Upload(graph.to_bytes(), graph.description)

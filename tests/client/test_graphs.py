@@ -9,6 +9,7 @@ import pytest
 import rnncell
 from rnnserve.client import Invalid
 from tests import optional
+from tests.graphs.test_dtypes import X, residual
 from tests.service import graphs
 from tests.service.graphs import FEEDS, FRAME, SMOOTHER, assert_identical, assert_outputs_close
 from tests.streaming.test_sequences import ENCODER
@@ -90,10 +91,53 @@ def test_convert_writes_a_saved_graph(run, smoother, chain, tmp_path):
         run("convert", file, output, *flags)
         assert rnncell.load(output).version == rnncell.Graph(file).version
     assert "is not replaced" in run("convert", smoother, chain, fails=True)
-    assert "is for cells" in run("convert", chain, output, "--graph", "--dtype=int8", fails=True)
-    assert "this is a graph" in run("convert", smoother, "--check", output, fails=True)
+    assert "apply to none" in run("convert", chain, output, "--graph", "--dtype=int8", fails=True)
+    assert "pass --dtype" in run("convert", smoother, "--check", output, fails=True)
+    assert "this is a graph" in run("convert", smoother, output, "--keep=input", fails=True)
     (wrong := tmp_path / "wrong.json").write_text(json.dumps({"constants": {"sr": 1}}))
     assert "no input 'sr'" in run("convert", smoother, output, "--descriptor", wrong, fails=True)
+
+
+@pytest.fixture
+def large(tmp_path):
+    (path := tmp_path / "large.onnx").write_bytes(residual())
+    return path
+
+
+def test_inspect_says_which_nodes_take_the_dtype(run, large, chain):
+    text = run("inspect", large, "--dtype=int16")
+    assert re.search(r"in int16:\n +node 'large' \(LSTM\) +yes\n +node 'z' \(LSTM\) +no, ", text)
+    assert re.search(r'dtype +"int16"', run("inspect", chain, "--dtype=int16"))
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "json"])
+def test_convert_checks_a_graphs_dtype(run, large, tmp_path, suffix):
+    np.save(tmp_path / "x.npy", X)
+    np.savez(tmp_path / "x.npz", x=X)
+    (tmp_path / "x.json").write_text(json.dumps({"x": X.tolist()}))
+    output = tmp_path / "saved"
+    text = run("convert", large, output, "--dtype=int16", "--check", tmp_path / f"x.{suffix}")
+
+    error = np.abs(
+        rnncell.load(output).forward(X).out - graphs.on_runtime(residual(), {"x": X})["y"]
+    )
+    mean, largest = map(float, re.search(r"\ny +\S+ +(\S+) +(\S+)", text).groups())
+    assert (mean, largest) == pytest.approx((error.mean(), error.max()), rel=0.02)
+    assert re.search(r"\nconverted .*\dx", text)
+
+
+@pytest.mark.slow
+def test_a_server_runs_a_graph_in_its_dtype(run, server, client, name, large):
+    expected = rnncell.load(large, dtype="int16").forward(X).out
+    text = run("push", large, "--dtype=int16", "--name", name, "--url", server.url)
+    assert "It is a graph" in text
+    assert np.array_equal(client.forward(name, X).out, expected)
+    assert re.search(rf"{name} +graph.* int16 ", run("list", "--url", server.url))
+
+    info = client.push(name, large, descriptor={"dtype": "int16"})
+    assert info["descriptor"] == {"dtype": "int16"}
+    assert any("int16 does not apply to node 'z'" in warning for warning in info["warnings"])
+    assert np.array_equal(client.forward(name, X).out, expected)
 
 
 def test_bench_times_runs(run, smoother):

@@ -44,9 +44,9 @@ def test_a_module_needs_an_example(client, name):
         ([BARE], "a --descriptor file's input_layers"),
         ([BARE], "--prefix ('lstm') serves"),
         ([BARE, "--prefix", "a prefix"], "'a prefix' must pick"),
-        ([KERAS, "--dtype", "int8"], "Without --dtype, the file is read whole"),
+        ([KERAS, "--prefix", "absent"], "Without --prefix, the file is read whole"),
         ([KERAS, "--graph", "--prefix", "lstm"], "--prefix is for cells"),
-        ([KERAS, "--graph", "--dtype", "int8"], "by its file, --graph or --descriptor"),
+        ([KERAS, "--graph", "--prefix", "lstm"], "by its file, --graph or --descriptor"),
         ([FILES / "pt-quantized/model.pt"], "--dtype int8"),
     ],
 )

@@ -91,9 +91,7 @@ def test_inspect_and_read_agree_with_load():
     [
         ({"prefix": "absent"}, "Without a prefix"),
         ({"descriptor": {"max_batch": 4}}, "Without a cell's descriptor"),
-        ({"dtype": "int8"}, "Without a dtype"),
         ({"device": "cuda"}, "Without the device 'cuda'"),
-        ({"graph": True, "dtype": "int8"}, "a dtype is for cells"),
         ({"graph": True, "device": "cuda"}, "'cuda' is for cells"),
         ({"descriptor": {"shapes": {}}, "prefix": "lstm"}, "a prefix is for cells"),
     ],

@@ -70,15 +70,23 @@ def test_cells_give_what_onnx_runtime_gives(cell_runs, op, direction, attributes
     assert len(graph.description.cells) == len(cell_runs) == 2
 
 
-@pytest.mark.parametrize("corner", ["empty row", "NaN", "NaN in padding"])
+@pytest.mark.parametrize("op", GATES)
+@pytest.mark.parametrize("empty", [[2], slice(None)])
+def test_an_empty_row_ends_in_zeros_as_on_onnx_runtime(cell_runs, op, empty):
+    data = residual(op)
+    graph = graph_of(data)
+    inputs = inputs_for(graph, random(160, 8, WIDTH), LENGTHS.copy())
+    inputs["lengths"][empty] = 0
+    assert_same(graph.run(inputs), oracle(data)(inputs))
+    assert len(cell_runs) == 2
+
+
+@pytest.mark.parametrize("corner", ["NaN", "NaN in padding"])
 def test_corner_cases_are_onnx_runtimes(corner):
     data = residual()
     graph = graph_of(data)
-    inputs = inputs_for(graph, X.copy(), LENGTHS.copy())
-    if corner == "empty row":
-        inputs["lengths"][2] = 0
-    else:
-        inputs["x"][3, 0 if corner == "NaN" else 1, 5] = np.nan
+    inputs = inputs_for(graph, X.copy())
+    inputs["x"][3, 0 if corner == "NaN" else 1, 5] = np.nan
     assert_same(graph.run(inputs), oracle(data)(inputs))
 
 

@@ -130,7 +130,7 @@ def test_a_module_with_our_own_layers(kind):
 def test_a_descriptor_is_read_as_by_load():
     example = torch.zeros(1, 2, 4)
     assert rnncell.from_torch(Tagger(), example, {"max_batch": 3}).descriptor.max_batch == 3
-    with pytest.raises(rnncell.DescriptorError, match="a dtype is for cells"):
+    with pytest.raises(rnncell.DescriptorError, match="int8 would apply to none"):
         rnncell.from_torch(Tagger(), example, dtype="int8", graph=True)
 
 

@@ -1,7 +1,7 @@
 """All that is known of a graph, small enough to store and to send as JSON."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -17,6 +17,14 @@ UNNAMED_SIZE = "?"  # in a shape: an open size to which the file gives no name
 ANY_SHAPE = ("...",)  # the file does not even give the number of axes
 
 
+@dataclass(frozen=True)
+class NodeType:
+    """Whether a recurrent node takes the descriptor's `dtype`."""
+
+    label: str
+    why_unchanged: str | None  # None if it takes it
+
+
 class GraphDescription(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -30,6 +38,7 @@ class GraphDescription(BaseModel):
     runs_on: Literal["slot program", "ONNX Runtime"]
     why: str
     cells: tuple[Descriptor, ...]  # that run its recurrent nodes, beside ONNX Runtime
+    node_types: tuple[NodeType, ...] = ()  # of each recurrent node, if the dtype is narrow
     nodes: int
     parameters: int
     nbytes: int  # about what it holds once it is loaded

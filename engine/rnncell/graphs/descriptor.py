@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from rnncell.model.audio.descriptor import Audio
-from rnncell.model.fields import Count, Frozen, plain_value
+from rnncell.model.fields import Count, DType, Frozen, plain_value
 
 _Shape = tuple[Annotated[Count, BeforeValidator(plain_value)], ...]
 _Value = Annotated[JsonValue, BeforeValidator(plain_value)]
@@ -25,6 +25,11 @@ class GraphDescriptor(Frozen):
         default=None, description="Each state's input, and the output that continues it."
     )
     audio: Audio | None = Field(default=None, description="Makes x and out samples.")
+    dtype: DType = Field(default="float32", description="Of the large recurrent nodes' products.")
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype != "float32"
 
     def stated_fields(self) -> dict[str, Any]:
         """Those that are not at their defaults, so that a field added later changes nothing."""

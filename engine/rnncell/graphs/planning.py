@@ -1,10 +1,10 @@
 """Chooses how a graph runs, and sends each call that way."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ from rnncell.graphs.analysis.interface import Interface
 from rnncell.graphs.analysis.states import pair_states
 from rnncell.graphs.analysis.structure import all_nodes, all_tensors
 from rnncell.graphs.arguments import Feeds, InputChecker, Shapes
+from rnncell.graphs.cells import Offers, dtype_refusal, narrowed
 from rnncell.graphs.description import GraphDescription, fixed_sizes, graph_signature
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
@@ -26,8 +27,7 @@ from rnncell.graphs.running.process import compiling
 from rnncell.graphs.running.runtime import RuntimeRunner
 from rnncell.graphs.running.sessions import sessions_within
 from rnncell.graphs.tracing import NotTraceable, trace
-from rnncell.model.descriptor import Descriptor
-from rnncell.model.signature import Array, Cost, Model
+from rnncell.model.signature import Array, Cost
 
 if TYPE_CHECKING:
     from rnncell.graphs.running.slots import SlotGraph
@@ -38,15 +38,8 @@ _COPIES_OF_MODEL = 5
 _SESSION_BYTES = 2**20
 
 
-class CellOffer(NamedTuple):
-    """A cell that can run one of the graph's recurrent nodes."""
-
-    descriptor: Descriptor
-    build: Callable[[], Model]
-
-
 class GraphPlan:
-    """`offers` gives cells, by the first result that each one's node names."""
+    """A narrow `dtype` holds once `apply_dtype` is called, so that checks can run in float32."""
 
     def __init__(
         self,
@@ -55,7 +48,7 @@ class GraphPlan:
         descriptor: GraphDescriptor,
         threads: int,
         limits: GraphLimits,
-        offers: Callable[[], Mapping[str, CellOffer]],
+        offers: Callable[[], Offers],
     ) -> None:
         self.model = model
         self._onnx_bytes = onnx_bytes
@@ -75,18 +68,20 @@ class GraphPlan:
         self.checker = InputChecker(signature, interface.constants, state_shapes)
 
         self._why_unsized = flow.why_unsized(interface.inputs)
-        self._offers: Mapping[str, CellOffer] = {}
+        self._offers: Offers = {}
         self.slots: SlotGraph | None = None
         self.known_shapes: Shapes | None = None
         try:
             self.known_shapes = self._known_shapes(descriptor)
+            if descriptor.is_narrow:
+                raise NotTraceable(f"only cells have {descriptor.dtype}, and no slot program does")
             self.slots = self._slot_graph(self.known_shapes)
             why = "its shapes are known beforehand, and it agrees with ONNX Runtime"
         except NotTraceable as refusal:
             why = str(refusal)
             if self._why_unsized:
                 why += f". It has a process of its own, since {self._why_unsized}"
-            else:
+            elif not descriptor.is_narrow:
                 self._offers = offers()
             if not self._runtime.uses_cells:  # this also loads it, which may end in a refusal
                 self._offers = {}
@@ -105,6 +100,19 @@ class GraphPlan:
             parameters=sum(math.prod(tensor.dims) for tensor in all_tensors(model.graph)),
             nbytes=self._nbytes(),
         )
+
+    def apply_dtype(self, offers: Offers) -> None:
+        """Put the large recurrent nodes on cells of the descriptor's type, or refuse that type."""
+        dtype = self.description.descriptor.dtype
+        self._offers, node_types = narrowed(self.model.graph, offers, dtype)
+        if self._why_unsized:
+            raise dtype_refusal(dtype, f"it runs whole on ONNX Runtime, since {self._why_unsized}")
+        del self._runtime
+        if not self._runtime.uses_cells:
+            raise dtype_refusal(dtype, "it cannot be cut at those nodes")
+        cells = tuple(offer.descriptor for offer in self._offers.values())
+        changes = {"cells": cells, "node_types": node_types, "nbytes": self._nbytes()}
+        self.description = self.description.model_copy(update=changes)
 
     def _settle_output_shapes(self) -> None:
         """Files often leave open the sizes of outputs that their inputs' sizes decide."""
@@ -134,9 +142,12 @@ class GraphPlan:
                 return {name: known[name] for name in names}
             except TensorError:
                 pass
+        cause = f"sizes are open in {listed(unknown)}"
+        if descriptor.is_narrow:
+            raise NotTraceable(cause)
         raise NotTraceable(
-            f"sizes are open in {listed(unknown)}. If most calls have the same ones, a "
-            "descriptor's `shapes` may make it a slot program"
+            f"{cause}. If most calls have the same ones, a descriptor's `shapes` may make it a "
+            "slot program"
         )
 
     def _slot_graph(self, shapes: Shapes) -> "SlotGraph":
@@ -168,7 +179,7 @@ class GraphPlan:
     def _runtime(self) -> RuntimeRunner:
         """Beside a slot program, it is made for the first call that needs it."""
         with compiling():
-            cells = {name: offer.build() for name, offer in self._offers.items()}
+            cells = {name: build(descriptor) for name, (descriptor, build) in self._offers.items()}
         inputs = list(self.interface.inputs)
         return RuntimeRunner(
             self.model,
@@ -178,6 +189,7 @@ class GraphPlan:
             self.threads,
             self.limits,
             self.costs.bytes_of,
+            always_cut=any(offer.descriptor.dtype != "float32" for offer in self._offers.values()),
         )
 
     def _nbytes(self) -> int:

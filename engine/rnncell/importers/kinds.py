@@ -1,37 +1,54 @@
 """Whether a file is served as a cell or as a graph."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from rnncell.errors import DescriptorError, Error, ModelFileError
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.importers import advice
 from rnncell.importers.choice import Choice, choose
 from rnncell.importers.formats import translating
-from rnncell.importers.options import read_options
+from rnncell.importers.options import DescriptorLike, read_fields, read_options
 from rnncell.importers.source import Fields, Source
+
+_GRAPH_FIELDS = GraphDescriptor.model_fields.keys() - {"dtype"}  # which a cell has too
 
 
 class Wishes(NamedTuple):
     """All that a user has said about a file."""
 
     fields: Fields  # of the descriptor
-    graph: bool = False
-    prefix: str | None = None
-    dtype: str | None = None
-    device: str = "cpu"
+    graph: bool
+    prefix: str | None
+    dtype: str | None
+    device: str
+
+    @classmethod
+    def read(
+        cls,
+        descriptor: DescriptorLike | None,
+        graph: bool,
+        prefix: str | None = None,
+        dtype: str | None = None,
+        device: str = "cpu",
+    ) -> Self:
+        graph = graph or isinstance(descriptor, GraphDescriptor)
+        return cls(read_fields(descriptor), graph, prefix, dtype, device)
+
+    @property
+    def graph_fields(self) -> Fields:
+        """A graph takes its dtype in its descriptor."""
+        return self.fields if self.dtype is None else self.fields | {"dtype": self.dtype}
 
     @property
     def ask_for_graph(self) -> bool:
-        return self.graph or not self.fields.keys().isdisjoint(GraphDescriptor.model_fields)
+        return self.graph or not self.fields.keys().isdisjoint(_GRAPH_FIELDS)
 
     @property
     def for_cells_only(self) -> str | None:
         """The first wish, outside the descriptor, that no graph can grant."""
         if self.prefix is not None:
             return "a prefix"
-        if self.dtype is not None:
-            return "a dtype"
         return None if self.device == "cpu" else f"the device {self.device!r:.40}"
 
 
@@ -60,7 +77,8 @@ def choose_kind(
             raise type(refusal)(advice.with_module_lines(str(refusal))) from refusal.__cause__
         if not has_architecture:
             raise
-        wish = wishes.for_cells_only or ("a cell's descriptor" if wishes.fields else None)
+        cell_fields = wishes.fields.keys() - {"dtype"}
+        wish = wishes.for_cells_only or ("a cell's descriptor" if cell_fields else None)
         if wish is None:
             return AsGraph(str(refusal))
         if not isinstance(refusal, ModelFileError):

@@ -70,7 +70,9 @@ def read_fields(descriptor: DescriptorLike | None) -> Fields:
     elif isinstance(descriptor, Descriptor):
         fields = descriptor.model_dump()
     elif isinstance(descriptor, GraphDescriptor):
-        fields = descriptor.stated_fields() or {"states": None}  # an empty one asks for a graph too
+        fields = descriptor.stated_fields()
+        if "dtype" in descriptor.model_fields_set:  # even float32 replaces a saved graph's
+            fields["dtype"] = descriptor.dtype
     else:
         fields = {} if descriptor is None else descriptor
     if not isinstance(fields, Mapping):

@@ -46,11 +46,11 @@ def convert(
         typer.Option(
             metavar="SAMPLE",
             help="Report the error and the speed-up against float32 on this input: "
-            "x as .npy, or forward's inputs by name as .npz, .safetensors or .json.",
+            "x as .npy, or the inputs by name as .npz, .safetensors or .json.",
         ),
     ] = None,
 ) -> None:
-    """Write a model as one file: a saved graph, or a saved cell in any number type."""
+    """Write a model as one file: a saved cell or graph, in any number type."""
     output = files.pop() if len(files) > 1 else None
     if output is None and check is None:
         fail("name the file to write, or pass --check SAMPLE")
@@ -63,11 +63,10 @@ def convert(
         chosen, contents = NamedModel(files, join, descriptor, prefix, dtype, graph).read()
         if isinstance(chosen, rnncell.Descriptor):
             data = _cell_bytes(chosen, cast(Arrays, contents), keep or [], check)
-        elif keep or check:
-            fail("--keep and --check compare a cell's number types, and this is a graph")
+        elif keep:
+            fail("--keep names a cell's products, and this is a graph")
         else:
-            data = saved_bytes(chosen, contents)
-            rnncell.Graph.from_bytes(data, threads=1)  # refuses what could not be served
+            data = _graph_bytes(chosen, contents, check)
     if output:
         try:
             rnncell.write_atomically(output, data)
@@ -93,6 +92,22 @@ def _cell_bytes(
     if check:
         sample = samples.read(check, rnncell.Cell(descriptor).signature.inputs)
         accuracy.report(descriptor, arrays, sample)
+    return data
+
+
+def _graph_bytes(
+    descriptor: "rnncell.GraphDescriptor", onnx_bytes: bytes, check: Path | None
+) -> bytes:
+    import rnncell
+    from rnnserve.cli.measuring import graph_accuracy, samples
+
+    if check and not descriptor.is_narrow:
+        fail("this graph has no narrow type, so there is nothing to check: pass --dtype")
+    data = saved_bytes(descriptor, onnx_bytes)
+    # Loading refuses what could not be served.
+    graph = rnncell.Graph.from_bytes(data, threads=None if check else 1)
+    if check:
+        graph_accuracy.report(graph, samples.read_for_graph(check, graph.signature))
     return data
 
 

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from rnnserve.cli.common import DescriptorFile, GraphFlag, JoinFlag, ModelFiles, Prefix
+from rnnserve.cli.common import DescriptorFile, DType, GraphFlag, JoinFlag, ModelFiles, Prefix
 from rnnserve.cli.models import NamedModel
 from rnnserve.cli.text import (
     audio_text,
     axes_note,
     in_flags,
+    print_node_types,
     print_table,
     printable,
     shape_text,
@@ -25,13 +26,14 @@ def inspect(
     files: ModelFiles,
     prefix: Prefix = None,
     descriptor: DescriptorFile = None,
+    dtype: DType = None,
     graph: GraphFlag = False,
     join: JoinFlag = False,
 ) -> None:
     """Show what a model file holds, and what would be served. Exits with 1 if nothing would."""
     import rnncell
 
-    named = NamedModel(files, join, descriptor, prefix, graph=graph)
+    named = NamedModel(files, join, descriptor, prefix, dtype, graph)
     named.check()
     if join:
         model = named.load(threads=1)
@@ -39,7 +41,7 @@ def inspect(
         _print_graph(model.description, "it is joined from several files")
     else:
         with named.failing():
-            report = rnncell.inspect(files[0], prefix, descriptor, graph=graph)
+            report = rnncell.inspect(files[0], prefix, descriptor, dtype, graph=graph)
         _print_report(report)
     suggestion = named.suggestion()
     if suggestion:
@@ -110,6 +112,7 @@ def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> 
         del facts["states"]  # a run takes none
     for label, fact in facts.items():
         typer.echo(printable(in_flags(f"  {label}: {fact}")))
+    print_node_types(graph)
     fields = graph.descriptor.stated_fields()
     if fields:
         typer.echo("\nDescriptor:")

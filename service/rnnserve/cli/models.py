@@ -27,7 +27,7 @@ class NamedModel(NamedTuple):
         self.check()
         with self.failing():
             if self.join:
-                return rnncell.read_joined(self.files, self.descriptor)
+                return rnncell.read_joined(self.files, self.descriptor, self.dtype)
             [file] = self.files
             return rnncell.read(file, self.prefix, self.descriptor, self.dtype, graph=self.graph)
 
@@ -38,7 +38,7 @@ class NamedModel(NamedTuple):
         self.check()
         with self.failing():
             if self.join:
-                return rnncell.join(self.files, self.descriptor, **options)
+                return rnncell.join(self.files, self.descriptor, self.dtype, **options)
             [file] = self.files
             wishes = (self.prefix, self.descriptor, self.dtype)
             return rnncell.load(file, *wishes, graph=self.graph, **options)
@@ -63,8 +63,8 @@ class NamedModel(NamedTuple):
             fail(f"name one model, or pass --join to make one of several; got {count}")
         if self.join and count < 2:
             fail(f"--join needs two model files or more, got {count}")
-        if self.join and (self.prefix is not None or self.dtype is not None):
-            fail("--prefix and --dtype are for cells, and joined models are a graph")
+        if self.join and self.prefix is not None:
+            fail("--prefix is for cells, and joined models are a graph")
 
     def suggestion(self) -> str | None:
         """A sentence on the shipped descriptor that fits, unless the user has given one."""

@@ -76,7 +76,8 @@ def _row(info: "CellInfo") -> tuple[str, ...]:
     if "runs_on" in info:
         name, main = next(iter(info["signature"]["inputs"].items()))
         model = f"graph ({info['runs_on']})"
-        return info["name"], model, main["dtype"], f"{name} {shape_text(main['shape'])}", version
+        dtype = info["descriptor"].get("dtype", main["dtype"])
+        return info["name"], model, dtype, f"{name} {shape_text(main['shape'])}", version
     fields = info["descriptor"]
     return info["name"], summary(fields), fields["dtype"], fields["activation_format"], version
 

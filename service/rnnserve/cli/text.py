@@ -49,6 +49,18 @@ def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
         typer.echo(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def print_node_types(graph: "rnncell.GraphDescription") -> None:
+    """Which recurrent nodes a narrow dtype applies to."""
+    if graph.node_types:
+        dtype = graph.descriptor.dtype
+        typer.echo(f"\nRecurrent nodes in {dtype}:")
+        rows = [
+            (node.label, f"no, since {node.why_unchanged}" if node.why_unchanged else "yes")
+            for node in graph.node_types
+        ]
+        print_table(rows, indent="  ")
+
+
 def summary(descriptor: Mapping[str, Any]) -> str:
     text = "{num_layers} x {direction} {kind}, {input_size} -> {hidden_size}".format_map(descriptor)
     others = len(descriptor["input_layers"]) + len(descriptor["output_layers"])

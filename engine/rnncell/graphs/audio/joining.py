@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from rnncell.errors import DescriptorError, ModelFileError, TensorError
+from rnncell.errors import DescriptorError, ModelFileError, TensorError, listed
 from rnncell.graphs.analysis.costs import GraphCosts
 from rnncell.graphs.analysis.flow import DataFlow
 from rnncell.graphs.analysis.interface import Interface
@@ -48,6 +48,7 @@ class _JoinedModel:
             raise DescriptorError(f"model {number} takes audio already: join the plain files")
         self.number = number
         self.model = model
+        self.dtype = wishes.dtype if "dtype" in wishes.model_fields_set else own.dtype
         new = _make_names_new(model.graph, taken, f"stage{number}/")
         inputs = {value.name for value in model.graph.input}
 
@@ -147,12 +148,16 @@ def _descriptor(
         constants |= stage.constants
         shapes |= stage.shapes
         states |= stage.states
+    dtypes = sorted({stage.dtype for stage in stages})
+    if len(dtypes) > 1:
+        raise DescriptorError(f"the models have the types {listed(dtypes)}: give a dtype for all")
     is_doubtful = any(stage.why_no_states for stage in stages)
     return GraphDescriptor(
         constants=constants,
         shapes={name: shape for name, shape in shapes.items() if name not in fed},
         states=None if is_doubtful else states,
         audio=audio,
+        dtype=dtypes[0],
     )
 
 

@@ -1,6 +1,6 @@
 """Plans a graph whose descriptor has `audio`. Its input is x and its output is out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from rnncell.graphs.audio.forms import MainTensor, input_shape
 from rnncell.graphs.audio.rewriting import taking_hops
 from rnncell.graphs.audio.signature import cost_of_samples
 from rnncell.graphs.audio.stepping import SampleStepper
+from rnncell.graphs.cells import Offers
 from rnncell.graphs.description import fixed_sizes
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
@@ -63,6 +64,7 @@ class AudioPlan:
         audio: Audio,
         threads: int,
         limits: GraphLimits,
+        offers_for: Callable[[onnx.ModelProto], Offers],
     ) -> None:
         if audio.between:
             raise DescriptorError(
@@ -76,6 +78,8 @@ class AudioPlan:
             hops = _plan_hops(_plan_one_frame(whole, is_sized), audio)
         except NotStreamable as refusal:
             raise DescriptorError(f"audio needs a graph that streams: {refusal}") from None
+        if descriptor.is_narrow:
+            hops.frame.apply_dtype(offers_for(hops.frame.model))
         self.stepper = SampleStepper(hops.stepper, audio)
 
         row = self.stepper.signature.output
@@ -167,5 +171,6 @@ def _plan_hops(one_frame: StreamPlan, audio: Audio) -> StreamPlan:
     shapes = {name: state.shape for name, state in stream.states.items()}
     stated = frame.description.descriptor.replace(shapes=shapes, states=frame.states)
     model, descriptor = taking_hops(frame.model, stated, audio, x, y)
+    descriptor = descriptor.replace(dtype=stated.dtype)
     data = model.SerializeToString()
     return _as_a_frame(GraphPlan(model, data, descriptor, frame.threads, frame.limits, offers=dict))

@@ -23,7 +23,10 @@ _MOST_SHAPES = 1024
 
 
 class RuntimeRunner:
-    """`bytes_of` gives what a call needs, or None if that cannot be told from its shapes."""
+    """`bytes_of` gives what a call needs, or None if that cannot be told from its shapes.
+
+    Calls that are too short to gain from the cells go without them, unless `always_cut`.
+    """
 
     def __init__(
         self,
@@ -34,6 +37,8 @@ class RuntimeRunner:
         threads: int,
         limits: GraphLimits,
         bytes_of: Callable[[Feeds], int | None],
+        *,
+        always_cut: bool,
     ) -> None:
         self._seconds = limits.seconds
         self._memory = limits.memory
@@ -49,7 +54,7 @@ class RuntimeRunner:
             self._whole = new_session(onnx_bytes)
             if cells:
                 with suppress(ModelFileError):  # a part may lack types that the whole graph has
-                    self._staged = StagedGraph(model, inputs, cells, new_session)
+                    self._staged = StagedGraph(model, inputs, cells, new_session, always_cut)
 
     @property
     def uses_cells(self) -> bool:

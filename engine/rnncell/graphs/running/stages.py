@@ -47,13 +47,16 @@ class _CellNode:
 
     def run(self, tensors: Feeds) -> None:
         inputs = {role: tensors[name] for role, name in self.inputs.items()}
-        # For an empty sequence, a cell keeps the initial state and ONNX Runtime gives zeros.
-        if not inputs["x"].size or ("lengths" in inputs and not inputs["lengths"].all()):
+        if not inputs["x"].size:
             raise CornerCaseError
         try:
             results = self._cell.run(inputs)
         except TensorError:
             raise CornerCaseError from None
+        # For an empty sequence, a cell keeps the initial state and ONNX Runtime gives zeros.
+        if "lengths" in inputs and not inputs["lengths"].all():
+            for state in results.keys() & {"h_n", "c_n"}:
+                results[state][:, inputs["lengths"] == 0] = 0
         # A cell passes NaN on, and ONNX Runtime's gates turn it into a number.
         if not np.isfinite(results["h_n"]).all():
             raise CornerCaseError
@@ -80,7 +83,9 @@ class StagedGraph:
         inputs: Collection[str],
         cells: Mapping[str, Model],
         new_session: Callable[[bytes], Session],
+        always_cut: bool,
     ) -> None:
+        self._always_cut = always_cut
         self._stages = list(_Cutter(model, inputs, cells).stages(new_session))
 
     def run(
@@ -92,8 +97,8 @@ class StagedGraph:
                 inputs = {name: tensors[name] for name in stage.inputs}
                 results = stage.session.run(inputs, stage.outputs, options)
                 tensors.update(zip(stage.outputs, results, strict=True))
-            is_first = stage is self._stages[0]
-            if is_first and all(cell.work(tensors) < _LEAST_WORK for cell in stage.cells):
+            may_give_up = stage is self._stages[0] and not self._always_cut
+            if may_give_up and all(cell.work(tensors) < _LEAST_WORK for cell in stage.cells):
                 raise TooSmallError
             for cell in stage.cells:
                 cell.run(tensors)

@@ -168,6 +168,7 @@ def _plan_of(frame: FrameGraph, whole: GraphPlan) -> GraphPlan:
 
 def _new_plan(model: onnx.ModelProto, descriptor: GraphDescriptor, whole: GraphPlan) -> GraphPlan:
     data = model.SerializeToString()
+    descriptor = descriptor.replace(dtype=whole.description.descriptor.dtype)
     try:
         return GraphPlan(model, data, descriptor, whole.threads, whole.limits, offers=dict)
     except (DescriptorError, LimitError, ModelFileError) as error:

@@ -35,9 +35,9 @@ def report(descriptor: Descriptor, arrays: Mapping[str, object], inputs: dict[st
     expected, (exact, converted, *others) = _measure(variants, weights, inputs)
 
     def row(name: str, title: str, outcome: Measurement) -> list[str]:
-        errors = [f"{outcome.mean_error:.2e}", f"{outcome.largest_error:.2e}"]
+        sizes = [f"{outcome.mean_error:.2e}", f"{outcome.largest_error:.2e}"]
         speed = [duration(outcome.seconds), f"{exact.seconds / outcome.seconds:.2f}x"]
-        return [name, *errors, *speed, title]
+        return [name, *sizes, *speed, title]
 
     x = inputs["x"]
     steps, batch, *_ = Cell(descriptor).cost({"x": getattr(x, "values", x).shape})
@@ -81,10 +81,16 @@ def _measure(
             fail("in float32, the sample gives no output, or NaN or infinity")
     outcomes = []
     for output, seconds in zip(outputs, median_seconds(forwards, SECONDS), strict=True):
-        error = output != outputs[0] if output.dtype.kind == "i" else np.abs(output - outputs[0])
-        error = np.nan_to_num(error, nan=np.inf, posinf=np.inf)
-        outcomes.append(Measurement(float(error.mean()), float(error.max()), seconds))
+        outcomes.append(Measurement(*errors(output, outputs[0]), seconds))
     return outputs[0], outcomes
+
+
+def errors(found: Array, expected: Array) -> tuple[float, float]:
+    """The mean error and the largest. An id that differs counts as 1, and NaN as infinite."""
+    is_real = expected.dtype.kind == "f"
+    error = np.abs(found.astype(np.float64) - expected) if is_real else found != expected
+    error = np.nan_to_num(error, nan=np.inf, posinf=np.inf)
+    return float(error.mean()), float(error.max())
 
 
 def _real_outputs(cell: Cell, inputs: dict[str, Any]) -> Array:

@@ -2,7 +2,8 @@
 
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 import typer
 
-from rnncell import ModelFileError
+from rnncell import ModelFileError, Signature
 from rnncell.importers.limits import check_zip
 from rnnserve.cli.common import fail
 from rnnserve.cli.text import printable
@@ -21,22 +22,40 @@ from rnnserve.wire.requests import WithInput
 
 
 def read(path: Path, names: Collection[str]) -> dict[str, Any]:
-    """A model's inputs, which have these names. Tensors of other names are left out."""
+    """A cell's inputs, which have these names. Tensors of other names are left out."""
+    with _reading(path) as found:
+        inputs = encodings.validate(WithInput, _known(found, names, "x")).tensors()
+    return {name: for_engine(tensor) for name, tensor in inputs.items()}
+
+
+def read_for_graph(path: Path, signature: Signature) -> dict[str, Any]:
+    """By the graph's names. `x` stands for its main input, unless the graph has that name too."""
+    main = signature.main_input
+    with _reading(path) as found:
+        if main not in found and ("x" not in signature.inputs or len(found) == 1):
+            found = {main if name == "x" else name: tensor for name, tensor in found.items()}
+        return _known(found, signature.inputs, main)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Mapping[str, Any]]:
+    """The file's tensors. A fault in them ends the command."""
     try:
         with path.open("rb") as file:
-            found = _tensors(path, file)
-            if "x" not in found:
-                raise ValueError(f"it holds no tensor named x, only {list(found)!r:.200}")
-            known = {name: found[name] for name in names if name in found}
-            others = [name for name in found if name not in known]
-        inputs = encodings.validate(WithInput, known).tensors()
+            yield _tensors(path, file)
     except (ValueError, EOFError, Problem, ModelFileError, zipfile.BadZipFile, zlib.error) as error:
         fail(f"{path}: {error}")
     except safetensors.SafetensorError as error:
         fail(f"{path}: not a safetensors file: {error}")
+
+
+def _known(found: Mapping[str, Any], names: Collection[str], main: str) -> dict[str, Any]:
+    if main not in found:
+        raise ValueError(f"it holds no tensor named {main:.200}, only {list(found)!r:.200}")
+    others = [name for name in found if name not in names]
     if others:  # or a misspelt `lengths` would change the figures unnoticed
         typer.echo(printable(f"Left out, since forward takes no such input: {others!r:.200}"))
-    return {name: for_engine(tensor) for name, tensor in inputs.items()}
+    return {name: found[name] for name in names if name in found}
 
 
 def _tensors(path: Path, file: BinaryIO) -> Mapping[str, Any]:

@@ -30,9 +30,15 @@ class GraphOutline(Outline):
 
     def details(self) -> dict[str, Any]:
         description = self._description
+        warnings = [description.why_no_states] if description.why_no_states else []
+        warnings += [
+            f"{description.descriptor.dtype} does not apply to {node.label}: {node.why_unchanged}"
+            for node in description.node_types
+            if node.why_unchanged
+        ]
         return {
             "descriptor": description.descriptor.stated_fields(),
-            "warnings": [description.why_no_states] if description.why_no_states else [],
+            "warnings": warnings,
             "runs_on": description.runs_on,
             "why": description.why,
         }
