@@ -1,9 +1,21 @@
 """How compiled kernels are named on disk, so that no device ever loads one of other sources."""
 
 import contextlib
+import functools
 import hashlib
+import logging
 from collections.abc import Iterable
 from pathlib import Path
+
+COMPILE_LOG = logging.getLogger("rnncell.compiling")
+
+
+@functools.cache
+def announce_compiling() -> None:
+    """Say what the process is waiting for. Once is enough, though each kernel calls it."""
+    COMPILE_LOG.info(
+        "compiling kernels for this CPU, which takes a few seconds. They are then kept on disk"
+    )
 
 
 def digest(data: bytes) -> str:

@@ -44,8 +44,8 @@ def cell(server, name):
     return server.api.serve(name)
 
 
-def _is_progress_bar(line):
-    return "━" in line or " 0% " in line
+def _is_progress(line):
+    return "━" in line or " 0% " in line or line.startswith("compiling kernels")
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def run():
         assert result.exit_code == int(fails), result.output
         if not fails:
             return result.stdout
-        (line,) = (line for line in result.stderr.splitlines() if not _is_progress_bar(line))
+        (line,) = (line for line in result.stderr.splitlines() if not _is_progress(line))
         assert line.startswith("error: ")
         return line
 

@@ -1,6 +1,9 @@
 """When kernels are compiled, and the disk cache, on a copy of the engine in fresh processes."""
 
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,3 +73,19 @@ def test_an_unwritable_cache_only_costs_time(engine, tmp_path):
         blocked.touch()
     assert run(engine, tmp_path / "cache") == "7.0 compiled"
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_a_command_says_when_it_waits_for_the_compiler(tmp_path):
+    cell = rnncell.Cell(rnncell.Descriptor(kind="rnn", input_size=1, hidden_size=1))
+    cell.set_weights({"w": [[2.0]], "r": [[0.0]], "b": [1.0]})
+    cell.save(tmp_path / "cell.safetensors")
+    command = [sys.executable, "-m", "rnnserve", "bench", tmp_path / "cell.safetensors"]
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+
+    def notices():
+        done = subprocess.run([*command, "--seconds=0"], env=environment, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stderr.count(b"compiling kernels")
+
+    assert notices() == 1
+    assert notices() == 0

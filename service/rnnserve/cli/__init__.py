@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from rnnserve.cli.bench import bench
+from rnnserve.cli.common import show_waits
 from rnnserve.cli.convert import convert
 from rnnserve.cli.inspect import inspect
 from rnnserve.cli.operating.models import delete, rollback, versions
@@ -32,6 +33,7 @@ def main(
     ] = False,
 ) -> None:
     """Serve recurrent networks (RNN, LSTM, GRU) over HTTP."""
+    show_waits()
 
 
 for command in serve, run, inspect, convert, bench, push:

@@ -1,5 +1,6 @@
 """What commands share: how a model file is named and read, and how a command fails."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,6 +42,18 @@ GraphFlag = Annotated[
         "--graph", envvar="RNNSERVE_GRAPH", help="Take it as a graph, even a cell's file."
     ),
 ]
+
+
+class _Echo(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        typer.echo(record.getMessage(), err=True)
+
+
+def show_waits() -> None:
+    """Print the engine's line on compiling, so that the first run does not seem to hang."""
+    log = logging.getLogger("rnncell.compiling")
+    log.setLevel(logging.INFO)
+    log.handlers = [_Echo()]
 
 
 def fail(message: str) -> NoReturn:

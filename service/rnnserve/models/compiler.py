@@ -9,6 +9,7 @@ from functools import partial
 import anyio
 
 import rnncell
+from rnncell.kernel_cache import announce_compiling
 from rnnserve.models.kinds import Outline, from_stored
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Compiler:
         async with self._locks[job]:
             if await asyncio.to_thread(load):
                 return
+            announce_compiling()
             command = [sys.executable, "-P", "-m", __name__, self._device, job]
             process = await anyio.run_process(command, input=stored.encode(), check=False)
             if process.returncode:  # this process then compiles by itself, which only costs time

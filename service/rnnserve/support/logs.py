@@ -50,6 +50,7 @@ def configuration(level: str) -> dict[str, Any]:
         "root": {"handlers": ["stderr"], "level": "WARNING"},
         "loggers": {
             "rnnserve": {"level": level.upper()},
+            "rnncell.compiling": {"level": level.upper()},
             "uvicorn.error": {
                 "level": uvicorn_level,
                 "filters": [_drop_handshakes, _drop_bad_text],

@@ -57,3 +57,8 @@ register_model(_Addresses)(models.IntegerModel)
 unbox(_Addresses)(_unbox)
 
 Addresses = Annotated[int, _Addresses()]
+
+# For arrays that compiled code indexes. Python gives a contiguous array, or None.
+Float32Pointer = Annotated[Any, types.CPointer(types.float32)]
+Float64Pointer = Annotated[Any, types.CPointer(types.float64)]
+Int64Pointer = Annotated[Any, types.CPointer(types.int64)]

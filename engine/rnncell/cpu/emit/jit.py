@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast, get_type_hints
 
@@ -14,8 +15,9 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from rnncell.cpu.emit.host import TARGET
+from rnncell.cpu.emit.pipeline import HelperCompiler, KernelCompiler
 from rnncell.cpu.emit.structs import numba_type
-from rnncell.kernel_cache import digest, digest_files, remove_stale
+from rnncell.kernel_cache import announce_compiling, digest, digest_files, remove_stale
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Compiled = TypeVar("Compiled")
@@ -49,7 +51,8 @@ _MARK = "__rnncell_"
 
 def inlined(function: Function) -> Function:
     """A helper that is compiled into the kernels that call it."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+    decorator = numba.njit(forceinline=True, pipeline_class=HelperCompiler, **_OPTIONS)
+    return cast(Function, decorator(function))
 
 
 def _cache(function: Callable[..., Any], name: str, sources: str) -> Any:
@@ -69,6 +72,18 @@ def _compile(
     except Exception as error:  # unwritable, full or damaged; a fault of ours is raised below
         _log.info("compiling %s without the disk cache: %r", name, error)
         return build(False)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The compiler makes millions of objects, and searching them for cycles takes a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache
@@ -103,8 +118,9 @@ class Kernel:
     def compile(self) -> Any:
         """numba's record of the compiled function."""
         if self._compiled is None:
-            with _compiling:
-                if self._compiled is None:  # another thread may have come first
+            with _compiling, _without_collecting():
+                if not self.load_cached():  # which also tells if another thread has come first
+                    announce_compiling()
                     self._compiled = _compile(self.function, self.name, self._sources, self._build)
         return self._compiled
 
@@ -129,7 +145,9 @@ class Kernel:
         return tuple(numba_type(hint) for name, hint in hints.items() if name != "return")
 
     def _build(self, cache: bool) -> Any:
-        dispatcher = numba.njit(cache=cache, **self.options)(self.function)
+        dispatcher = numba.njit(cache=cache, pipeline_class=KernelCompiler, **self.options)(
+            self.function
+        )
         dispatcher.compile(self._arguments)
         return dispatcher.overloads[self._arguments]
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from rnncell.cpu.emit.arrays import Float32Pointer, Float64Pointer
 from rnncell.cpu.emit.jit import inlined
-from rnncell.cpu.emit.pointers import Float32Pointer, Float64Pointer
 
 NO_ID = -1
 

@@ -4,10 +4,9 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from rnncell.cpu.emit.arrays import Addresses
+from rnncell.cpu.emit.arrays import Addresses, Float32Pointer, Float64Pointer, Int64Pointer
 from rnncell.cpu.emit.intrinsics import call
 from rnncell.cpu.emit.jit import Entry, inlined
-from rnncell.cpu.emit.pointers import Float32Pointer, Float64Pointer, Int64Pointer
 from rnncell.cpu.emit.structs import Struct, address_of, struct_at
 from rnncell.cpu.generating.choosing import NO_ID, best_id, drawn_id, keep_largest, uniform
 from rnncell.cpu.runtime.call_state import CancelFlag
