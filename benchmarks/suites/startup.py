@@ -6,12 +6,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import numpy as np
 
 import rnncell
-from benchmarks import shapes
+from benchmarks import real_models, shapes
 from benchmarks.contenders import ours
+from benchmarks.load.servers import free_port
 from benchmarks.options import Options
 from benchmarks.problem import Problem
 from benchmarks.shapes import Shape
@@ -25,9 +31,37 @@ cell.forward(numpy.ones((1, 1, cell.descriptor.input_size), "float32"))
 """
 
 
+class ServedGraph(NamedTuple):
+    name: str
+    path: str  # under models/
+    x_shape: tuple[int, ...]
+    options: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+SERVED_GRAPHS = [
+    ServedGraph("GTCRN", "gtcrn/gtcrn.onnx", (1, 257, 1, 2)),
+    ServedGraph("GTCRN on audio", "gtcrn/gtcrn.onnx", (4096,), ("--descriptor", "gtcrn")),
+    ServedGraph(
+        "Silero on audio", "silero_vad/silero_vad.onnx", (4096,), ("--descriptor", "silero")
+    ),
+    ServedGraph(
+        "Silero on whole sequences",
+        "silero_vad/silero_vad_16k_sequence.onnx",
+        (100, 576),
+        ("--graph",),
+    ),
+]
+
+
 def startup(options: Options) -> Iterator[Table]:
     rows = [_first_result(shape) for shape in options.select(shapes.FIRST_CELLS)]
     yield Table("From starting Python to the first result of a saved cell", rows)
+    if real_models.VARIABLE in os.environ:
+        rows = [_first_answer(graph) for graph in options.select(SERVED_GRAPHS)]
+        yield Table("From `rnnserve serve` to the first answer of a graph", rows)
     rows = [_weights(shape, options) for shape in options.select(shapes.WEIGHT_SETS)]
     yield Table("Taking weights, with the kernels loaded", rows)
 
@@ -43,6 +77,36 @@ def _first_result(shape: Shape) -> Row:
             subprocess.run([sys.executable, "-c", FIRST_RESULT, path], env=environment, check=True)
             row[f"{cache} cache, s"] = time.perf_counter() - began
     return row
+
+
+def _first_answer(graph: ServedGraph) -> Row:
+    row: Row = {"model": str(graph)}
+    file = Path(os.environ[real_models.VARIABLE], "models", graph.path)
+    body = {"x": np.zeros(graph.x_shape).tolist()}
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"NUMBA_CACHE_DIR": folder}
+        for cache in "cold", "warm":
+            port = free_port()
+            command = [sys.executable, "-m", "rnnserve", "serve", str(file), *graph.options]
+            command += ["--name=m", f"--port={port}", f"--data-dir={folder}/{cache}"]
+            began = time.perf_counter()
+            with subprocess.Popen([*command, "--log-level=error"], env=environment) as server:
+                try:
+                    _post_once_listening(server, f"http://127.0.0.1:{port}", body)
+                    row[f"{cache} cache, s"] = time.perf_counter() - began
+                finally:
+                    server.terminate()
+    return row
+
+
+def _post_once_listening(server: subprocess.Popen[bytes], url: str, body: object) -> None:
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+        while server.poll() is None:
+            with suppress(httpx.ConnectError):
+                client.post("/v1/cells/m/forward", json=body).raise_for_status()
+                return
+            time.sleep(0.05)
+    raise RuntimeError(f"{server.args!r} did not start")
 
 
 def _weights(shape: Shape, options: Options) -> Row:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx
 
+from rnncell import devices
 from rnncell.errors import TensorError, listed
 from rnncell.graphs import saved
 from rnncell.graphs.analysis.costs import WORK_OF_UNSIZED_CALL, GraphCosts
@@ -23,11 +25,11 @@ from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
 from rnncell.graphs.running import comparison
 from rnncell.graphs.running.isolated import PROCESS_BYTES
-from rnncell.graphs.running.process import compiling
+from rnncell.graphs.running.process import compiling, slot_kernels_compiled_beside
 from rnncell.graphs.running.runtime import RuntimeRunner
 from rnncell.graphs.running.sessions import sessions_within
 from rnncell.graphs.tracing import NotTraceable, trace
-from rnncell.model.signature import Array, Cost
+from rnncell.model.signature import Array, Cost, Model
 
 if TYPE_CHECKING:
     from rnncell.graphs.running.slots import SlotGraph
@@ -178,8 +180,7 @@ class GraphPlan:
     @cached_property
     def _runtime(self) -> RuntimeRunner:
         """Beside a slot program, it is made for the first call that needs it."""
-        with compiling():
-            cells = {name: build(descriptor) for name, (descriptor, build) in self._offers.items()}
+        cells = self._built_cells()
         inputs = list(self.interface.inputs)
         return RuntimeRunner(
             self.model,
@@ -191,6 +192,14 @@ class GraphPlan:
             self.costs.bytes_of,
             always_cut=any(offer.descriptor.dtype != "float32" for offer in self._offers.values()),
         )
+
+    def _built_cells(self) -> dict[str, Model]:
+        descriptors = {offer.descriptor for offer in self._offers.values()}
+        # A graph whose cells all run forward is likely to stream, as a slot program.
+        is_one_way = all(descriptor.direction == "forward" for descriptor in descriptors)
+        needs_both = is_one_way and not all(map(devices.load_cached, descriptors))
+        with compiling(), slot_kernels_compiled_beside() if needs_both else nullcontext():
+            return {name: build(descriptor) for name, (descriptor, build) in self._offers.items()}
 
     def _nbytes(self) -> int:
         copies = _COPIES_OF_MODEL * (2 if self._offers else 1)

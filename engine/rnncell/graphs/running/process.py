@@ -7,11 +7,12 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from rnncell.cpu.runtime.threads import available_cpus
 from rnncell.errors import Error, LimitError
 from rnncell.graphs.limits import out_of_memory
 from rnncell.graphs.running.watchdog import TICK, Watch
@@ -101,6 +102,23 @@ def compiling() -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_REAL, alarm)
         _parent.send(_NewDeadline(alarm - _ALARM_DELAY))
+
+
+@contextmanager
+def slot_kernels_compiled_beside() -> Iterator[None]:
+    """While this process compiles other kernels, a second one leaves those in the disk cache."""
+    from rnncell.cpu.slots import runner  # here, since it imports numba
+
+    if available_cpus() == 1 or runner.load_cached():
+        yield
+        return
+    main = f"import sys; sys.path[:] = sys.argv[1:]; import {runner.__name__} as m; "
+    command = [sys.executable, "-P", "-c", f"{main}m.compile_kernels()", *filter(None, sys.path)]
+    with ExitStack() as until_it_ends:
+        with suppress(OSError):  # if it fails, this process compiles them when it needs them
+            helper = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            until_it_ends.enter_context(helper)
+        yield
 
 
 def serve() -> None:
