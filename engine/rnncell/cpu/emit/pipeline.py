@@ -41,13 +41,13 @@ class _HelperLibrary(_KernelLibrary):
 
 
 class KernelCompiler(Compiler):
-    library_type = _KernelLibrary
+    library_type: Any = _KernelLibrary
 
     def compile_extra(self, function: Any) -> Any:
         library = self.library_type(self.state.targetctx.codegen(), function.__qualname__)
         library.enable_object_caching()
         self.state.library = library
-        return super().compile_extra(function)
+        return super().compile_extra(function)  # type: ignore[no-untyped-call]
 
 
 class HelperCompiler(KernelCompiler):
