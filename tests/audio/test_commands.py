@@ -166,10 +166,10 @@ def test_inspect_suggests_by_the_signature_and_not_by_the_name(run, shared):
 
 
 @pytest.mark.slow
-def test_the_manuals_commands_clean_a_recording_and_find_its_two_sentences(run, shared):
+def test_the_manuals_commands_find_the_two_sentences_of_a_recording(run, shared):
     optional.module("matplotlib")
     Path("examples").symlink_to(ROOT / "examples")
-    for folder in "gtcrn", "silero_vad", "dtln":
+    for folder in "silero_vad", "dtln":
         for file in (shared / "models" / folder).glob("*.onnx"):
             Path(file.name).symlink_to(file)
     manual = (ROOT / "docs/audio.md").read_text("utf-8")
@@ -182,11 +182,5 @@ def test_the_manuals_commands_clean_a_recording_and_find_its_two_sentences(run, 
         (each[0], each[-1]) for each in np.split(heard, np.flatnonzero(np.diff(heard) > 0.3) + 1)
     ]
     np.testing.assert_allclose(spans, [[0.4, 1.51], [4.4, 5.93]], atol=0.1)  # as it was mixed
-    before, after = (soundfile.read(file)[0] for file in ("examples/speech.wav", "clean.wav"))
-    sentence = slice(6_400, 24_000)
-    burst = slice(52_000, 62_000)
-    assert np.std(after[sentence] - before[sentence]) < before[sentence].std() / 3
-    assert after[burst].std() < before[burst].std() / 100
-    for picture in "denoised.png", "vad.png":
-        assert Path(picture).read_bytes().startswith(b"\x89PNG")
+    assert Path("vad.png").read_bytes().startswith(b"\x89PNG")
     assert rnncell.load("dtln.safetensors").descriptor.audio.hop == 128

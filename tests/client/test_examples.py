@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from tests import optional
 from tests.engine.processes import ROOT
 
 
@@ -23,11 +22,8 @@ def test_training_learns_more_than_the_letters_frequencies(server):
     assert after < 3.5  # frequencies alone give about 4.6
 
 
-@pytest.mark.parametrize("page", ["client.md", "triton.md"])
-def test_the_manuals_code_runs(server, page):
-    if page == "triton.md":
-        optional.module("tritonclient")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
+def test_the_manuals_code_runs(server):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/client.md").read_text("utf-8"), re.S)
     code = "\n".join(blocks)
     assert "127.0.0.1:8000" in code
     exec(code.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}"), {})

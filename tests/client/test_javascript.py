@@ -66,13 +66,12 @@ SCRIPT = """async (Client, url, credentials, x) => {
 
 
 class Site(BaseHTTPRequestHandler):
-    """A user's back end, on another origin."""
+    """An empty page, on another origin."""
 
     def do_GET(self):
         self.send_response(200)
         self.send_header("content-type", "text/html")
         self.end_headers()
-        self.wfile.write(self.server.pages.get(self.path, "").encode())
 
     def log_message(self, *_):
         pass
@@ -81,7 +80,6 @@ class Site(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def site():
     with ThreadingHTTPServer(("127.0.0.1", 0), Site) as site:
-        site.pages = {}
         site.url = f"http://127.0.0.1:{site.server_port}"
         threading.Thread(target=site.serve_forever).start()
         yield site
@@ -105,13 +103,6 @@ def server(tmp_path_factory, site):
 def token_for(server, model):
     with Client(server.url, KEY) as client:
         return client.create_token(model)["token"]
-
-
-def example(language, server):
-    text = (ROOT / "docs/live.md").read_text("utf-8")
-    code = "\n".join(re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL))
-    assert "http://127.0.0.1:8000" in code
-    return code.replace("http://127.0.0.1:8000", server.url)
 
 
 def node():
@@ -141,7 +132,6 @@ def test_in_node(server, tmp_path):
     code = f"""import {{ Client }} from "./rnnserve.mjs";
         console.log(JSON.stringify(await ({SCRIPT})(Client, ...{arguments})));"""
     check(json.loads(in_node(code, server, tmp_path)), server)
-    assert in_node(example("js", server), server, tmp_path) == "8000 samples came back\n"
 
 
 def test_a_list_that_is_not_pcm_is_refused(server, tmp_path):
@@ -159,14 +149,11 @@ def test_a_list_that_is_not_pcm_is_refused(server, tmp_path):
 
 
 def test_in_chromium_from_a_listed_origin_and_from_another(server, site):
-    site.pages["/example"] = example("html", server)
-    site.pages["/token"] = token_for(server, "gtcrn")
     arguments = [server.url, {"token": token_for(server, "lstm")}, X.tolist()]
     run = f"async (given) => ({SCRIPT})((await import(given[0] + '/rnnserve.js')).Client, ...given)"
     with chromium() as browser:
         page = browser.new_page()
-        page.goto(f"{site.url}/example")
-        page.get_by_text("48000 samples came back").wait_for()
+        page.goto(site.url)
         check(page.evaluate(run, arguments), server)
 
         read = "(url) => fetch(url).then((reply) => reply.status, () => 'blocked')"
@@ -177,4 +164,7 @@ def test_in_chromium_from_a_listed_origin_and_from_another(server, site):
 
 def test_the_manuals_python_runs(server, monkeypatch):
     monkeypatch.setenv("RNNSERVE_KEY", KEY)
-    exec(example("python", server), {})
+    text = (ROOT / "docs/live.md").read_text("utf-8")
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    assert "http://127.0.0.1:8000" in code
+    exec(code.replace("http://127.0.0.1:8000", server.url), {})

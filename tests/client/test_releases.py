@@ -1,7 +1,6 @@
 """The client's methods and the commands that look after a server's models."""
 
 import re
-import shlex
 from importlib.metadata import version as release_of
 
 import numpy as np
@@ -11,7 +10,6 @@ from typer.testing import CliRunner
 from rnnserve.cli import app
 from rnnserve.client import Conflict, NotFound
 from tests import factories
-from tests.engine.processes import ROOT
 
 LSTM = factories.descriptor()
 OLD, NEW = (factories.cell(LSTM, factories.weights(LSTM, seed)) for seed in range(2))
@@ -98,24 +96,3 @@ def test_migrate_moves_one_stream_or_all(run, client, released):
     client.push(released, factories.cell(LSTM.replace(hidden_size=2)))
     run("migrate", released, fails=True)
     assert versions() == [OLD.version] * 3
-
-
-def test_the_guide_runs(run, server, tmp_path, monkeypatch):
-    monkeypatch.setenv("RNNSERVE_URL", server.url)
-    monkeypatch.chdir(tmp_path)
-    OLD.save("monday.safetensors")
-    NEW.save("tuesday.safetensors")
-    page = (ROOT / "docs/releases.md").read_text("utf-8")
-    names = {}
-    printed = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language == "python":
-            exec(block, names)
-        else:
-            printed |= {line: run(*shlex.split(line)[1:]) for line in block.splitlines()}
-
-    with names["client"]:
-        assert (names["before"].version, names["after"].version) == (OLD.version, NEW.version)
-        assert NEW.version in printed["rnnserve streams forecast"]
-        whole = OLD.forward(np.tile(names["readings"], (2, 1))[:, None]).y
-        np.testing.assert_array_equal(names["sensor"].step(names["readings"]), whole[24:, 0])

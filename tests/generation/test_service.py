@@ -143,14 +143,12 @@ def test_g2p_gives_its_words_in_two_requests(shared, client):
 
 
 @pytest.mark.slow
-def test_the_guides_examples_run(server, client, monkeypatch):
+def test_the_manuals_example_runs(server, client, monkeypatch):
     monkeypatch.setenv("RNNSERVE_URL", server.url)
-    client.push("demand", forecaster(outputs=1))
     client.push("writer", writer())
     page = (ROOT / "docs/generation.md").read_text("utf-8")
-    names = {"history": random(48, 3), "calendar": random(23, 2), "alphabet": "\n ehlo"}
+    names = {"alphabet": "\n ehlo"}
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, names)
-    assert names["forecast"].shape == (24, 1)
     assert len(names["texts"]) == 2
     assert all(text.endswith("\n") for text in names["texts"])

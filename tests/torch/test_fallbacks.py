@@ -179,7 +179,7 @@ def test_a_relu_network_that_overflows_shows_it():
 
 
 @pytest.mark.slow
-def test_the_guides_examples_run():
+def test_the_manuals_examples_run():
     guide = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
     examples = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
     assert examples
