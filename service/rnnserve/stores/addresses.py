@@ -18,6 +18,11 @@ def address_of(id: str, holder: str) -> str:
     return f"{id} {holder}"
 
 
+def addresses_of(ids: list[str], holder: str) -> list[str]:
+    ending = address_of("", holder)
+    return [id + ending for id in ids]
+
+
 def id_of(address: str) -> str:
     return address.partition(" ")[0]
 

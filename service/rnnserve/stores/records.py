@@ -17,6 +17,7 @@ MOST_LOGGED_FRAMES = 64  # so no replay is longer
 MOVING = struct.Struct("<QQddQBB?")
 _FIXED = struct.Struct("<I32s68s")  # origin, version, and epoch as JSON
 HEADER_SIZE = MOVING.size + _FIXED.size
+STEPPED = struct.Struct(f"{MOVING.format}{_FIXED.size}s")  # those fields, and then the rest whole
 PIECES_AT = 40  # the byte that holds `Header.pieces`
 _EPOCH = slice(HEADER_SIZE - 68, HEADER_SIZE)
 

@@ -14,6 +14,7 @@ from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 
+ANY = OSError, lmdb.Error
 DAMAGED_PAGE = lmdb.CorruptedError, lmdb.PageNotFoundError
 
 
@@ -25,7 +26,7 @@ def report_damaged_page(error: lmdb.Error) -> None:
 def refusing_at_start(data_dir: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, lmdb.Error) as error:
+    except ANY as error:
         detail = f"the data directory {data_dir} cannot be used: {error}"
         raise Problem("store_unavailable", detail) from None
 
@@ -34,17 +35,21 @@ def refusing_at_start(data_dir: Path) -> Iterator[None]:
 def refusing(data_dir: Path) -> Iterator[None]:
     try:
         yield
-    except lmdb.MapFullError:
+    except ANY as error:
+        raise refusal(data_dir, error) from None
+
+
+def refusal(data_dir: Path, error: OSError | lmdb.Error) -> Problem:
+    if isinstance(error, lmdb.MapFullError):
         detail = "the streams have reached max_store_bytes, so this change was not made"
-        raise Problem("storage_full", detail) from None
-    except DAMAGED_PAGE as error:
+        return Problem("storage_full", detail)
+    if isinstance(error, DAMAGED_PAGE):
         report_damaged_page(error)
         detail = "a part of the file of streams is damaged, until the server is restarted"
-        raise Problem("store_unavailable", detail) from None
-    except (OSError, lmdb.Error) as error:
-        code = error.errno if isinstance(error, OSError) else error.code
-        # LMDB reports a write that the disk cut short as an I/O error.
-        if code in (errno.ENOSPC, errno.EDQUOT) or shutil.disk_usage(data_dir).free <= MIB:
-            detail = "the server's disk is full, so this change was not made"
-            raise Problem("storage_full", detail) from None
-        raise Problem("store_unavailable", f"the store failed: {error}") from None
+        return Problem("store_unavailable", detail)
+    code = error.errno if isinstance(error, OSError) else error.code
+    # LMDB reports a write that the disk cut short as an I/O error.
+    if code in (errno.ENOSPC, errno.EDQUOT) or shutil.disk_usage(data_dir).free <= MIB:
+        detail = "the server's disk is full, so this change was not made"
+        return Problem("storage_full", detail)
+    return Problem("store_unavailable", f"the store failed: {error}")

@@ -13,7 +13,7 @@ from rnnserve.stores.embedded import failures
 from rnnserve.stores.embedded.cell_files import CellFiles
 from rnnserve.stores.embedded.database.stream_file import StreamFile
 from rnnserve.stores.embedded.database.tables import EXPIRED, LIVE, Txn, key_of
-from rnnserve.stores.embedded.journal.current import CurrentStreams
+from rnnserve.stores.embedded.journal.current import NO_STREAM, CurrentStreams
 from rnnserve.stores.embedded.journal.journal import Journal, Trail
 from rnnserve.stores.embedded.journal.write_back import WriteBack
 from rnnserve.stores.embedded.part import PAUSE, EmbeddedPart, Result
@@ -71,10 +71,11 @@ class EmbeddedStreams(EmbeddedPart):
         return await self._write(add)
 
     async def read_headers(self, cell: str, addresses: Sequence[str]) -> list[bytes | None]:
-        with self._refusing():
+        try:  # on a step's path, `_refusing` would take too long
             self._journal.catch_up()
-            trails = self._trails(cell, addresses)
-        return [None if trail is None else trail.header for trail in trails]
+            return [trail.header for trail in self._trails(cell, addresses)]
+        except failures.ANY as error:
+            raise failures.refusal(self._settings.data_dir, error) from None
 
     async def read_streams(self, cell: str, addresses: Sequence[str]) -> list[Record | None]:
         journal = self._journal
@@ -90,9 +91,10 @@ class EmbeddedStreams(EmbeddedPart):
         return found
 
     async def commit_streams(self, cell: str, commit: Commit) -> list[int]:
-        with self._refusing():
-            async with self._journal:
-                conflicts = self._append(cell, commit)
+        try:
+            conflicts = await self._journal.holding(self._append, cell, commit)
+        except failures.ANY as error:
+            raise failures.refusal(self._settings.data_dir, error) from None
         self._write_back.start_if_crowded()
         if conflicts is None:
             return await self._write(partial(self._commit_to_database, cell, commit))
@@ -156,17 +158,14 @@ class EmbeddedStreams(EmbeddedPart):
 
     def _append(self, cell: str, commit: Commit) -> list[int] | None:
         """Returns the conflicts, or None if the journal has no room."""
-        generations = []
-        conflicts = []
         trails = self._trails(cell, commit.addresses)
-        for row, (trail, before) in enumerate(zip(trails, commit.before, strict=True)):
-            if trail is not None and trail.header == before:
-                generations.append(trail.generation)
-            else:
-                conflicts.append(row)
-        if conflicts:
+        headers = [trail.header for trail in trails]
+        conflicts = []
+        if headers != commit.before:
+            conflicts = [row for row, each in enumerate(commit.before) if each != headers[row]]
             commit = commit.without(conflicts)
-        if generations and not self._journal.append(cell, generations, commit):
+            trails = [trail for row, trail in enumerate(trails) if row not in conflicts]
+        if trails and not self._journal.append(cell, trails, commit):
             return None
         return conflicts
 
@@ -184,12 +183,13 @@ class EmbeddedStreams(EmbeddedPart):
         self._file.keep_room(txn, size, len(commit.addresses))
         return conflicts
 
-    def _trails(self, cell: str, addresses: Sequence[str]) -> list[Trail | None]:
+    def _trails(self, cell: str, addresses: Sequence[str]) -> list[Trail]:
         try:
             with self._tables.reading() as txn:
                 return self._current.trails(txn, cell, addresses)
         except failures.DAMAGED_PAGE:
-            return [self._unless_damaged(self._current.trail, cell, each) for each in addresses]
+            trails = [self._unless_damaged(self._current.trail, cell, each) for each in addresses]
+            return [trail or NO_STREAM for trail in trails]
 
     def _unless_damaged(
         self, read: Callable[[Txn, str, str], Result], cell: str, address: str

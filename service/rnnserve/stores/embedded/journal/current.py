@@ -5,10 +5,13 @@ worker wrote back meanwhile would be seen in neither place.
 """
 
 from collections.abc import Sequence
+from itertools import repeat
 
 from rnnserve.stores.embedded.database.tables import Tables, Txn, key_of
 from rnnserve.stores.embedded.journal.journal import Journal, Trail
 from rnnserve.stores.records import PIECES_AT, Record
+
+NO_STREAM = Trail(generation=0, header=None)
 
 
 class CurrentStreams:
@@ -26,16 +29,17 @@ class CurrentStreams:
             return trail
         return Trail(stored.generation, stored.header)
 
-    def trails(self, txn: Txn, cell: str, addresses: Sequence[str]) -> list[Trail | None]:
+    def trails(self, txn: Txn, cell: str, addresses: Sequence[str]) -> list[Trail]:
         """In a reading transaction. This looks in the database only if that has changed."""
         commit = txn.id()
-        found = list(map(self._journal.trails_of(cell).get, addresses))
-        for row, known in enumerate(found):
-            if known is None or known.checked_at != commit:
-                trail = found[row] = self.trail(txn, cell, addresses[row])
+        trails = list(map(self._journal.trails_of(cell).get, addresses, repeat(NO_STREAM)))
+        for row, known in enumerate(trails):
+            if known.checked_at != commit:
+                trail = self.trail(txn, cell, addresses[row])
                 if trail is not None:
                     trail.checked_at = commit
-        return found
+                trails[row] = trail or NO_STREAM
+        return trails
 
     def header(self, txn: Txn, cell: str, address: str) -> bytes | None:
         trail = self.trail(txn, cell, address)

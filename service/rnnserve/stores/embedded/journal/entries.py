@@ -10,7 +10,6 @@ The checksums cover the entry's position, which tells it from what an earlier ro
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
@@ -24,7 +23,7 @@ _PREFIX = struct.Struct("<4sIQQQQ")  # magic, the size of the names, the run, an
 _SEARCH_BYTES = 2**20
 
 
-class JournalEntry(NamedTuple):
+class JournalEntry(msgspec.Struct, gc=False):
     cell: str
     addresses: Sequence[str]
     generations: Sequence[int]  # of the streams' records in the database, which the steps follow

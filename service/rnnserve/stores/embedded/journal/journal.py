@@ -3,18 +3,22 @@
 import asyncio
 import errno
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import msgspec
 
 from rnnserve.stores.embedded.journal import entries
 from rnnserve.stores.embedded.journal.entries import JournalEntry
-from rnnserve.stores.embedded.journal.ring import CAPACITY, END, FLUSHED, FREE, START, Ring
+from rnnserve.stores.embedded.journal.flusher import Flusher
+from rnnserve.stores.embedded.journal.ring import CAPACITY, END, FREE, START, Ring
 from rnnserve.stores.records import PIECES_AT
 from rnnserve.stores.streams import Commit
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 MOST_TRAILS = 50_000  # of about 600 bytes each, in every worker
 
@@ -44,21 +48,19 @@ class Journal:
         self._trails: dict[str, dict[str, Trail]] = {}  # by cell and address
         self._trail_count = 0
         self._turn = asyncio.Lock()
-        self._threads = ThreadPoolExecutor(2, "rnnserve-journal")  # one flushes, and one locks
-        self._flushing: asyncio.Task[None] | None = None
-        self._flush_waiters: list[tuple[int, asyncio.Future[None]]] = []
-        self._has_flush_failed = False
+        self._locker = ThreadPoolExecutor(1, "rnnserve-journal")
+        self._flusher = Flusher(ring, self._write_unflushed_again)
+        self.flushed = self._flusher.flushed
 
     async def close(self) -> None:
-        if self._flushing:
-            await self._flushing
-        self._threads.shutdown()
+        await self._flusher.close()
+        self._locker.shutdown()
 
     async def __aenter__(self) -> None:
         await self._turn.acquire()
         if not self.ring.lock(wait=False):
             loop = asyncio.get_running_loop()
-            locking = loop.run_in_executor(self._threads, lambda: self.ring.lock(wait=True))
+            locking = loop.run_in_executor(self._locker, lambda: self.ring.lock(wait=True))
             try:
                 await asyncio.shield(locking)
             except BaseException:
@@ -72,6 +74,17 @@ class Journal:
 
     async def __aexit__(self, *_: object) -> None:
         self._unlock()
+
+    async def holding(self, change: Callable[..., Result], *arguments: object) -> Result:
+        """As within `async with journal`, but in a fraction of its time where nobody holds it."""
+        if self._turn.locked() or not self.ring.lock(wait=False):
+            async with self:
+                return change(*arguments)
+        try:
+            self.catch_up()
+            return change(*arguments)
+        finally:
+            self.ring.unlock()
 
     def _unlock(self) -> None:
         self.ring.unlock()
@@ -95,7 +108,7 @@ class Journal:
 
     def catch_up(self) -> None:
         """Take in what other workers have done."""
-        while self.has_moved_on() or self.position < self._marks[END]:
+        while self._marks[START] != self.start or self.position < self._marks[END]:
             if self.has_moved_on():
                 self._forget_before(self._marks[START])
                 continue
@@ -108,8 +121,9 @@ class Journal:
                 log.error("%s is damaged: streams may have lost their latest steps", self.ring.path)
                 self.position = entries.next_readable(self.ring, self.position, self._marks[END])
 
-    def append(self, cell: str, generations: Sequence[int], commit: Commit) -> bool:
+    def append(self, cell: str, trails: Sequence[Trail], commit: Commit) -> bool:
         """With the journal held. False if there is no room."""
+        generations = [trail.generation for trail in trails]
         entry, data = entries.encode(self.ring, self.position, cell, generations, commit)
         if entry.end > self._marks[FREE] + self._marks[CAPACITY]:
             return False
@@ -123,38 +137,9 @@ class Journal:
         self._take_in(entry)
         return True
 
-    async def flushed(self, position: int) -> None:
-        """Return once all before it is on the disk. All who wait share a flush."""
-        if position <= self._marks[FLUSHED]:
-            return
-        done = asyncio.get_running_loop().create_future()
-        self._flush_waiters.append((position, done))
-        if self._flushing is None:
-            self._flushing = asyncio.create_task(self._flush_while_wanted())
-        await done
-
-    async def _flush_while_wanted(self) -> None:
-        loop = asyncio.get_running_loop()
-        while self._flush_waiters:
-            failure = None
-            try:
-                if self._has_flush_failed:
-                    async with self:
-                        self.ring.write_unflushed_again()
-                await loop.run_in_executor(self._threads, self.ring.flush)
-            except OSError as error:
-                failure = error
-            self._has_flush_failed = failure is not None
-            waiters = [each for each in self._flush_waiters if not each[1].cancelled()]
-            self._flush_waiters = []
-            for position, done in waiters:
-                if failure:
-                    done.set_exception(failure)
-                elif position <= self._marks[FLUSHED]:
-                    done.set_result(None)
-                else:
-                    self._flush_waiters.append((position, done))
-        self._flushing = None
+    async def _write_unflushed_again(self) -> None:
+        async with self:
+            self.ring.write_unflushed_again()
 
     def _take_in(self, entry: JournalEntry) -> None:
         trails = self._trails.setdefault(entry.cell, {})
