@@ -85,7 +85,7 @@ async def test_a_crowd_is_cut_into_batches_and_the_excess_refused(service, batch
     steps = (step(service, id, 0, 1) for id in [*IDS, IDS[0]])
     *replies, excess = await asyncio.gather(*steps, return_exceptions=True)
     assert [reply["seq"] for reply in replies] == [1] * 300
-    assert batches == [(1, 128), (1, 128), (1, 44)]
+    assert batches == [(1, 256), (1, 44)]
     assert (excess.code, excess.is_temporary) == ("overloaded", True)
     assert (await step(service, IDS[0], 1, 2))["seq"] == 2
 

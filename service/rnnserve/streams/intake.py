@@ -11,8 +11,10 @@ from xxhash import xxh3_64_intdigest as digest
 from rnncell import as_indices
 from rnnserve.models import arrays
 from rnnserve.models.served import input_key
+from rnnserve.stores.addresses import address_of, addresses_of, holder_for
 from rnnserve.streams import samples
 from rnnserve.streams.pending import PendingStep
+from rnnserve.streams.states.chunks import chunks_in
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OutputDType, Step, StepMany, WithFrames
@@ -32,11 +34,14 @@ def for_one(cell: str, requester: Requester, request: Step, id: str) -> PendingS
     step = PendingStep(
         cell=cell,
         requester=requester,
+        owner=requester.caller.name,
         is_many=False,
         output_dtype=request.output_dtype,
         steps=len(x),
+        rows=1,
         inputs=inputs,
         ids=[id],
+        addresses=[address_of(id, holder_for(requester.caller))],
         seqs=[request.seq],
         epochs=[request.epoch],
         lengths=[len(x)],
@@ -65,11 +70,14 @@ def for_many(cell: str, requester: Requester, request: StepMany) -> PendingStep:
     step = PendingStep(
         cell=cell,
         requester=requester,
+        owner=requester.caller.name,
         is_many=True,
         output_dtype=request.output_dtype,
         steps=len(x),
+        rows=count,
         inputs=inputs,
         ids=request.streams,
+        addresses=addresses_of(request.streams, holder_for(requester.caller)),
         seqs=["any"] * count if request.seq == "any" else request.seq,
         epochs=list(request.epoch or [None] * count),
         lengths=lengths,
@@ -100,13 +108,10 @@ def _seed(dtype: OutputDType) -> int:
 
 def _real_steps(array: Array, lengths: list[int]) -> tuple[Array, Iterable[bytes]]:
     """A (T, S, ...) array with zeros for its padding, and each stream's bytes without."""
-    steps, count = array.shape[:2]
-    if lengths.count(steps) < count:
+    if lengths.count(len(array)) < len(lengths):
         array = array.copy()
-        array[np.arange(steps)[:, None] >= lengths] = 0
-    elif steps == 1 and array.size:  # the usual case, in one call
-        return array, array.ravel().view((np.void, array.nbytes // count)).tolist()
-    return array, (array[:length, i].tobytes() for i, length in enumerate(lengths))
+        array[np.arange(len(array))[:, None] >= lengths] = 0
+    return array, chunks_in(array, lengths)
 
 
 def _main_input(tensor: Any, axes: str) -> Array:

@@ -20,11 +20,14 @@ class PendingStep(msgspec.Struct, eq=False):
     # What was asked.
     cell: str
     requester: Requester
+    owner: str  # the key to which it is counted
     is_many: bool
     output_dtype: OutputDType
     steps: int
+    rows: int  # its streams
     inputs: dict[str, Array]  # each (steps, streams, ...), and zero past a stream's length
     ids: list[str]
+    addresses: list[str]
     seqs: list[Any]
     epochs: list[Any]
     lengths: list[int]
@@ -44,6 +47,7 @@ class PendingStep(msgspec.Struct, eq=False):
 
     # Where it stands in the queue.
     runs: int = 0  # of the model for its longest chunk, by which it is batched
+    most_rows: int = 0  # of a batch that it is in
     places: int = 0
     blockers: int = 0  # how many of its streams have an earlier step that is not settled
     taken: int = 0  # how many of its streams have gone into batches
@@ -62,7 +66,7 @@ def reply(step: PendingStep, served: ServedModel) -> dict[str, Any]:
     """The members of `replies.SteppedMany`, or of `replies.Stepped` if its stream succeeded."""
     out_lengths = None
     if served.frames.audio:
-        lengths = step.out_lengths or [0] * len(step.ids)
+        lengths = step.out_lengths or [0] * step.rows
         out_lengths = [0 if row in step.errors else each for row, each in enumerate(lengths)]
     steps = step.steps if out_lengths is None else max(out_lengths)
     out = _whole_output(step, steps, served.frames.output)
@@ -84,7 +88,7 @@ def _whole_output(step: PendingStep, steps: int, frame: np.dtype[Any]) -> Array:
         _, only = step.outputs[0]
         if len(only) == steps:
             return only
-    out = np.zeros((steps, len(step.ids)), frame)
+    out = np.zeros((steps, step.rows), frame)
     for streams, part in step.outputs:
         out[: len(part), streams] = part[:steps]
         out[len(part) :, streams] = 0  # an attempt that lost its commit may have given more audio
@@ -108,6 +112,6 @@ def whole_refusal(step: PendingStep) -> Problem | None:
         return Problem("outcome_unknown", detail, {"seq": seqs if step.is_many else seqs[0]})
     if not step.is_many:
         return errors[0].detached()
-    if step.refusal and len(errors) == len(step.ids):
+    if step.refusal and len(errors) == step.rows:
         return step.refusal.detached()
     return None

@@ -24,7 +24,7 @@ def make_room_for_ends(step: PendingStep, ends: Sequence[bool]) -> None:
 def take_as_samples(step: PendingStep) -> None:
     """Make x what an audio model takes. A stream whose samples are bad fails alone."""
     x = step.inputs["x"]
-    streams = len(step.ids)
+    streams = step.rows
     if x.shape[2:] not in ((), (1,)):
         detail = f"x must be one channel of samples, with no axis for channels; got {x.shape[2]}"
         raise Problem("invalid_tensor", detail)

@@ -7,6 +7,7 @@ from rnnserve.models.loaded import LoadedModels
 from rnnserve.streams import intake, pending
 from rnnserve.streams.batching import admission
 from rnnserve.streams.batching.batcher import Batcher
+from rnnserve.streams.batching.bucket import rows_in_batch
 from rnnserve.streams.batching.runner import BatchRunner
 from rnnserve.streams.pending import PendingStep
 from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
@@ -79,10 +80,9 @@ class StepQueue:
         if served is None:  # no stream ran, but the zeros need a shape
             served = await self._catalogue.current(step.cell)
             admission.reserve(served, step)
-        values = len(step.ids) * served.frames.most_values(step.steps)
+        values = step.rows * served.frames.most_values(step.steps)
         cost = values * COST_OF_VALUE + len(step.errors) * _COST_OF_STREAM
-        owner = step.requester.caller.name
-        return await self._offload.run(owner, cost, pending.reply, step, served, is_live=True)
+        return await self._offload.run(step.owner, cost, pending.reply, step, served, is_live=True)
 
     def likely_reply_bytes(self, step: PendingStep) -> int | None:
         """Before the step has run. None, until a step has loaded its model."""
@@ -90,18 +90,21 @@ class StepQueue:
         if served is None or not served.can_stream:
             return None
         nbytes = served.frames.most_values(step.steps) * served.frames.output.base.itemsize
-        return len(step.ids) * (nbytes + admission.ERROR_BYTES)
+        return step.rows * (nbytes + admission.ERROR_BYTES)
 
     def _enqueue(self, step: PendingStep) -> PendingStep:
-        self.admit(step.requester.caller.name)
+        self.admit(step.owner)
         x = step.inputs["x"]
         step.requester.memory.add_now(x.nbytes)
-        step.places = len(step.ids) + x.size // _VALUES_PER_PLACE
-        served = self._loaded.latest(step.cell)
+        step.places = step.rows + x.size // _VALUES_PER_PLACE
         step.runs = step.steps
+        state_bytes = 0
+        served = self._loaded.latest(step.cell)
         if served and served.can_stream:
+            state_bytes = 4 * served.model.stream_signature.state_size
             step.runs = served.frames.runs(step.steps)
-            work = step.runs * len(step.ids) * served.frames.work
+            work = step.runs * step.rows * served.frames.work
             step.places += min(work // _WORK_PER_PLACE, _MOST_PLACES_FOR_WORK)
+        step.most_rows = rows_in_batch(step.runs, state_bytes)
         self._batcher.submit(step)
         return step

@@ -25,7 +25,7 @@ def admit(served: ServedModel, step: PendingStep) -> None:
             samples.take_as_samples(step)
         step.served = served
         return
-    served.checked_step_cost(step.steps, len(step.ids))
+    served.checked_step_cost(step.steps, step.rows)
     if _reply_form(first) != _reply_form(served):
         raise Problem(
             "version_conflict",
@@ -40,7 +40,7 @@ def _reply_form(served: ServedModel) -> tuple[object, ...]:
 
 
 def reserve(served: ServedModel, step: PendingStep) -> None:
-    rows = len(step.ids)
+    rows = step.rows
     cost = served.checked_step_cost(step.steps, rows)
     requester = step.requester
     values = rows * served.frames.most_values(step.steps)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rnnserve.stores.addresses import address_of, holder_for
 from rnnserve.streams.pending import PendingStep
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
@@ -17,8 +16,7 @@ Span = tuple[PendingStep, slice]  # neighbouring streams of one request
 def addresses_in(spans: list[Span]) -> list[str]:
     addresses = []
     for step, streams in spans:
-        ending = address_of("", holder_for(step.requester.caller))
-        addresses += [id + ending for id in step.ids[streams]]
+        addresses += step.addresses[streams]
     return addresses
 
 
@@ -45,7 +43,7 @@ class Batch:
     def owner(self) -> str:
         """The key to which its work is counted."""
         first_step, _ = self.spans[0]
-        return first_step.requester.caller.name
+        return first_step.owner
 
     @cached_property
     def origins(self) -> list[tuple[PendingStep, int]]:

@@ -10,41 +10,43 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import partial
 
-from rnnserve.stores.addresses import holder_for, holder_of, id_of
+import msgspec
+
 from rnnserve.streams.batching.batch import Span
-from rnnserve.streams.batching.bucket import MAX_ROWS, Bucket, length_class, rows_in_batch
+from rnnserve.streams.batching.bucket import MAX_ROWS, Bucket, length_class
 from rnnserve.streams.batching.order import StreamOrder
 from rnnserve.streams.pending import PendingStep
 from rnnserve.support.resources.shares import QueueShares
 
 _ENOUGH_ROWS = 64  # a request of this many gains nothing by waiting for company
+# Looking for company takes a round of the loop. Once this many steps in a row have had none,
+# only one in as many looks.
+_LONE_STEPS = 8
 
-RunBatch = Callable[[str, list[Span], Callable[[], None]], Awaitable[None]]
+RunBatch = Callable[[str, list[Span], Callable[[], None] | None], Awaitable[None]]
 
 
 class _Running:
     """A batch that is under way. It keeps its bucket busy until it has been computed."""
 
+    task: asyncio.Task[None]
+
     def __init__(self, bucket: Bucket) -> None:
         bucket.is_busy = True
         self.bucket: Bucket | None = bucket
         self.steps: list[PendingStep] = []
-        self.task: asyncio.Task[None] | None = None  # None, if a caller's own task runs it
 
 
-class _ModelQueue:
+class _ModelQueue(msgspec.Struct):
     """The unsettled steps on one model."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.rows = 0
-        self.orders: dict[str, StreamOrder] = defaultdict(StreamOrder)  # by holder
-        self.buckets: dict[int, Bucket] = defaultdict(Bucket)
-        self.running: set[_Running] = set()
-        self.is_scheduled = False
-
-    def bucket_of(self, step: PendingStep) -> Bucket:
-        return self.buckets[length_class(step.runs)]
+    name: str
+    order: StreamOrder
+    buckets: defaultdict[int, Bucket]  # by length class
+    unblocked: list[PendingStep] = []  # on their way to the buckets
+    running: set[_Running] = set()
+    rows: int = 0
+    is_scheduled: bool = False
 
 
 class Batcher:
@@ -61,18 +63,19 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._context = Context()  # a batch logs under none of its requests' ids
         self._is_closed = False
+        self._lone_steps = 0  # in a row
 
     def submit(self, step: PendingStep) -> None:
         """Give it its place in the order. `watch` or `wait` must follow."""
         queue = self._queues.get(step.cell)
         if queue is None:
-            queue = self._queues[step.cell] = _ModelQueue(step.cell)
-        owner = step.requester.caller.name
-        self._places.take(owner, step.places)
-        queue.rows += len(step.ids)
-        queue.orders[holder_for(step.requester.caller)].add(step)
+            queue = _ModelQueue(step.cell, StreamOrder(), defaultdict(Bucket))
+            self._queues[step.cell] = queue
+        self._places.take(step.owner, step.places)
+        queue.rows += step.rows
+        queue.order.add(step)
         if not step.blockers:
-            queue.bucket_of(step).add(step)
+            queue.unblocked.append(step)
 
     def watch(self, step: PendingStep, on_settled: Callable[[], None]) -> None:
         if step.is_settled:
@@ -85,14 +88,12 @@ class Batcher:
         """Return once it is settled. If this task is cancelled, the step is abandoned."""
         queue = self._queues[step.cell]
         try:
-            if self._is_alone(queue, step) and len(step.ids) < _ENOUGH_ROWS:
-                await asyncio.sleep(0)  # company may be on its way
-            if self._is_alone(queue, step):
-                # This saves two rounds of the loop. A shared batch has a task of its own, since
-                # cancelling one caller must not touch another's step.
-                bucket = queue.bucket_of(step)
-                await self._run_batch(queue, bucket, _Running(bucket))
+            if _is_alone(queue, step) and self._may_get_company(step):
+                await asyncio.sleep(0)
+            if _is_alone(queue, step):
+                await self._run_alone(queue, step)
             else:
+                self._lone_steps = 0
                 settled = self._loop.create_future()
                 self.watch(step, lambda: None if settled.done() else settled.set_result(None))
                 await settled
@@ -106,23 +107,21 @@ class Batcher:
             return
         step.is_abandoned = True
         step.on_settled = None
-        self._places.give_back(step.requester.caller.name, step.places)
+        self._places.give_back(step.owner, step.places)
         queue = self._queues[step.cell]
         if not step.running:
             step.inputs = {}  # it keeps its place in the order, but not its memory
             self._schedule(queue)
             return
         for batch in queue.running:
-            if batch.task and step in batch.steps and all(s.is_abandoned for s in batch.steps):
+            if step in batch.steps and all(s.is_abandoned for s in batch.steps):
                 batch.task.cancel()
 
     def pin(self, cell: str, address: str, epoch: int | str) -> None:
         """Give the epoch to the steps on this stream that are queued now, and that name none."""
         queue = self._queues.get(cell)
-        order = queue.orders.get(holder_of(address)) if queue else None
-        id = id_of(address)
-        for step in order.steps_on(id) if order else ():
-            index = step.ids.index(id)
+        for step in queue.order.steps_on(address) if queue else ():
+            index = step.addresses.index(address)
             if step.epochs[index] is None:
                 step.epochs[index] = epoch
 
@@ -137,12 +136,10 @@ class Batcher:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _is_alone(self, queue: _ModelQueue, step: PendingStep) -> bool:
-        """Whether it is the model's only step, fits one batch, and has not been begun."""
-        rows = len(step.ids)
-        if queue.rows != rows or step.is_settled or rows > rows_in_batch(step.runs):
+    def _may_get_company(self, step: PendingStep) -> bool:
+        if step.rows >= _ENOUGH_ROWS:
             return False
-        return not step.taken and not queue.bucket_of(step).is_busy
+        return self._lone_steps < _LONE_STEPS or self._lone_steps % _LONE_STEPS == 0
 
     def _schedule(self, queue: _ModelQueue) -> None:
         if not queue.is_scheduled:
@@ -150,6 +147,9 @@ class Batcher:
             self._loop.call_soon(self._dispatch, queue, 1, context=self._context)
 
     def _dispatch(self, queue: _ModelQueue, rows_seen: int) -> None:
+        for step in queue.unblocked:
+            queue.buckets[length_class(step.runs)].add(step)
+        queue.unblocked.clear()
         idle = [bucket for bucket in queue.buckets.values() if bucket.rows and not bucket.is_busy]
         rows = sum([bucket.rows for bucket in idle])
         if rows_seen < rows < MAX_ROWS:
@@ -179,23 +179,42 @@ class Batcher:
             raise
         finally:
             queue.running.remove(batch)
-            batch.task = None
+            del batch.task  # which refers back to it
             for step in batch.steps:
                 step.running -= 1
-                if not step.running and step.taken == len(step.ids):
+                if not step.running and step.taken == step.rows:
                     self._settle(queue, step)
             self._free_bucket(queue, batch)
-            if queue.rows:
-                self._schedule(queue)
-            else:
-                del self._queues[queue.name]
+            self._go_on(queue)
+
+    async def _run_alone(self, queue: _ModelQueue, step: PendingStep) -> None:
+        """In its caller's task, which saves two rounds of the loop.
+
+        A shared batch has a task of its own, since cancelling one caller must not touch the others.
+        """
+        self._lone_steps += 1
+        queue.unblocked.clear()
+        step.taken = step.rows
+        step.running = 1
+        try:
+            await self._run(queue.name, [(step, slice(0, step.rows))], None)
+        finally:
+            step.running = 0
+            self._settle(queue, step)
+            self._go_on(queue)
+
+    def _go_on(self, queue: _ModelQueue) -> None:
+        if queue.rows:
+            self._schedule(queue)
+        else:
+            del self._queues[queue.name]
 
     def _free_bucket(self, queue: _ModelQueue, batch: _Running) -> None:
         bucket = batch.bucket
         if bucket is not None:
             batch.bucket = None
             bucket.is_busy = False
-            if bucket.rows:
+            if bucket.rows or queue.unblocked:
                 self._schedule(queue)
 
     def _settle(self, queue: _ModelQueue, step: PendingStep) -> None:
@@ -203,21 +222,21 @@ class Batcher:
         settling = [step]
         while settling:
             step = settling.pop()
-            owner = step.requester.caller.name
-            queue.rows -= len(step.ids)
-            holder = holder_for(step.requester.caller)
-            order = queue.orders[holder]
-            for following in order.remove(step):
+            queue.rows -= step.rows
+            for following in queue.order.remove(step):
                 if following.is_abandoned:
                     settling.append(following)
                 else:
-                    queue.bucket_of(following).add(following)
-            if order.is_empty():
-                del queue.orders[holder]
+                    queue.unblocked.append(following)
             if not step.is_abandoned:
-                self._places.give_back(owner, step.places)
+                self._places.give_back(step.owner, step.places)
             step.is_settled = True
             on_settled = step.on_settled
             step.on_settled = None  # which refers back to it
             if on_settled:
                 on_settled()
+
+
+def _is_alone(queue: _ModelQueue, step: PendingStep) -> bool:
+    """Whether it is the model's only step, fits one batch, and has not gone into a bucket."""
+    return queue.rows == step.rows <= step.most_rows and step in queue.unblocked

@@ -4,9 +4,13 @@ from collections import deque
 
 from rnnserve.streams.batching.batch import Span
 from rnnserve.streams.pending import PendingStep
+from rnnserve.support.settings import MIB
 
-MAX_ROWS = 128  # of a batch, which then stays in the processor's cache
-MAX_FRAMES = 8192  # rows times steps, whose replies all leave at once
+MAX_ROWS = 256  # of a batch
+_MAX_FRAMES = 8192  # rows times steps, whose replies all leave at once
+# A batch's states are copied in and out, which is fastest within the processor's cache.
+_MAX_STATE_BYTES = 2 * MIB
+_ENOUGH_ROWS = 32  # to repay a batch's fixed cost, however large their states are
 
 
 def length_class(steps: int) -> int:
@@ -15,11 +19,11 @@ def length_class(steps: int) -> int:
     return (bits - 1) // 4
 
 
-def rows_in_batch(steps: int) -> int:
+def rows_in_batch(runs: int, state_bytes: int) -> int:
     """How many chunks of this length one batch takes."""
-    if steps * MAX_ROWS <= MAX_FRAMES:
-        return MAX_ROWS
-    return MAX_FRAMES // steps or 1
+    by_frames = _MAX_FRAMES // (runs or 1) or 1
+    by_states = max(_MAX_STATE_BYTES // (state_bytes or 1), _ENOUGH_ROWS)
+    return min(MAX_ROWS, by_frames, by_states)
 
 
 class Bucket:
@@ -31,11 +35,10 @@ class Bucket:
         self.is_busy = False
 
     def add(self, step: PendingStep) -> None:
-        owner = step.requester.caller.name
-        if owner not in self._ready:
-            self._ready[owner] = deque()
-        self._ready[owner].append(step)
-        self.rows += len(step.ids)
+        if step.owner not in self._ready:
+            self._ready[step.owner] = deque()
+        self._ready[step.owner].append(step)
+        self.rows += step.rows
 
     def take(self) -> tuple[list[Span], list[PendingStep]]:
         """The next batch, and the abandoned steps that were met on the way.
@@ -45,18 +48,19 @@ class Bucket:
         """
         spans: list[Span] = []
         abandoned = []
-        rows = longest = 0
+        rows = 0
+        most_rows = MAX_ROWS
         while self._ready:
             owner = next(iter(self._ready))
             queue = self._ready[owner]
             step = queue[0]
-            left = len(step.ids) - step.taken
+            left = step.rows - step.taken
             if step.is_abandoned:
                 abandoned.append(step)
                 count = left
             else:
-                longest = max(longest, step.runs)
-                count = min(left, rows_in_batch(longest) - rows)
+                most_rows = min(most_rows, step.most_rows)
+                count = min(left, most_rows - rows)
                 if count <= 0:
                     break
                 spans.append((step, slice(step.taken, step.taken + count)))

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from rnncell import FrameError
 from rnnserve.models import arrays
 from rnnserve.models.served import ServedModel
-from rnnserve.stores.records import MOVING, Header
+from rnnserve.stores.records import STEPPED, Header
 from rnnserve.stores.streams import Commit
 from rnnserve.streams.batching.batch import Batch
 from rnnserve.streams.states.layout import RecordLayout, record_layout
@@ -90,14 +90,17 @@ def _commit_of(
     headers = []
     pieces = []
     reached = []
-    columns = zip(batch.headers, batch.lengths, batch.digests, strict=True)
+    runs_of = {length: layout.runs(length) for length in set(batch.lengths)}
+    may_log = min(runs_of.values()) <= layout.most_logged_frames
+    chunks = layout.logged(inputs, batch.lengths) if may_log else []
+    columns = zip(map(STEPPED.unpack, batch.headers), batch.lengths, batch.digests, strict=True)
     for row, (header, length, digest) in enumerate(columns):
-        seq, _, _, ttl, checksum, count, logged, has_output = MOVING.unpack_from(header)
-        runs = layout.runs(length)
+        seq, _, _, ttl, checksum, count, logged, has_output, fixed = header
+        runs = runs_of[length]
         if not length:
             piece = b""
         elif logged + runs <= layout.most_logged_frames:
-            piece = layout.logged(inputs, row, length)
+            piece = chunks[row]
             checksum = xxh3_64_intdigest(piece, checksum)  # as `records.checksum_of`
             count += 1
             logged += runs
@@ -108,8 +111,9 @@ def _commit_of(
             logged = 0
         seq += 1
         has_output = has_output or length > 0
-        moving = MOVING.pack(seq, digest, now + ttl, ttl, checksum, count, logged, has_output)
-        headers.append(moving + header[MOVING.size :])
+        headers.append(
+            STEPPED.pack(seq, digest, now + ttl, ttl, checksum, count, logged, has_output, fixed)
+        )
         pieces.append(piece)
         reached.append(seq)
     return Commit(batch.addresses, batch.headers, headers, pieces), reached

@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
 
 from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.loaded import LoadedModels
 from rnnserve.models.served import ServedModel
 from rnnserve.models.versions.loader import again_if_removed
-from rnnserve.stores.addresses import id_of
 from rnnserve.stores.base import Store
-from rnnserve.stores.records import Header, Record, has_epoch, peek
+from rnnserve.stores.records import Header, Record
 from rnnserve.stores.streams import Commit
 from rnnserve.streams import refusals
-from rnnserve.streams.batching import admission, compute
+from rnnserve.streams.batching import admission, compute, judging
 from rnnserve.streams.batching.batch import Batch, Span, addresses_in
 from rnnserve.streams.batching.compute import Advanced
+from rnnserve.streams.batching.judging import Repeat
 from rnnserve.streams.states.cache import StateCache
 from rnnserve.streams.states.replay import Replayer
 from rnnserve.support.failures import as_problem
@@ -23,7 +22,7 @@ from rnnserve.support.metrics import Metrics
 from rnnserve.support.resources.offload import LOOP_COST, Offload
 from rnnserve.wire.problems import Problem
 
-Work = tuple[bytes, bool]  # the version that a step runs on, and whether it repeats the latest
+Work = bytes | Repeat  # the verdict on a step that may run
 
 _SLOWEST_PACE = 2e8  # multiply-adds a second: a hundredth of what a free core does
 
@@ -49,7 +48,9 @@ class BatchRunner:
         self._offload = offload
         self._metrics = metrics
 
-    async def run(self, cell: str, spans: list[Span], on_computed: Callable[[], None]) -> None:
+    async def run(
+        self, cell: str, spans: list[Span], on_computed: Callable[[], None] | None
+    ) -> None:
         """Settle every stream. After `on_computed`, the next batch may run beside the commit."""
         while spans:
             try:
@@ -59,8 +60,9 @@ class BatchRunner:
                 return
             again: list[Span] = []
             computed = []
-            for (version_field, is_repeat), batch in batches.items():
-                version = version_field.decode()
+            for work, batch in batches.items():
+                is_repeat = isinstance(work, Repeat)
+                version = (work.version if isinstance(work, Repeat) else work).decode()
                 try:
                     advanced = await self._compute(cell, version, is_repeat, batch, again)
                 except Exception as error:
@@ -68,7 +70,7 @@ class BatchRunner:
                 else:
                     if advanced and advanced.states:
                         computed.append((version, advanced))
-            if not again:
+            if on_computed and not again:
                 on_computed()
             for version, advanced in computed:
                 try:
@@ -82,10 +84,9 @@ class BatchRunner:
         addresses = addresses_in(spans)
         # Made after the read, during which a close may still pin an epoch.
         batch = Batch(spans, addresses, await self._store.read_headers(cell, addresses))
-        columns = batch.headers, addresses, batch.epochs, batch.seqs, batch.digests
-        verdicts = list(map(_judge, repeat(self._store.now()), *columns))
+        verdicts = judging.verdicts(batch, self._store.now())
         first = verdicts[0]
-        if type(first) is tuple and verdicts.count(first) == len(addresses):  # the usual case
+        if type(first) is bytes and verdicts.count(first) == len(addresses):  # the usual case
             return {first: batch}
 
         rows: dict[Work | None, list[int]] = defaultdict(list)
@@ -109,6 +110,8 @@ class BatchRunner:
         batch = _admitted(served, batch)
         if is_repeat and batch.spans:
             batch = await self._recalled(cell, served, batch, again)
+        elif states := self._state_cache.states(cell, version, batch.addresses, batch.headers):
+            batch.states = states
         elif batch.spans:
             batch = await self._with_states(cell, served, batch, again)
         if not batch.spans:
@@ -135,7 +138,7 @@ class BatchRunner:
         self, cell: str, served: ServedModel, batch: Batch, again: list[Span]
     ) -> Batch:
         """With the states that its headers stand for, from this worker's memory or the store."""
-        known = self._state_cache.get(cell, served.version, batch.addresses)
+        known = [self._state_cache.get(cell, served.version, each) for each in batch.addresses]
         states = [
             cached[1] if cached and cached[0] == header else None
             for cached, header in zip(known, batch.headers, strict=True)
@@ -210,28 +213,6 @@ class BatchRunner:
             raise Problem("store_unavailable", "the store went away before the step") from None
         for place in set(range(len(rows))).difference(conflicts):
             batch.headers[rows[place]] = kept[place]
-
-
-def _judge(
-    now: float,
-    header: bytes | None,
-    address: str,
-    epoch: int | str | None,
-    seq: int | str,
-    digest: int,
-) -> Work | Problem | None:
-    if header is None:
-        return None
-    latest, latest_digest, deadline, version = peek(header)
-    if deadline <= now:
-        return refusals.expired(id_of(address))
-    if epoch is not None and not has_epoch(header, epoch):
-        return refusals.wrong_epoch(id_of(address), Header.unpack(header))
-    if seq == latest + 1 or isinstance(seq, str):
-        return version, False
-    if seq == latest > 0 and digest == latest_digest:
-        return version, True
-    return refusals.wrong_seq(id_of(address), Header.unpack(header), seq)
 
 
 def _admitted(served: ServedModel, batch: Batch) -> Batch:

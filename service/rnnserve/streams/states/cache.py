@@ -2,11 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from itertools import repeat
+from operator import itemgetter
 
 from rnnserve.support.resources.budget import MemoryBudget
 
 # A header, and the state that belongs to it. The header holds the stream's epoch, version and seq.
 CachedState = tuple[bytes, bytes]
+_header_of = itemgetter(0)
+_state_of = itemgetter(1)
+_NOTHING = b"", b""
 
 _KEEP_SECONDS = 60.0  # at least, unless memory is short. After twice that, an unused one is gone.
 _OVERHEAD_BYTES = 450  # of each: its header, its address and its place in a dict
@@ -30,11 +35,19 @@ class StateCache:
         self._previous = _Period()
         budget.shrink_cache = self._begin_period
 
-    def get(self, cell: str, version: str, addresses: Sequence[str]) -> list[CachedState | None]:
-        """One may be out of date: compare its header with the store's."""
+    def get(self, cell: str, version: str, address: str) -> CachedState | None:
+        """It may be out of date."""
         current = self._current.states.get((cell, version), {})
         previous = self._previous.states.get((cell, version), {})
-        return [current.get(address) or previous.get(address) for address in addresses]
+        return current.get(address) or previous.get(address)
+
+    def states(
+        self, cell: str, version: str, addresses: Sequence[str], headers: list[bytes]
+    ) -> list[bytes] | None:
+        """Those that belong to these headers, if all of them were computed lately."""
+        kept = self._current.states.get((cell, version), {})
+        found = list(map(kept.get, addresses, repeat(_NOTHING)))
+        return list(map(_state_of, found)) if list(map(_header_of, found)) == headers else None
 
     def put(
         self,

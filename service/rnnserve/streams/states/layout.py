@@ -9,6 +9,7 @@ A piece of the log is a step's inputs, one after another in the model's order.
 """
 
 from collections.abc import Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 import rnncell
 from rnnserve.models.served import FrameTypes, ServedModel
 from rnnserve.stores.records import MOST_LOGGED_FRAMES
+from rnnserve.streams.states.chunks import chunks_in
 from rnnserve.wire.tensors import Array
 
 
@@ -25,6 +27,7 @@ class RecordLayout:
         self.runs = frames.runs  # in which a log's length is counted
         self._signature = signature
         self._state_size = signature.state_size
+        self._state_type: np.dtype[Any] = np.dtype((np.void, self.state_bytes))
         self._inputs = tuple(frames.inputs.items())
         self._input_bytes = sum(frame.itemsize for _, frame in self._inputs)
         self._output = frames.output
@@ -46,7 +49,7 @@ class RecordLayout:
     def states(self, rows: Array) -> list[bytes]:
         if not self.state_bytes:
             return [b""] * len(rows)
-        states: list[bytes] = rows.view(f"V{self.state_bytes}").ravel().tolist()
+        states: list[bytes] = rows.view(self._state_type).ravel().tolist()
         return states
 
     def state(self, checkpoint: bytes) -> bytes:
@@ -54,7 +57,8 @@ class RecordLayout:
 
     def checkpoint(self, state: bytes, earlier: bytes, out: Array, row: int, length: int) -> bytes:
         """After a step of `length` frames from the state `earlier`. `out` is (steps, rows, ...)."""
-        length = self._out_length(state, length)
+        if self._signature.audio:
+            length = self._out_length(state, length)
         frames = length - self._frames_in_state
         if not frames:
             return state
@@ -103,12 +107,13 @@ class RecordLayout:
         start = self.state_bytes - self._frames_in_state * self._output.itemsize
         return checkpoint[start : self.state_bytes]
 
-    def logged(self, inputs: Mapping[str, Array], row: int, length: int) -> bytes:
-        """One row of a batch's inputs, as a piece of the log."""
-        piece = b""
-        for name, _ in self._inputs:
-            piece += inputs[name][:length, row].tobytes()
-        return piece
+    def logged(self, inputs: Mapping[str, Array], lengths: list[int]) -> list[bytes]:
+        """Each row of a batch as a piece of the log. `inputs` are in the model's order."""
+        main, *further = inputs.values()
+        pieces = chunks_in(main, lengths)
+        for array in further:
+            pieces = map(bytes.__add__, pieces, chunks_in(array, lengths))
+        return list(pieces)
 
     def frames_in(self, pieces: list[bytes]) -> int:
         return sum(map(len, pieces)) // self._input_bytes
