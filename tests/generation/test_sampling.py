@@ -3,10 +3,12 @@
 import threading
 
 import numpy as np
+import onnx.parser
 import pytest
 from numpy.testing import assert_array_equal
 
 import rnncell
+from rnncell.graphs.analysis.probabilities import holds_probabilities
 from tests import factories
 from tests.generation import models
 from tests.generation.models import RUNNERS, constant, writer
@@ -79,6 +81,33 @@ def test_a_temperature_of_zero_takes_the_best():
 def test_a_graphs_softmax_is_not_applied_twice(last):
     expected = sampled(models.graph_writer(), IDS.T, seed=0)
     assert_array_equal(sampled(models.graph_writer(last=last), IDS.T, seed=0), expected)
+
+
+def _loop(step, result="p"):
+    return f"""{result} = Loop(n, "", first) <body = g (i, go, before) => (again, after) {{
+        again = Identity(go) {step} }}>"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("p = If(c) <then_branch = a () => (u) { u = Softmax(l) }, else_branch = b () => (v) "
+         "{ v = Exp(l) }>", True),
+        ("p = If(c) <then_branch = a () => (u) { u = Softmax(l) }, else_branch = b () => (v) "
+         "{ v = Identity(l) }>", False),
+        ("p = Scan(l) <num_scan_inputs = 1, body = g (row) => (u) { u = Softmax(row) }>", True),
+        ("p = Scan(l) <num_scan_inputs = 1, body = g (row) => (u) { u = Identity(row) }>", False),
+        ("first = Softmax(l)" + _loop("u = Softmax(l) after = Add(before, u)"), True),
+        ("first = Softmax(l)" + _loop("after = Add(before, l)"), False),
+        ("first = Identity(l)" + _loop("u = Softmax(l) after = Add(before, u)"), False),
+        ("first = SequenceEmpty()"
+         + _loop("u = Softmax(l) after = SequenceInsert(before, u)", "rows")
+         + "p = ConcatFromSequence <axis = 0> (rows)", True),
+    ],
+)  # fmt: skip
+def test_a_softmax_is_found_inside_branches_and_loops(nodes, expected):
+    graph = onnx.parser.parse_graph(f"g (l, c, n) => (p) {{ {nodes} }}")
+    assert holds_probabilities(graph, "p") == expected
 
 
 def test_a_cells_softmax_is_found_behind_a_scale():
