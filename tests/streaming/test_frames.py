@@ -207,6 +207,12 @@ def test_a_graph_whose_only_output_is_its_state_gives_that_out():
             None,
             """no output continues 'extra'.*{"states": {"h": "h_n"}}""",
         ),
+        (
+            """(double[1] x, double[1] sum) => (double[1] y, double[1] sum_n) {
+                y = Add(x, sum) sum_n = Identity(y) }""",
+            None,
+            "its state 'sum' is float64",
+        ),
         ("(float[n, 2] x) => (float[n, 2] y) { y = Tanh(x) }", None, "no recurrent node runs"),
     ],
 )

@@ -180,6 +180,11 @@ def _described(frame: FrameGraph, plan: GraphPlan, whole: GraphPlan) -> StreamDe
     inputs = {**plan.interface.inputs, **whole.interface.inputs}
     shapes = _output_shapes(frame, plan)
     for name, output in frame.states.items():
+        if inputs[name].dtype == "float64":
+            raise NotStreamable(
+                f"its state {name!r:.260} is float64, and a stream would round it to float32 at "
+                "each step. Export the model in float32"
+            )
         if shapes[output] != frame.shapes[name]:
             raise NotStreamable(
                 f"its state {name!r:.260} goes in as {frame.shapes[name]} and comes out as "
