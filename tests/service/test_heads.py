@@ -6,7 +6,7 @@ import pytest
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from rnnserve.http.connections.protocols import MAX_PIPELINED
+from rnnserve.http.connections.http_protocol import MAX_PIPELINED
 from tests.service.links import HANDSHAKE, Link
 
 pytestmark = pytest.mark.anyio

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rnnserve.http import access_log
 from rnnserve.http.access import ADMIN, INFERENCE, PUBLIC, Access
 from rnnserve.http.connections.connection import too_many_connections
-from rnnserve.http.connections.protocols import ReplySender
+from rnnserve.http.connections.exchange import Exchange
 from rnnserve.http.reply import Reply
 from rnnserve.http.request import HttpRequest
 from rnnserve.http.routes.openapi import REQUEST
@@ -76,7 +76,11 @@ class Dispatcher:
                 respond.raw_headers.append(id_header)
                 access_log.end(request, respond.status_code)
                 # Only the protocol's own `send` has this: middleware must see the messages.
-                if type(send) is ReplySender and respond.send_at_once(send):
+                if (
+                    type(send) is Exchange
+                    and request.problem is None
+                    and respond.send_at_once(send)
+                ):
                     return
             else:
                 access_log.end(request, HTTPStatus.SWITCHING_PROTOCOLS.value)

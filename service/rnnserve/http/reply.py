@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rnnserve.http.connections.connection import UNCOUNTED_BYTES
-from rnnserve.http.connections.protocols import ReplySender
+from rnnserve.http.connections.exchange import Exchange
 
 Body = bytes | list[bytes | memoryview]  # pieces are sent in order, and never joined
 
@@ -30,7 +30,7 @@ class Reply(Response):
         ]
         self._body = body
 
-    def send_at_once(self, sender: ReplySender) -> bool:
+    def send_at_once(self, sender: Exchange) -> bool:
         """Whether it could be sent without ASGI's messages."""
         body = self._body
         return not isinstance(body, list) and sender.send_whole(

@@ -23,9 +23,8 @@ from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from rnnserve.http.app import create_app
+from rnnserve.http.connections.http_protocol import new_connection
 from rnnserve.http.connections.pool import ConnectionPool
-from rnnserve.http.connections.protocols import new_connection
-from rnnserve.http.connections.socket_protocol import WebSocketProtocol
 from rnnserve.support import logs
 from rnnserve.support.settings import MIB, Settings
 
@@ -124,7 +123,6 @@ def configuration(
         ssl_certfile=settings.ssl_certfile,
         ssl_keyfile=settings.ssl_keyfile,
         http=cast(Any, partial(new_connection, settings, pool)),
-        ws=WebSocketProtocol,
         lifespan="on",
         log_config=log_config,
         access_log=False,

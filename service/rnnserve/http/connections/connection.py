@@ -34,9 +34,9 @@ class WireProtocol(Protocol):
 
 
 class Connection(asyncio.Protocol):
-    """Stands between the socket and uvicorn, through asyncio's interfaces alone.
+    """Stands between the socket and the protocol of HTTP or WebSocket.
 
-    To the socket it is the protocol, and to uvicorn's protocol it is the transport. It looks at
+    To the socket it is asyncio's protocol, and to those two it is asyncio's transport. It looks at
     its client once in every `timeout` seconds, so that no request needs a timer.
     """
 
@@ -50,8 +50,8 @@ class Connection(asyncio.Protocol):
         self._pool = pool
         self.loop = asyncio.get_running_loop()
 
-        self._is_writable = asyncio.Event()
-        self._is_writable.set()
+        self.is_writable = True  # until more than a little is waiting to leave
+        self._drained = asyncio.Event()
         self._wants_pause = False  # by the protocol's last word
         self._is_backlogged = False
         self._is_read_paused = False
@@ -78,7 +78,9 @@ class Connection(asyncio.Protocol):
 
     async def drain(self) -> None:
         """Wait until what was written has left, or the connection is lost."""
-        await self._is_writable.wait()
+        while not self.is_writable:
+            self._drained.clear()
+            await self._drained.wait()
 
     def count_incoming(self, memory: Reservation) -> None:
         """From now on, charge what has come in until `take_incoming` says that it was taken."""
@@ -99,11 +101,8 @@ class Connection(asyncio.Protocol):
     def evict(self) -> None:
         self._turn_away(too_many_connections())
 
-    def is_writable(self) -> bool:
-        return self._is_writable.is_set()
-
     def set_backlogged(self, is_backlogged: bool) -> None:
-        """While it is, reading stays paused whatever uvicorn asks."""
+        """While it is, reading stays paused whatever the protocol asks."""
         self._is_backlogged = is_backlogged
         self._read_on()
 
@@ -122,7 +121,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = True
-        self._is_writable.set()
+        self._on_drained()
         self._timer.cancel()
         self._pool.remove(self)
         if self._incoming is not None:
@@ -150,14 +149,18 @@ class Connection(asyncio.Protocol):
         self._protocol.data_received(data)
 
     def pause_writing(self) -> None:
-        self._is_writable.clear()
+        self.is_writable = False
         self._protocol.pause_writing()
 
     def resume_writing(self) -> None:
-        self._is_writable.set()
+        self._on_drained()
         self._protocol.resume_writing()
 
-    # The transport of uvicorn's protocol.
+    def _on_drained(self) -> None:
+        self.is_writable = True
+        self._drained.set()
+
+    # The transport of the HTTP or WebSocket protocol.
 
     def write(self, data: bytes) -> None:
         if not self.is_closing():

@@ -43,7 +43,7 @@ class _MendedProtocol(WebSocketsSansIOProtocol):
 
     def handle_ping(self) -> None:
         """Pongs are written even if the client reads nothing."""
-        if self._connection.is_writable():
+        if self._connection.is_writable:
             self._unread_pongs = 0
         elif self._unread_pongs < MAX_UNREAD_PONGS:
             self._unread_pongs += 1
