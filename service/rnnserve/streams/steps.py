@@ -1,6 +1,6 @@
 """The one way in for steps, whatever carried them."""
 
-from typing import Any
+from typing import Any, cast
 
 from rnnserve.models.catalogue import Catalogue
 from rnnserve.models.loaded import LoadedModels
@@ -15,7 +15,7 @@ from rnnserve.support.resources.requester import Requester
 from rnnserve.support.resources.shares import QueueShares
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
-from rnnserve.wire.requests import Step, StepMany
+from rnnserve.wire.requests import SocketStep, Step, StepMany
 
 # A long chunk takes more places in the queue, which bounds its delay.
 _VALUES_PER_PLACE = 4096
@@ -69,6 +69,14 @@ class StepQueue:
             owner, cost, intake.for_many, cell, requester, request, is_live=True
         )
         return self._enqueue(step)
+
+    def submit_small(
+        self, cell: str, request: SocketStep | StepMany, requester: Requester
+    ) -> PendingStep:
+        """For a socket's message that is known to be small enough for the event loop."""
+        if type(request) is SocketStep:  # pydantic makes `isinstance` slow
+            return self._enqueue(intake.for_one(cell, requester, request, request.stream))
+        return self._enqueue(intake.for_many(cell, requester, cast(StepMany, request)))
 
     async def reply(self, step: PendingStep) -> dict[str, Any]:
         """The members of `replies.Stepped` or `replies.SteppedMany`, once they are committed."""
