@@ -11,6 +11,7 @@ import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rnnserve.http.connections.connection import RESTART, UNCOUNTED_BYTES, Connection
+from rnnserve.http.connections.socket_protocol import WebSocketProtocol, shortcut_of
 from rnnserve.http.request import HttpRequest
 from rnnserve.http.sockets.handshake import CLOSED, accept
 from rnnserve.service import Service
@@ -18,6 +19,7 @@ from rnnserve.streams.pending import PendingStep
 from rnnserve.support.failures import as_problem
 from rnnserve.support.keys import Caller
 from rnnserve.support.resources.budget import Reservation
+from rnnserve.support.resources.messages import TINY_BYTES
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import encodings
 from rnnserve.wire.encodings import JSON, MSGPACK, Encoding
@@ -78,7 +80,10 @@ class _Message(msgspec.Struct, eq=False):
 
 
 class StepSocket:
-    """One task reads messages and queues their steps. Another answers them as they are settled."""
+    """One task reads messages and queues their steps. Another answers them as they are settled.
+
+    While nothing has to wait, tiny steps go around the first, by the protocol's shortcut.
+    """
 
     def __init__(
         self, service: Service, cell: str, caller: Caller, connection: Connection | None = None
@@ -89,6 +94,9 @@ class StepSocket:
         self._connection = connection
         self._max_nesting = service.settings.max_nesting
         self._loop = asyncio.get_running_loop()
+        self._shortcut: WebSocketProtocol | None = None
+        self._is_reader_idle = False  # so that it holds no message which a later one could overtake
+        self._burst = 0  # messages that were taken since it last gave way
         self._unanswered: set[_Message] = set()
         self._unanswered_bytes = 0
         self._settled: deque[_Message] = deque()
@@ -98,6 +106,7 @@ class StepSocket:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await accept(scope, receive, send)
+        self._shortcut = shortcut_of(scope)
         if self._connection:
             self._connection.count_incoming(Reservation(self._service.budget, self._caller.name))
         writer = asyncio.create_task(self._write(send))
@@ -116,34 +125,59 @@ class StepSocket:
 
     async def _read(self, receive: Receive) -> int | None:
         """Returns the code with which the socket closed."""
-        taken = 0
-        while True:
-            taken += 1
-            if taken % _BURST == 0 and len(self._unanswered) >= _BURST:
-                await self._service.offload.between_polls(self._caller.name, lambda: None)
-            while (
-                len(self._unanswered) >= MAX_UNANSWERED
-                or self._unanswered_bytes >= MAX_UNANSWERED_BYTES
-            ):
-                await self._wait_for_an_answer()
-            event = await receive()
-            if event["type"] != "websocket.receive":
-                return event.get("code")
-            if event.get("text") is None:
-                await self._take(MSGPACK, event.pop("bytes"))
-            else:
-                await self._take(JSON, event.pop("text").encode())
+        if self._shortcut:
+            self._shortcut.divert(self._offer, TINY_BYTES)
+        try:
+            while True:
+                self._is_reader_idle = True
+                event = await receive()
+                self._is_reader_idle = False
+                if event["type"] != "websocket.receive":
+                    return event.get("code")
+                if event.get("text") is None:
+                    await self._take(MSGPACK, event.pop("bytes"))
+                else:
+                    await self._take(JSON, event.pop("text").encode())
+                if self._must_give_way():
+                    self._burst = 0
+                    await self._service.offload.between_polls(self._caller.name, lambda: None)
+                while self._is_full():
+                    await self._wait_for_an_answer()
+        finally:
+            if self._shortcut:
+                self._shortcut.drop_diverted()
+
+    def _must_give_way(self) -> bool:
+        return self._burst >= _BURST and len(self._unanswered) >= _BURST
+
+    def _is_full(self) -> bool:
+        return (
+            len(self._unanswered) >= MAX_UNANSWERED
+            or self._unanswered_bytes >= MAX_UNANSWERED_BYTES
+        )
+
+    def _offer(self, body: bytes) -> bool:
+        """Takes a tiny step at once, if nothing has to wait. The reader gets all else."""
+        if not self._is_reader_idle or self._must_give_way() or self._is_full():
+            return False
+        id, request = _parse(MSGPACK, body, self._max_nesting)
+        if type(request) is not SocketStep and type(request) is not StepMany:
+            return False
+        message = self._new_message(MSGPACK, body)
+        message.id = id
+        try:
+            step = self._service.steps.submit_small(self._cell, request, message.requester)
+        except Exception as error:
+            self._refuse(message, error)
+        else:
+            self._watch(message, step)
+        return True
 
     async def _take(self, encoding: Encoding, body: bytes) -> None:
         """Queue a message before the next is read, so that a stream's steps keep their order."""
         service = self._service
-        if self._connection:
-            self._connection.take_incoming(len(body))
-        memory = Reservation(service.budget, self._caller.name)
-        memory.keep(len(body))  # it has arrived, so it cannot be refused for its own size
-        requester = Requester(self._caller, memory, encoding)
-        message = _Message(requester, perf_counter(), len(body))
-        self._unanswered.add(message)
+        message = self._new_message(encoding, body)
+        requester = message.requester
         try:
             message.id, request = await service.messages.parse(
                 requester, _parse, encoding, body, self._max_nesting
@@ -154,21 +188,41 @@ class StepSocket:
                 step = await service.steps.submit_many(self._cell, request, requester)
             elif isinstance(request, SocketOpen | SocketClose):
                 message.reply = await self._open_or_close(request)
-                self._unanswered_bytes += message.size
                 self._on_settled(message)
                 return
             else:
                 raise cast(Problem, request).detached()
         except Exception as error:
-            message.problem = as_problem(error).detached()
-            self._on_settled(message)
+            self._refuse(message, error)
         else:
-            message.step = step
-            # Counted ahead: once replies pile up, the steps of many more have been taken.
-            reply_bytes = service.steps.likely_reply_bytes(step)
-            message.size += MAX_UNANSWERED_BYTES if reply_bytes is None else reply_bytes
-            service.steps.watch(step, partial(self._on_settled, message))
-        self._unanswered_bytes += message.size
+            self._watch(message, step)
+
+    def _new_message(self, encoding: Encoding, body: bytes) -> _Message:
+        size = len(body)
+        if self._connection:
+            self._connection.take_incoming(size)
+        memory = Reservation(self._service.budget, self._caller.name)
+        memory.keep(size)  # it has arrived, so it cannot be refused for its own size
+        message = _Message(Requester(self._caller, memory, encoding), perf_counter(), size)
+        self._unanswered.add(message)
+        self._unanswered_bytes += size
+        self._burst += 1
+        return message
+
+    def _watch(self, message: _Message, step: PendingStep) -> None:
+        steps = self._service.steps
+        message.step = step
+        # Counted ahead: once replies pile up, the steps of many more have been taken.
+        reply_bytes = steps.likely_reply_bytes(step)
+        if reply_bytes is None:
+            reply_bytes = MAX_UNANSWERED_BYTES
+        message.size += reply_bytes
+        self._unanswered_bytes += reply_bytes
+        steps.watch(step, partial(self._on_settled, message))
+
+    def _refuse(self, message: _Message, error: Exception) -> None:
+        message.problem = as_problem(error).detached()
+        self._on_settled(message)
 
     async def _open_or_close(self, request: SocketOpen | SocketClose) -> dict[str, Any]:
         streams = self._service.streams
@@ -225,7 +279,7 @@ class StepSocket:
         try:
             if encoding is JSON:
                 await send({"type": "websocket.send", "text": body.decode()})
-            else:
+            elif not (self._shortcut and self._shortcut.try_send_binary(body)):
                 await send({"type": "websocket.send", "bytes": body})
         except CLOSED:
             pass

@@ -1,10 +1,15 @@
-"""uvicorn's WebSocket protocol, mended, and with a shortcut for the packets of live sockets."""
+"""uvicorn's WebSocket protocol, mended, and with a shortcut for small binary messages.
+
+Only this file knows uvicorn's insides. Before allowing a new release, run the service's tests.
+"""
 
 import asyncio
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
+from starlette.types import Scope
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Close, Frame, Opcode
 from websockets.http11 import Request
@@ -14,7 +19,7 @@ from rnnserve.http.connections.connection import RESTART, TRY_LATER, UNCOUNTED_B
 from rnnserve.wire.problems import Problem
 
 MAX_UNREAD_PONGS = 1024  # for a client whose buffers are full already
-SHORTCUT = "rnnserve.shortcut"  # in a socket's scope's state: a weak reference to its protocol
+_SHORTCUT = "rnnserve.shortcut"  # in a socket's scope's state: a weak reference to its protocol
 
 _LEAST_FRAGMENT = 1024  # bytes
 _FRAMES_PER_TURN = 32  # after which other connections are served
@@ -79,13 +84,19 @@ class WebSocketProtocol(_MendedProtocol):
     """Its shortcut spares a small binary message the general parser, a queue and two tasks."""
 
     _offer: Callable[[bytes], bool] | None = None
+    _most_offered = 0  # bytes
     _unparsed = b""
     _is_resting = False  # until its next turn
     _frame_rest = 0  # bytes of the current frame that the general parser has yet to get
 
-    def divert(self, offer: Callable[[bytes], bool]) -> None:
+    def divert(self, offer: Callable[[bytes], bool], most_bytes: int = sys.maxsize) -> None:
         """From now on, `offer` gets binary messages first. Those it declines go to `receive`."""
         self._offer = offer
+        self._most_offered = min(most_bytes, self.config.ws_max_size)
+
+    def drop_diverted(self) -> None:
+        """For an application that takes no more messages."""
+        self.divert(lambda _: True)
 
     def try_send_binary(self, data: bytes) -> bool:
         """Whether it was sent. If not, it must go through `send`."""
@@ -102,7 +113,7 @@ class WebSocketProtocol(_MendedProtocol):
     def handle_connect(self, event: Request) -> None:
         super().handle_connect(event)
         if not self.close_sent:
-            self.scope["state"][SHORTCUT] = weakref.ref(self)
+            self.scope["state"][_SHORTCUT] = weakref.ref(self)
 
     def data_received(self, data: bytes) -> None:
         if self._offer is None:
@@ -130,37 +141,43 @@ class WebSocketProtocol(_MendedProtocol):
             self._connection.set_backlogged(False)
 
     def _parse(self) -> bool:
-        """Returns whether it has caught up. Until it has, the socket is not read.
-
-        It stops while a message waits in the queue, which keeps the order.
-        """
+        """Returns whether it has caught up. Until it has, the socket is not read."""
         data = self._unparsed
         start = 0
-        for _ in range(_FRAMES_PER_TURN):
-            if start == len(data) or self._connection.is_closing():
+        frames = 0
+        while start < len(data) and not self._connection.is_closing():
+            if frames == _FRAMES_PER_TURN:
+                self._rest()
                 break
-            if not (self.queue.empty() or self.close_sent):
+            size = self._parse_frame(data, start)
+            if size is None:
                 self._connection.set_backlogged(True)
                 self._unparsed = data[start:]
                 return False
-            size = self._parse_frame(data, start)
             if not size:
                 break
             start += size
-        else:
-            self._rest()
+            frames += 1
         self._unparsed = data[start:]
         return not self._is_resting
 
-    def _parse_frame(self, data: bytes, start: int) -> int:
-        """Returns how many bytes it has used: none, if they end within a frame's head."""
+    def _parse_frame(self, data: bytes, start: int) -> int | None:
+        """Returns how many bytes it has used: none, if they end within a frame's head.
+
+        None means that the application must first take what waits in the queue.
+        """
+        queued = 0 if self.close_sent else self.queue.qsize()
+        if queued >= _FRAMES_PER_TURN:
+            return None
         if not self._frame_rest:
             payload, end = _extent_of_frame(data, start)
             if payload > len(data):
                 return 0
             is_binary = data[start] == _WHOLE_BINARY and end <= len(data)
-            is_valid = data[start + 1] & _MASKED and end - payload <= self.config.ws_max_size
-            if is_binary and is_valid and not self.frames:  # and it is amid no other's fragments
+            is_wanted = data[start + 1] & _MASKED and end - payload <= self._most_offered
+            if is_binary and is_wanted and not self.frames:  # and it is amid no other's fragments
+                if queued:  # which it must not overtake
+                    return None
                 assert self._offer is not None
                 if self._offer(apply_mask(data[payload:end], data[payload - 4 : payload])):
                     return end - start
@@ -169,6 +186,12 @@ class WebSocketProtocol(_MendedProtocol):
         self._frame_rest -= len(piece)
         super().data_received(piece)
         return len(piece)
+
+
+def shortcut_of(scope: Scope) -> WebSocketProtocol | None:
+    """Other servers give none."""
+    reference = scope["state"].get(_SHORTCUT)
+    return reference() if reference else None
 
 
 def _extent_of_frame(data: bytes, start: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rnnserve.http.connections.connection import RESTART, TRY_LATER, UNCOUNTED_BYTES
-from rnnserve.http.connections.socket_protocol import SHORTCUT, WebSocketProtocol
+from rnnserve.http.connections.socket_protocol import shortcut_of
 from rnnserve.http.request import HttpRequest
 from rnnserve.http.sockets.handshake import CLOSED, accept
 from rnnserve.streams.live.stream import LiveStream
@@ -49,8 +49,7 @@ class LiveSocket:
     def __init__(self, request: HttpRequest, stream: LiveStream, lifetime: ExitStack) -> None:
         self._request = request
         self._connection = request.connection
-        reference = request.scope["state"].get(SHORTCUT)  # other servers give none
-        self._shortcut: WebSocketProtocol | None = reference and reference()
+        self._shortcut = shortcut_of(request.scope)
         self._stream = stream
         self._lifetime = lifetime
         self._has_room = asyncio.Event()
@@ -76,7 +75,7 @@ class LiveSocket:
                 self._connection.count_incoming(Reservation(budget, self._stream.owner))
             if self._shortcut:
                 self._shortcut.divert(self._offer)
-                lifetime.callback(self._shortcut.divert, lambda _: True)  # later ones are dropped
+                lifetime.callback(self._shortcut.drop_diverted)
             writer = asyncio.create_task(self._write(send))
             lifetime.callback(writer.cancel)
             if await self._read(receive) == RESTART:

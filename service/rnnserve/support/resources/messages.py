@@ -24,7 +24,7 @@ _QUICK_JSON_VALUES = _LOOP_VALUES // 4
 # The same two limits for MessagePack besides its tensors' bytes, where a list takes only a byte.
 _LOOP_MSGPACK_BYTES = LOOP_BODY_BYTES // 4
 _QUICK_MSGPACK_BYTES = _QUICK_JSON_BYTES // 4
-_TINY_BYTES = 2**12  # which are quick whatever they hold
+TINY_BYTES = 2**12  # which are quick whatever they hold
 _QUICK_SECONDS = 0.0005
 
 _SHORT_PIECE_BYTES = 2**16
@@ -47,13 +47,13 @@ class Messages:
     ) -> Parsed:
         """`parser(encoding, body, *args)`, all of which must be picklable."""
         size = len(body)
+        if size <= TINY_BYTES:
+            return parser(encoding, body, *args)
         is_bulk = encoding is MSGPACK and bulk.is_mostly_bytes(body, _QUICK_MSGPACK_BYTES)
         if encoding is MSGPACK:
             is_quick = is_bulk and size <= LOOP_BODY_BYTES
         else:
             is_quick = size <= _QUICK_JSON_BYTES
-        if is_quick and size <= _TINY_BYTES:
-            return parser(encoding, body, *args)
         owner = requester.caller.name
         if is_quick:
             parse = partial(parser, encoding, body, *args)
