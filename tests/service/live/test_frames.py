@@ -174,7 +174,7 @@ def test_a_client_that_does_not_read_is_bounded_and_loses_nothing(api):
         slow.send(END)
         (version,) = service_of(api).live._versions.values()
         (stream,) = version.streams
-        wait_until(lambda: stream._is_paused and not stream.listener._connection.is_writable())
+        wait_until(lambda: stream._is_paused and not stream.listener._connection.is_writable)
         assert through(api, "a/live", X[:, 1].tobytes()) == expected(cell, X[:, 1])
         assert stream._frames  # which wait for it
         assert service_of(api).budget.used < 2 * MAX_WAITING_BYTES

@@ -107,7 +107,7 @@ class HttpProtocol:
         self._let_go()
 
     def _let_go(self) -> None:
-        self._server.connections.discard(self)  # type: ignore[arg-type]
+        self._server.connections.discard(self)
         # These refer back to it, and would keep it until a full collection.
         self._unanswered.clear()
         del self._parser
