@@ -34,13 +34,13 @@ class Dispatcher:
         self._access = access
         self._patterns = {route.path: compile_path(route.path)[0] for route in routes}
         self._all: list[_Entry] = [(self._patterns[route.path], route) for route in routes]
-        # These match valid names only, and leave it to FastAPI to refuse the others.
-        self._fast: dict[tuple[str, int], list[_Entry]] = defaultdict(list)
+        # By their method and last segment. They match valid names only: FastAPI refuses the others.
+        self._fast: dict[tuple[str, str], list[_Entry]] = defaultdict(list)
         for route in routes:
             if route.fast:
                 path = route.path.format(name=f"({NAME_PATTERN})", id=f"({ID_PATTERN})")
                 pattern = re.compile(path)
-                self._fast[route.method, route.path.count("/")].append((pattern, route))
+                self._fast[route.method, route.path.rpartition("/")[2]].append((pattern, route))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -96,7 +96,10 @@ class Dispatcher:
 
     def _match(self, method: str, path: str) -> tuple[Route | None, tuple[str, ...] | None]:
         """The route, and the names in the path if it takes the fast path."""
-        for pattern, route in self._fast.get((method, path.count("/")), ()):
+        last = path.rpartition("/")[2]
+        for pattern, route in self._fast.get((method, last)) or self._fast.get(
+            (method, "{id}"), ()
+        ):
             match = pattern.fullmatch(path)
             if match:
                 return route, match.groups()

@@ -70,8 +70,12 @@ def from_bytes(shape: Sequence[int], dtype: np.dtype[Any], data: bytes, offset: 
 def to_map(tensor: Array | Quantized) -> dict[str, Any]:
     if isinstance(tensor, Quantized):
         return to_map(tensor.values) | {"scale": tensor.scale, "shift": tensor.shift}
-    data = tensor.tobytes() if tensor.size <= _FEW else tensor.ravel().view(np.uint8).data
-    return {"shape": tensor.shape, "dtype": _NAME_OF_DTYPE[tensor.dtype], "data": data}
+    return {"shape": tensor.shape, "dtype": _NAME_OF_DTYPE[tensor.dtype], "data": bytes_of(tensor)}
+
+
+def bytes_of(array: Array) -> bytes | memoryview:
+    """Those of a large array are a view of it."""
+    return array.tobytes() if array.size <= _FEW else array.ravel().view(np.uint8).data
 
 
 def to_listable(tensor: Array | Quantized) -> Any:
@@ -122,7 +126,7 @@ def _flattened(items: list[Any]) -> tuple[list[int], list[Any]]:
         size = len(items[0])
         if len(items) == 1:
             items = items[0]
-        elif all(type(item) is list and len(item) == size for item in items):
+        elif set(map(type, items)) == {list} and set(map(len, items)) == {size}:
             items = list(chain.from_iterable(items))
         else:
             raise ValueError(f"the lists at depth {len(shape) + 1} differ in length")

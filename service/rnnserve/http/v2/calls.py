@@ -9,6 +9,7 @@ import rnncell
 from rnnserve.http.v2.messages import InferCall, InferResult
 from rnnserve.models import arrays
 from rnnserve.service import Service
+from rnnserve.support.keys import Caller
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.encodings import validate
 from rnnserve.wire.problems import Problem
@@ -22,11 +23,27 @@ _EPOCH_PREFIX = "v2-"  # marks the streams that a sequence began, which another 
 async def run(service: Service, name: str, call: InferCall, requester: Requester) -> InferResult:
     given = call.parameters
     if given.sequence_id:
-        model = await service.catalogue.interface(name)
-        return await _SequenceStep(service, name, model, call, requester).run()
+        step = _on_loaded_model(service, name, call, requester)
+        if step is None:
+            model = await service.catalogue.interface(name)
+            step = _SequenceStep(service, name, model, call, requester)
+        return await step.run()
     if given.sequence_start or given.sequence_end or given.seq != "any":
         raise Problem("invalid_request", "a sequence needs a non-zero or non-empty sequence_id")
     return await _forward(service, name, call, requester)
+
+
+def _on_loaded_model(
+    service: Service, name: str, call: InferCall, requester: Requester
+) -> "_SequenceStep | None":
+    """A sequence that goes on has its own version, so the store need not name the current one."""
+    served = service.loaded.latest(name)
+    if served is None or call.parameters.sequence_start:
+        return None
+    try:
+        return _SequenceStep(service, name, served.model, call, requester)
+    except (Problem, rnncell.Error):
+        return None  # the request may be meant for a version that another worker has just stored
 
 
 def stream_id(sequence_id: int | str) -> str:
@@ -56,7 +73,10 @@ def _has_sizes_of(spec: rnncell.TensorSpec, tensor: Array) -> bool:
 
 
 class _SequenceStep:
-    """One request of a sequence. All that it does, it does to one stream."""
+    """One request of a sequence. All that it does, it does to one stream.
+
+    Making it refuses all that can be refused before the stream moves.
+    """
 
     def __init__(
         self,
@@ -72,17 +92,18 @@ class _SequenceStep:
         self._streams = model.stream_signature
         self._call = call
         self._requester = requester
-        self._caller = requester.caller._replace(is_admin=False)  # its ids mean only its own
         self._id = stream_id(call.parameters.sequence_id)
+        self._check()
+        self._request = self._as_step()
+
+    @property
+    def _caller(self) -> Caller:
+        return self._requester.caller._replace(is_admin=False)  # its ids mean only its own
 
     async def run(self) -> InferResult:
         given = self._call.parameters
-        self._check()
-        request = self._as_step()
-        asked = self._call.outputs.keys() - self._streams.frames.outputs.keys()
-        states = {
-            name: output for name, output in self._signature.states.items() if output in asked
-        }
+        request = self._request
+        states = self._wanted_states() if self._call.outputs else {}
         is_new = False
         if given.sequence_start:
             request.epoch, is_new = await self._start()
@@ -111,7 +132,6 @@ class _SequenceStep:
         return InferResult(outputs, {"seq": seq})
 
     def _check(self) -> None:
-        """Refuses all that it can before the stream moves."""
         call, signature = self._call, self._signature
         given = call.parameters
         for name in call.outputs:
@@ -129,14 +149,24 @@ class _SequenceStep:
                 states = " and ".join(signature.states)
                 raise Problem("invalid_request", f"only a sequence's first request takes {states}")
 
+    def _wanted_states(self) -> dict[str, str]:
+        """Their outputs' names, by their inputs'."""
+        asked = self._call.outputs.keys() - self._streams.frames.outputs.keys()
+        return {name: output for name, output in self._signature.states.items() if output in asked}
+
     def _as_step(self) -> Step:
         given = self._call.parameters
-        states = self._signature.states
-        frames = self._streams.frames_from_batch_of_one(
-            {name: tensor for name, tensor in self._call.inputs.items() if name not in states}
-        )
+        inputs = self._call.inputs
+        if given.sequence_start:
+            states = self._signature.states
+            inputs = {name: tensor for name, tensor in inputs.items() if name not in states}
+        frames = self._streams.frames_from_batch_of_one(inputs)
         x = frames.pop(self._streams.frames.main_input)
-        fields = {"x": x, "inputs": frames, "seq": given.seq, "output_dtype": given.output_dtype}
+        fields: dict[str, object] = {"x": x, "seq": given.seq}
+        if frames:
+            fields["inputs"] = frames
+        if given.output_dtype:
+            fields["output_dtype"] = given.output_dtype
         if self._streams.audio:
             fields["end"] = given.sequence_end
         return validate(Step, fields)
@@ -148,11 +178,12 @@ class _SequenceStep:
         reply = await steps.reply(pending)
         assert pending.served
         streams = pending.served.model.stream_signature
-        if streams.frames.outputs == self._streams.frames.outputs:
+        if streams is not self._streams and streams.frames.outputs == self._streams.frames.outputs:
             streams = self._streams  # a stream on an older version answers in the current format
-        main = reply[pending.served.frames.output_name]
-        outputs = {streams.frames.main_output: main, **reply.get("outputs", {})}
-        outputs = {name: streams.to_batch_of_one(name, out) for name, out in outputs.items()}
+        main = streams.frames.main_output
+        outputs = {main: streams.to_batch_of_one(main, reply[pending.served.frames.output_name])}
+        for name, further in reply.get("outputs", {}).items():
+            outputs[name] = streams.to_batch_of_one(name, further)
         return outputs, reply["seq"]
 
     async def _start(self) -> tuple[str, bool]:

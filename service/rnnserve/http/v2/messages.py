@@ -120,13 +120,10 @@ async def encode(
     messages: Messages, requester: Requester, name: str, call: InferCall, result: InferResult
 ) -> tuple[Body, int | None]:
     """The body and, if bytes follow its JSON, that JSON's length."""
-    fields = {"model_name": name, "model_version": VERSION, "parameters": result.parameters}
-    if call.id is not None:
-        fields = {"id": call.id, **fields}
-    # The outputs are encoded apart and never joined, since copying them would stall the loop.
-    text: list[Piece] = [JSON.encode(fields).removesuffix(b"}"), b',"outputs":[']
+    outputs = []
     binary: list[Piece] = []
-    for index, (key, array) in enumerate(result.outputs.items()):
+    binary_bytes = 0
+    for key, array in result.outputs.items():
         output: dict[str, Any] = {
             "name": key,
             "datatype": DATATYPE_OF[array.dtype],
@@ -134,20 +131,41 @@ async def encode(
         }
         if call.outputs.get(key, call.parameters.binary_data_output):
             output["parameters"] = {"binary_data_size": array.nbytes}
-            binary.append(array.ravel().view(np.uint8).data)
+            binary.append(tensors.bytes_of(array))
+            binary_bytes += array.nbytes
         else:
             output["data"] = array.ravel()
+        outputs.append(output)
+
+    fields: dict[str, Any] = {} if call.id is None else {"id": call.id}
+    fields["model_name"] = name
+    fields["model_version"] = VERSION
+    fields["parameters"] = result.parameters
+    if len(binary) == len(outputs):
+        fields["outputs"] = outputs
+        text: list[Piece] = [JSON.encode(fields)]
+    else:
+        text = await _text_with_data(messages, requester, fields, outputs)
+
+    text_bytes = sum(map(len, text))
+    json_length = text_bytes if binary else None
+    if text_bytes + binary_bytes <= _FEW_BYTES:
+        return b"".join(text + binary), json_length
+    return join_short(text + binary), json_length
+
+
+async def _text_with_data(
+    messages: Messages, requester: Requester, fields: dict[str, Any], outputs: list[dict[str, Any]]
+) -> list[Piece]:
+    """The outputs are encoded apart and never joined, since copying them would stall the loop."""
+    text: list[Piece] = [JSON.encode(fields).removesuffix(b"}"), b',"outputs":[']
+    for index, output in enumerate(outputs):
         if index:
             text.append(b",")
         encoded = await messages.encode_in_pieces(requester, JSON, output)
         text.extend([encoded] if isinstance(encoded, bytes) else encoded)
     text.append(b"]}")
-
-    json_length = sum(map(len, text)) if binary else None
-    pieces = text + binary
-    if sum(map(len, pieces)) <= _FEW_BYTES:
-        return b"".join(pieces), json_length
-    return join_short(pieces), json_length
+    return text
 
 
 def _length(header: bytes, size: int) -> int:
