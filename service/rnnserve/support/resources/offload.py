@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from anyio import to_process
@@ -69,22 +70,20 @@ class Offload:
         """`is_live` marks the work of a stream's step."""
         if cost <= LOOP_COST:
             return function(*args)
-        async with self._job(owner, self._threads[is_live, cost > _LONG_COST]):
-            return await self._in_thread(function, *args)
+        permits = self._threads[is_live, cost > _LONG_COST]
+        return await self._queued(owner, permits, partial(self._in_thread, function, *args))
 
     async def in_process(self, owner: str, function: Callable[[], Outcome]) -> Outcome:
         """The function and its result must be picklable."""
-        async with self._job(owner, self._processes):
-            return await to_process.run_sync(function, cancellable=True)
+        job = partial(to_process.run_sync, function, cancellable=True)
+        return await self._queued(owner, self._processes, job)
 
     async def between_polls(
         self, owner: str, function: Callable[..., Outcome], *args: Any
     ) -> Outcome:
         """For a millisecond's work that holds the GIL. A crowd of it would hold up the loop."""
-        async with self._job(owner, self._loop_time):
-            for _ in range(_POLLS_BETWEEN_JOBS if self.jobs > 1 else 1):
-                await asyncio.sleep(0)
-            return function(*args)
+        job = partial(self._after_polls, function, *args)
+        return await self._queued(owner, self._loop_time, job)
 
     def query(self, owner: str) -> AbstractAsyncContextManager[None]:
         """Held for a listing or the like. Its thread takes the GIL, so one runs at a time."""
@@ -94,28 +93,41 @@ class Offload:
         """The loop goes on meanwhile, so that the last replies and closes leave."""
         await asyncio.to_thread(self._executor.shutdown)
 
-    @asynccontextmanager
-    async def _job(self, owner: str, permits: FairSemaphore) -> AsyncIterator[None]:
+    async def _queued(
+        self, owner: str, permits: FairSemaphore, job: Callable[[], Awaitable[Outcome]]
+    ) -> Outcome:
         self._queue.take(owner)
         try:
-            async with permits.held_by(owner):
-                yield
+            await permits.acquire(owner)
+            try:
+                return await job()
+            finally:
+                permits.release(owner)
         finally:
             self._queue.give_back(owner)
 
+    async def _after_polls(self, function: Callable[..., Outcome], *args: Any) -> Outcome:
+        for _ in range(_POLLS_BETWEEN_JOBS if self.jobs > 1 else 1):
+            await asyncio.sleep(0)
+        return function(*args)
+
     async def _in_thread(self, function: Callable[..., Outcome], *args: Any) -> Outcome:
+        loop = asyncio.get_running_loop()
         cancellation = rnncell.Cancellation()
+        has_ended = asyncio.Event()
 
         def job() -> Outcome:
             with cancellation:
                 return function(*args)
 
-        running = asyncio.get_running_loop().run_in_executor(self._executor, job)
+        running = self._executor.submit(job)
+        running.add_done_callback(lambda _: loop.call_soon_threadsafe(has_ended.set))
         try:
-            return await asyncio.shield(running)
+            await has_ended.wait()
         except asyncio.CancelledError:
             cancellation.cancel()
-            running.add_done_callback(asyncio.Future.exception)  # or asyncio would log it
             # Until it has stopped, it still holds its thread and its memory.
-            await asyncio.wait([running], timeout=_STOPPING_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(has_ended.wait(), _STOPPING_SECONDS)
             raise
+        return running.result()
