@@ -10,6 +10,7 @@ from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OutputCodes, OutputDType
 from rnnserve.wire.tensors import Array, Quantized
 
+_FLOAT32 = np.dtype(np.float32)
 _BYTES_TO_NARROW = 12  # one value, which is scaled, rounded and clipped in arrays of their own
 
 
@@ -20,12 +21,14 @@ def for_engine(tensor: Array | Quantized) -> Array | rnncell.Quantized:
 
 
 def is_finite(array: Array) -> bool:
+    if array.dtype is _FLOAT32 and is_modest(array):  # which takes one pass, and no memory
+        return True
     return bool(np.count_nonzero(np.isfinite(array)) == array.size)  # `all` takes longer to start
 
 
 def is_modest(array: Array) -> bool:
     """A quick test that all its numbers fit every type, float16 too. False proves nothing."""
-    return bool(np.vdot(array, array) < 60_000**2)
+    return float(np.vdot(array, array)) < 60_000**2
 
 
 def floats(name: str, tensor: Array | Quantized) -> Array:

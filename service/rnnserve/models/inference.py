@@ -60,25 +60,44 @@ class Inference:
         requester: Requester,
     ) -> dict[str, Any]:
         """The named outputs, or those of the model's signature."""
+        wanted = None if outputs is None else frozenset(outputs)
+        form = wanted, *_shapes(inputs).items()
+        cost = served.call_costs.get(form)
+        if cost is None:
+            cost = await self._checked_cost(name, served, inputs, outputs, requester)
+            served.remember_call(form, cost)
+        nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding, output_dtype)
+        results = await self.compute(
+            requester, cost.work, nbytes, _run, served.model, inputs, outputs, output_dtype
+        )
+        if (
+            cost.work > LOOP_COST
+        ):  # as is every call whose results' sizes depend on the inputs' values
+            unforeseen = max(0, values_in(results.values()) - cost.values)
+            await requester.memory.add(arrays.reply_bytes(unforeseen, requester.encoding))
+        return results
+
+    async def _checked_cost(
+        self,
+        name: str,
+        served: ServedModel,
+        inputs: Tensors,
+        outputs: list[str] | None,
+        requester: Requester,
+    ) -> rnncell.Cost:
+        """Refuses a call that the model cannot take. Its work includes the service's own."""
         model = served.model
         model.signature.check_inputs(inputs)
         model.signature.check_outputs(outputs or ())
         shapes = _shapes(inputs)
-        cost = served.quick_cost(shapes, outputs)
-        if cost is None:
-            cost = await self.compute(requester, LOOP_COST + 1, 0, served.slow_cost, shapes)
-            served.check_limits(cost)
-            self._loaded.count_call(name, served, cost)
+        if served.outline.has_slow_costs:
+            cost = await self.compute(requester, LOOP_COST + 1, 0, model.cost, shapes)
+        else:
+            cost = model.cost(shapes, outputs)
         served.check_limits(cost)
-        work = max(cost.work + COST_OF_VALUE * values_in(inputs.values()), served.least_work)
-        nbytes = cost.nbytes + arrays.reply_bytes(cost.values, requester.encoding, output_dtype)
-        results = await self.compute(
-            requester, work, nbytes, _run, model, inputs, outputs, output_dtype
-        )
-        if work > LOOP_COST:  # as is every call whose results' sizes depend on the inputs' values
-            unforeseen = max(0, values_in(results.values()) - cost.values)
-            await requester.memory.add(arrays.reply_bytes(unforeseen, requester.encoding))
-        return results
+        self._loaded.count_call(name, served, cost)
+        work = cost.work + COST_OF_VALUE * values_in(inputs.values())
+        return cost._replace(work=max(work, served.least_work))
 
     async def backward(self, name: str, request: Backward, requester: Requester) -> dict[str, Any]:
         """The members of `replies.BackwardReply`."""

@@ -17,7 +17,7 @@ from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OutputDType
 from rnnserve.wire.tensors import Array
 
-Shapes = Mapping[str, tuple[int, ...]]
+CallForm = tuple[object, ...]  # the outputs that a call names, and its inputs' names and shapes
 
 _MOST_SHAPES = 128  # fewer than the engine remembers
 
@@ -62,7 +62,7 @@ class ServedModel:
         self.outline = outline_of(model)
         self.nbytes = nbytes  # all that it holds between calls
         self.kept_bytes = 0  # the part of that which its calls have added
-        self._slow_costs: dict[tuple[Any, ...], rnncell.Cost] = {}
+        self.call_costs: dict[CallForm, rnncell.Cost] = {}  # of the forms that passed its checks
         self._step_costs: dict[tuple[int, int], rnncell.Cost] = {}
         # However small, a call to a GPU may wait behind others, which the loop must not.
         self.least_work = 0 if settings.device == "cpu" else LOOP_COST + 1
@@ -138,19 +138,10 @@ class ServedModel:
         fields = {field: states[name] for name, field in streams.state_fields.items()}
         return {"states": states, **fields}
 
-    def quick_cost(self, shapes: Shapes, outputs: Collection[str] | None) -> rnncell.Cost | None:
-        """None where finding it takes too long for the event loop: then call `slow_cost`."""
-        if self.outline.has_slow_costs:
-            return self._slow_costs.get(tuple(shapes.items()))
-        return self.model.cost(shapes, outputs)
-
-    def slow_cost(self, shapes: Shapes) -> rnncell.Cost:
-        """With all outputs, so that it holds for any of them."""
-        cost = self.model.cost(shapes)
-        if len(self._slow_costs) >= _MOST_SHAPES:
-            self._slow_costs.clear()
-        self._slow_costs[tuple(shapes.items())] = cost
-        return cost
+    def remember_call(self, form: CallForm, cost: rnncell.Cost) -> None:
+        if len(self.call_costs) >= _MOST_SHAPES:
+            self.call_costs.clear()
+        self.call_costs[form] = cost
 
     def check_limits(self, cost: rnncell.Cost) -> None:
         settings = self._settings
