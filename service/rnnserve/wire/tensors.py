@@ -6,7 +6,8 @@ import reprlib
 import struct
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -127,7 +128,7 @@ def _flattened(items: list[Any]) -> tuple[list[int], list[Any]]:
         if len(items) == 1:
             items = items[0]
         elif set(map(type, items)) == {list} and set(map(len, items)) == {size}:
-            items = list(chain.from_iterable(items))
+            items = reduce(iadd, items, [])
         else:
             raise ValueError(f"the lists at depth {len(shape) + 1} differ in length")
         shape.append(size)
@@ -157,9 +158,9 @@ def _numbers(
         for dtype in integers:
             code = "q" if dtype.kind == "i" else "Q"
             with suppress(struct.error):
-                return np.ndarray(shape, dtype, struct.pack(f"<{len(items)}{code}", *items))
+                return np.ndarray(shape, dtype, _packed(code, items))
     try:
-        data = struct.pack(f"<{len(items)}{floats.char}", *items)
+        data = _packed(floats.char, items)
     except (struct.error, OverflowError):
         for item in items:
             if not isinstance(item, int | float):
@@ -170,6 +171,10 @@ def _numbers(
     if b"\0\0" in data and (array == array.astype(bool)).any():
         _refuse_booleans(items)
     return array
+
+
+def _packed(code: str, items: list[Any]) -> bytes:
+    return struct.Struct(f"<{len(items)}{code}").pack(*items)  # `struct.pack` copies them twice
 
 
 def _refuse_booleans(items: list[Any]) -> None:
