@@ -12,7 +12,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rnnserve.http import access_log
 from rnnserve.http.access import ADMIN, INFERENCE, PUBLIC, Access
 from rnnserve.http.connections.connection import too_many_connections
-from rnnserve.http.connections.exchange import Exchange
 from rnnserve.http.reply import Reply
 from rnnserve.http.request import HttpRequest
 from rnnserve.http.routes.openapi import REQUEST
@@ -75,13 +74,6 @@ class Dispatcher:
             if type(respond) is Reply:
                 respond.raw_headers.append(id_header)
                 access_log.end(request, respond.status_code)
-                # Only the protocol's own `send` has this: middleware must see the messages.
-                if (
-                    type(send) is Exchange
-                    and request.problem is None
-                    and respond.send_at_once(send)
-                ):
-                    return
             else:
                 access_log.end(request, HTTPStatus.SWITCHING_PROTOCOLS.value)
             await respond(scope, receive, send)
@@ -97,9 +89,8 @@ class Dispatcher:
     def _match(self, method: str, path: str) -> tuple[Route | None, tuple[str, ...] | None]:
         """The route, and the names in the path if it takes the fast path."""
         last = path.rpartition("/")[2]
-        for pattern, route in self._fast.get((method, last)) or self._fast.get(
-            (method, "{id}"), ()
-        ):
+        candidates = self._fast.get((method, last)) or self._fast.get((method, "{id}"), [])
+        for pattern, route in candidates:
             match = pattern.fullmatch(path)
             if match:
                 return route, match.groups()

@@ -1,7 +1,8 @@
 """A reply whose body is ready."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -30,14 +31,15 @@ class Reply(Response):
         ]
         self._body = body
 
-    def send_at_once(self, sender: Exchange) -> bool:
-        """Whether it could be sent without ASGI's messages."""
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Coroutine[Any, Any, None]:
+        # Middleware has a `send` of its own, and so sees the messages. A refusal may have to close.
         body = self._body
-        return not isinstance(body, list) and sender.send_whole(
-            self.status_code, self.raw_headers, body
-        )
+        is_success = self.status_code < 300
+        if is_success and type(send) is Exchange and type(body) is bytes and send.fits(self.size):
+            return send.send_whole(self.status_code, self.raw_headers, body)
+        return self._send_messages(scope, send)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_messages(self, scope: Scope, send: Send) -> None:
         # A WebSocket's handshake is refused with the same messages under other names.
         if scope["type"] == "http":
             start, part = "http.response.start", "http.response.body"
@@ -47,13 +49,15 @@ class Reply(Response):
         if self.size <= UNCOUNTED_BYTES and not isinstance(self._body, list):
             await send({"type": part, "body": self._body})
             return
-        for number, data in enumerate(self._slices()):
+        takes_views = type(send) is Exchange  # ASGI itself asks for bytes
+        for number, view in enumerate(self._slices()):
+            data = view if takes_views else bytes(view)
             if number:
                 await asyncio.sleep(0)  # `send` never waits for a client that keeps up
             await send({"type": part, "body": data, "more_body": True})
         await send({"type": part, "body": b""})  # waits until the last slice has left
 
-    def _slices(self) -> Iterator[bytes]:
+    def _slices(self) -> Iterator[memoryview]:
         for piece in self._body if isinstance(self._body, list) else [self._body]:
             for start in range(0, len(piece), _SLICE_BYTES):
-                yield bytes(piece[start : start + _SLICE_BYTES])
+                yield memoryview(piece)[start : start + _SLICE_BYTES]

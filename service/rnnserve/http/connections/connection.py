@@ -162,7 +162,7 @@ class Connection(asyncio.Protocol):
 
     # The transport of the HTTP or WebSocket protocol.
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         if not self.is_closing():
             self._written += len(data)
             self._socket.write(data)

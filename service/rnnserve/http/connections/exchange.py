@@ -9,12 +9,12 @@ import msgspec
 from starlette.types import Message, Scope
 from uvicorn.server import ServerState
 
-from rnnserve.http.connections.connection import UNCOUNTED_BYTES, Connection
+from rnnserve.http.connections.connection import Connection
 
 Headers = list[tuple[bytes, bytes]]
 
 _MOST_UNREAD_BYTES = 2**16  # of a body, past which the socket waits for the application
-_JOINED_BYTES = 2**16  # a body up to this size leaves in one write with its head
+_JOINED_BYTES = 2**18  # a body up to this size leaves in one write with its head
 
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus
@@ -33,7 +33,7 @@ def reply_head(status: int, headers: Headers) -> bytes:
 
 
 class Exchange(msgspec.Struct, eq=False):
-    """It is itself the application's `send`, so that the dispatcher can reach `send_whole`."""
+    """It is itself the application's `send`, so that a `Reply` can reach `send_whole`."""
 
     scope: Scope
     keeps_alive: bool  # whether the connection stays open after the reply
@@ -104,19 +104,22 @@ class Exchange(msgspec.Struct, eq=False):
             return {"type": "http.request", "body": body, "more_body": not self.is_read}
         return {"type": "http.disconnect"}
 
-    def send_whole(self, status: int, headers: Headers, body: bytes) -> bool:
-        """Whether the reply could leave at once, without ASGI's messages.
-
-        Its headers are taken on trust: they must give its length, and not close the connection.
-        """
+    def fits(self, size: int) -> bool:
+        """Whether `send_whole` can send a body of this size."""
         is_plain = self.keeps_alive and self.scope["method"] != "HEAD"
-        if not (is_plain and len(body) <= UNCOUNTED_BYTES and self.connection.is_writable):
-            return False
+        return is_plain and size <= _JOINED_BYTES and self.connection.is_writable
+
+    async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
+        """A reply without ASGI's messages. It returns when the bytes have left.
+
+        The headers are taken on trust: they must give its length, and not close the connection.
+        """
         head = head_of(_STATUS_LINES[status], self.server.default_headers + headers)
         self.connection.write(head + body)
         self.has_head_left = True
+        if not self.connection.is_writable:
+            await self.connection.drain()
         self._finish()
-        return True
 
     async def __call__(self, message: Message) -> None:
         """Each part of a reply waits until those before it have left."""
@@ -132,13 +135,15 @@ class Exchange(msgspec.Struct, eq=False):
                 self.keeps_alive = False
             self._finish()
 
-    def _write(self, body: bytes) -> None:
+    def _write(self, body: bytes | memoryview) -> None:
         head = b"" if self.has_head_left else self._checked_head()
         self.has_head_left = True
         if self.unsent_bytes is not None:
             self.unsent_bytes -= len(body)
-        pieces = [head + body] if head and len(body) <= _JOINED_BYTES else [head, body]
-        for piece in filter(None, pieces):
+        if head and len(body) <= _JOINED_BYTES:
+            self.connection.write(head + body)
+            return
+        for piece in filter(None, (head, body)):
             self.connection.write(piece)
 
     def _checked_head(self) -> bytes:
