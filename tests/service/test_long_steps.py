@@ -140,6 +140,15 @@ async def test_an_end_closes_only_the_sequence_that_it_stepped(service, other, m
     assert (await infer(other, X[:1])).parameters["seq"] == 2
 
 
+async def test_a_sequence_may_use_a_format_that_its_worker_has_not_loaded(service, other):
+    await other.refresh()
+    newer = factories.cell(factories.descriptor(activation_format="ntc"))
+    await service.releases.put("a", newer.to_bytes())
+    x = X[:5].swapaxes(0, 1)
+    await infer(service, x[:, :2], sequence_start=True)
+    assert_same_bits((await infer(other, x[:, 2:])).outputs["y"], newer.forward(x).y[:, 2:])
+
+
 async def test_a_step_may_outlast_its_streams_ttl(service, hold, monkeypatch):
     now = service.store.now()
     monkeypatch.setattr(service.store, "now", lambda: now)

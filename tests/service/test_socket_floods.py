@@ -1,19 +1,22 @@
 """What one WebSocket can cost the others, whatever its client sends or leaves unread."""
 
 import asyncio
+import json
 import tracemalloc
 
 import numpy as np
 import pytest
 from websockets.frames import Opcode
+from websockets.sync.client import connect
 
 from rnnserve.http import websocket
 from rnnserve.http.connections.socket_protocol import MAX_UNREAD_PONGS
 from rnnserve.service import running
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.settings import Settings
+from rnnserve.wire.encodings import JSON
 from tests import factories
-from tests.service.api import ok, pack, unpack
+from tests.service.api import assert_same_bits, ok, pack, unpack
 from tests.service.links import HANDSHAKE, Link, frame
 from tests.service.test_supervision import open_socket
 
@@ -121,6 +124,34 @@ async def test_others_get_a_turn_among_bad_messages(data_dir):
         assert count - websocket.MAX_UNANSWERED < len(events) < count
         await task
     assert replies == ["invalid_request"] * count
+
+
+def test_steps_of_every_form_keep_their_order_in_one_burst(api):
+    """Tiny binary ones take the shortcut, and must overtake none of the others."""
+    cell = api.serve("a")
+    ok(api.open("a", "s"))
+    forms = np.random.default_rng(0).choice(["tiny", "many", "text", "large", "fragments"], 300)
+    forms[100:200] = "tiny"
+    ends = np.cumsum(np.where(forms == "large", 300, 1))
+    x = factories.inputs(cell.descriptor, steps=ends[-1], batch=1)["x"]
+    wire = b""
+    for seq, (form, chunk) in enumerate(zip(forms, np.split(x, ends[:-1]), strict=True), 1):
+        step = {"id": seq, "stream": "s", "x": chunk[:, 0], "seq": seq}
+        if form == "many":
+            step = {"id": seq, "streams": ["s"], "x": chunk, "seq": [seq]}
+        if form == "text":
+            wire += frame(Opcode.TEXT, JSON.encode(step))
+        elif form == "fragments":
+            wire += frame(Opcode.BINARY, pack(step), fin=False) + frame(Opcode.CONT)
+        else:
+            wire += frame(Opcode.BINARY, pack(step))
+    with connect(f"ws://127.0.0.1:{api.http.port}/v1/cells/a/ws", proxy=None) as client:
+        client.socket.sendall(wire)
+        messages = [client.recv(60) for _ in forms]
+    replies = [json.loads(each) if isinstance(each, str) else unpack(each) for each in messages]
+    replies.sort(key=lambda reply: reply["id"])
+    y = np.concatenate([np.ravel(reply["y"]) for reply in replies], dtype=np.float32)
+    assert_same_bits(y, cell.forward(x).y.ravel())
 
 
 def test_a_stop_leaves_a_client_that_does_not_read_without_a_traceback(start_server):

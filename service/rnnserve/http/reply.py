@@ -1,8 +1,7 @@
 """A reply whose body is ready."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -31,13 +30,14 @@ class Reply(Response):
         ]
         self._body = body
 
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Coroutine[Any, Any, None]:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Middleware has a `send` of its own, and so sees the messages. A refusal may have to close.
         body = self._body
         is_success = self.status_code < 300
         if is_success and type(send) is Exchange and type(body) is bytes and send.fits(self.size):
-            return send.send_whole(self.status_code, self.raw_headers, body)
-        return self._send_messages(scope, send)
+            await send.send_whole(self.status_code, self.raw_headers, body)
+        else:
+            await self._send_messages(scope, send)
 
     async def _send_messages(self, scope: Scope, send: Send) -> None:
         # A WebSocket's handshake is refused with the same messages under other names.
