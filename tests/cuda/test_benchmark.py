@@ -1,7 +1,6 @@
 """`benchmarks.gpu` from end to end, with the simulator and PyTorch's CPU in the GPU's place."""
 
 import importlib
-import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,11 +10,10 @@ import pytest
 
 from benchmarks.shapes import Shape
 from tests import optional
-from tests.engine.processes import ROOT
 
 pytestmark = pytest.mark.slow
 
-MANUAL = ROOT / "docs/gpu.md"
+EMPTY_PAGE = "<!-- begin gpu -->\n<!-- end gpu -->\n"
 SMALL = Shape("gru", 2, 2, 1, 1, bidirectional=True)
 LARGE = Shape("rnn", 2, 2, 2, 1, layers=2)
 DRAWN = Shape("lstm", 3, 2, 1, 2)
@@ -54,7 +52,8 @@ def benchmark(gpu_benchmark, monkeypatch):
 
 @pytest.fixture
 def page(monkeypatch, tmp_path):
-    page = shutil.copy(MANUAL, tmp_path / "gpu.md")
+    page = tmp_path / "page.md"
+    page.write_text(EMPTY_PAGE)
     monkeypatch.setattr(sys, "argv", ["gpu", "--seconds", "0.001", "--page", str(page)])
     return page
 
@@ -79,11 +78,11 @@ def test_a_result_that_differs_from_pytorchs_stops_the_run(benchmark, page, simu
     monkeypatch.setattr(simulator, "multiply", slightly_wrong)
     with pytest.raises(AssertionError, match="ours and cuDNN differ"):
         benchmark.main()
-    assert page.read_bytes() == MANUAL.read_bytes()
+    assert page.read_text() == EMPTY_PAGE
 
 
 def test_failing_tests_stop_the_run(benchmark, page, monkeypatch):
     monkeypatch.setattr(benchmark, "TESTS", ["false"])
     with pytest.raises(subprocess.CalledProcessError):
         benchmark.main()
-    assert page.read_bytes() == MANUAL.read_bytes()
+    assert page.read_text() == EMPTY_PAGE
