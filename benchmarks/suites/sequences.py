@@ -101,6 +101,7 @@ class SequenceCase(NamedTuple):
 
 
 CASES = [
+    SequenceCase("forecaster, 2 LSTMs of 32", partial(forecaster, 32), (1, 12, 8), 1),
     SequenceCase("forecaster, 2 LSTMs of 32", partial(forecaster, 32), (1, 168, 8), 1),
     SequenceCase("forecaster, 2 LSTMs of 32", partial(forecaster, 32), (32, 168, 8), 1),
     SequenceCase("forecaster, 2 LSTMs of 128", partial(forecaster, 128), (1, 168, 8), 1),

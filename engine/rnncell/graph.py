@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from rnncell.graphs.audio.stepping import SampleStepper
     from rnncell.graphs.cells import Offers
     from rnncell.graphs.planning import GraphPlan
+    from rnncell.graphs.running.runtime import RuntimeRunner
     from rnncell.graphs.streaming.stepping import GraphStepper
     from rnncell.importers.onnx.whole import GraphFile
 
@@ -94,6 +95,7 @@ class Graph:
         contents = (file.model, file.onnx_bytes, file.descriptor)
         self._plan: GraphPlan | AudioPlan
         self._stepper: GraphStepper | SampleStepper | None = None
+        self._repeater: RuntimeRunner | None = None
         self.description: GraphDescription
         if file.descriptor.audio:
             self._plan = AudioPlan(
@@ -105,6 +107,7 @@ class Graph:
             offers = partial(self._offers, file.model)
             self._plan = GraphPlan(*contents, self.threads, limits, offers)
             self.description = self._with_streams(self._plan)
+            self._repeater = self._plan.repeater
         self.signature = self.description.signature
         self._all_outputs = list(self.description.outputs)
         slots = self._plan.slots
@@ -135,7 +138,10 @@ class Graph:
         nbytes = description.nbytes + (0 if frame is plan else frame.description.nbytes)
         self._stepper = stepper
         stream = stepper.signature.description
-        return description.model_copy(update={"stream": stream, "nbytes": nbytes})
+        why = description.why
+        if plan.share_program(frame):
+            why += ". A call of one frame of one stream already runs as its streams' slot program"
+        return description.model_copy(update={"stream": stream, "nbytes": nbytes, "why": why})
 
     def _apply_dtype(self, plan: "GraphPlan") -> None:
         if plan.description.descriptor.is_narrow:
@@ -177,7 +183,11 @@ class Graph:
             if plain is not None:
                 return plain
         names = self._all_outputs if outputs is None else self._checked(outputs)
-        results = self._plan.run(self._plan.checker.feeds(inputs), names)
+        results = None
+        if self._repeater and type(inputs) is dict:
+            results = self._repeater.run_again(inputs, names)
+        if results is None:
+            results = self._plan.run(self._plan.checker.feeds(inputs), names)
         return dict(zip(names, results, strict=True))
 
     def run_many(

@@ -117,7 +117,7 @@ def _chunk(label: str, value: Any, frame: TensorSpec) -> Array:
     """As (steps, 1, *frame)."""
     if not frame.shape:
         value = as_indices(label, value)
-    elif type(value) is not ndarray or value.dtype is not _FLOAT32:
+    elif type(value) is not ndarray or value.dtype != _FLOAT32:
         value = as_float32(label, value)
     if value.shape[1:] != frame.shape or not value.ndim:
         expected = f"(T, {frame.shape[0]})" if frame.shape else "(T) ids"

@@ -9,6 +9,7 @@ import pytest
 import rnncell
 from rnncell.graphs import planning
 from rnncell.graphs.running import sessions
+from rnncell.graphs.running.sessions import Session
 from tests.graphs.models import (
     STEP,
     STEP_DESCRIPTOR,
@@ -211,3 +212,34 @@ def test_a_fourier_transform_with_an_empty_last_input():
 def test_what_only_cells_have_is_refused_by_name(step, name):
     with pytest.raises(rnncell.UnsupportedError, match=f"a graph has no {name.split('_')[-1]}"):
         getattr(step, name)()
+
+
+def test_a_repeated_call_is_checked_as_strictly_as_the_first():
+    graph = graph_of(onnx_bytes("(float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }"))
+    x = random(3, 2)
+    for same in x, x, x.astype(np.float64), x.tolist(), np.asfortranarray(x):
+        assert_same(graph.run({"x": same}), {"y": -x}, 0)
+    for wrong in {"x": x.T}, {"x": x[:0]}, {"x": x > 0}, {"x": x, "z": x}, {}:
+        with pytest.raises(rnncell.TensorError):
+            graph.run(wrong)
+    cancellation = rnncell.Cancellation()
+    cancellation.cancel()
+    with cancellation, pytest.raises(rnncell.CancelledError):
+        graph.run({"x": x})
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_one_frame_with_open_sizes_runs_as_the_streams_program(monkeypatch, batch):
+    graph = graph_of(STEP, {"constants": {"gain": 2.0}})
+    assert graph.description.runs_on == "ONNX Runtime"
+    assert "one frame of one stream" in graph.description.why
+    inputs = {"x": random(batch, 4), "h": random(batch, 3)}
+    expected = oracle(STEP)(inputs | {"gain": np.array(2, np.float32)})
+    other_gain = inputs | {"gain": np.array(3, np.float32)}
+    assert_same(graph.run(other_gain), oracle(STEP)(other_gain))
+
+    sessions = []
+    run = Session.run
+    monkeypatch.setattr(Session, "run", lambda *given: sessions.append(1) or run(*given))
+    assert_same(graph.run(inputs), expected)
+    assert len(sessions) == (batch > 1)

@@ -1,9 +1,11 @@
 """Recurrent nodes on cells, between sessions of ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 import rnncell
+from rnncell.graphs.running.rewriting.zeros import without_zero_states
 from tests.graphs.models import assert_same, graph_of, onnx_bytes, oracle, random
 from tests.importers.graphs import GATES
 
@@ -129,3 +131,63 @@ def test_the_description_tells_which_kernels_are_needed():
     rnncell.Graph.precompile(description)
     assert rnncell.Graph.load_cached(description)
     assert rnncell.Graph.is_compiled(description)
+
+
+def stacked(first_state):
+    """As PyTorch exports two layers: with axes rearranged between them, and a state made to fit."""
+    return onnx_bytes(
+        f"""(float[n, t, {WIDTH}] x) => (float[t, 1, n, {WIDTH}] y) {{
+            steps = Transpose<perm = [1, 0, 2]>(x)
+            batch = Shape<end = 1>(x)
+            shape = Concat<axis = 0>(three, batch, width)
+            states = {first_state}
+            two_states, one_state = Split(states, parts)
+            first = GRU<hidden_size = {WIDTH}, direction = "bidirectional">(
+                steps, W, W, "", "", two_states
+            )
+            by_row = Transpose<perm = [0, 2, 1, 3]>(first)
+            joined = Reshape(by_row, flat)
+            y = GRU<hidden_size = {WIDTH}>(joined, V, R, "", "", one_state)
+        }}""",
+        W=random(2, 3 * WIDTH, WIDTH, scale=0.15),
+        V=random(1, 3 * WIDTH, 2 * WIDTH, scale=0.15),
+        R=random(1, 3 * WIDTH, WIDTH, scale=0.15),
+        three=[3],
+        width=[WIDTH],
+        parts=[2, 1],
+        flat=[0, 0, -1],
+        zero=np.float32(0),
+        half=np.float32(0.5),
+    )
+
+
+@pytest.mark.parametrize(
+    ("first_state", "is_zero"),
+    [
+        ("ConstantOfShape(shape)", True),
+        ("ConstantOfShape<value = float[1] {0}>(shape)", True),
+        ("ConstantOfShape<value = float[1] {0.5}>(shape)", False),
+        ("Expand(zero, shape)", True),
+        ("Expand(half, shape)", False),
+    ],
+)
+def test_only_first_states_of_zero_are_left_out(cell_runs, first_state, is_zero):
+    data = stacked(first_state)
+    lean = without_zero_states(onnx.load_from_string(data))
+    assert len(lean.graph.node) == (5 if is_zero else 9)
+
+    graph = graph_of(data)
+    cell_runs.clear()
+    for x in random(1, 2, WIDTH), random(8, 40, WIDTH):
+        assert_same(graph.run({"x": x}), oracle(data)({"x": x}))
+    assert len(cell_runs) == 2
+
+
+def test_a_reshape_between_cells_that_does_not_fit_is_refused_by_name():
+    model = onnx.load_from_string(stacked("ConstantOfShape(shape)"))
+    [flat] = [tensor for tensor in model.graph.initializer if tensor.name == "flat"]
+    flat.CopyFrom(onnx.numpy_helper.from_array(np.array([40, 8, 2 * WIDTH]), "flat"))
+    graph = graph_of(model.SerializeToString())
+    assert graph.forward(random(8, 40, WIDTH)).out.shape == (40, 1, 8, WIDTH)
+    with pytest.raises(rnncell.TensorError, match="Reshape"):
+        graph.forward(random(8, 41, WIDTH))

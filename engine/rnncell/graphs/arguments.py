@@ -66,7 +66,7 @@ class InputChecker:
             dtype = self._dtypes.get(name)
             if dtype is None:
                 raise self._signature.refusal_of(name, self._dtypes)
-            if type(value) is np.ndarray and value.dtype is dtype:
+            if type(value) is np.ndarray and value.dtype == dtype:
                 arrays[name] = value
             else:
                 arrays[name] = as_type(name, value, dtype)

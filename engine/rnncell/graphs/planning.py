@@ -20,7 +20,7 @@ from rnncell.graphs.analysis.states import pair_states
 from rnncell.graphs.analysis.structure import all_nodes, all_tensors
 from rnncell.graphs.arguments import Feeds, InputChecker, Shapes
 from rnncell.graphs.cells import Offers, dtype_refusal, narrowed
-from rnncell.graphs.description import GraphDescription, fixed_sizes, graph_signature
+from rnncell.graphs.description import GraphDescription, fits, fixed_sizes, graph_signature
 from rnncell.graphs.descriptor import GraphDescriptor
 from rnncell.graphs.limits import GraphLimits
 from rnncell.graphs.running import comparison
@@ -212,6 +212,30 @@ class GraphPlan:
         if self._why_unsized:
             return self._runtime.run_isolated(feeds, outputs)
         return self._runtime.run(feeds, outputs)
+
+    def share_program(self, frame: "GraphPlan") -> bool:
+        """Let a stream's slot program take the calls of one frame, if it has the file's tensors."""
+
+        def tensors(plan: GraphPlan) -> list[tuple[str, str]]:
+            specs = [*plan.interface.inputs.items(), *plan.interface.outputs.items()]
+            return [(name, spec.dtype) for name, spec in specs]
+
+        if self.slots or not frame.slots or self._why_unsized or tensors(frame) != tensors(self):
+            return False
+        declared = self.interface.inputs
+        if not all(fits(declared[name].shape, shape) for name, shape in frame.slots.shapes.items()):
+            return False
+        self.slots = frame.slots
+        return True
+
+    @property
+    def repeater(self) -> RuntimeRunner | None:
+        """Its runtime, if shapes alone send a call there. `run_again` may then skip the checks."""
+        if self.description.runs_on == "slot program" or self._why_unsized:
+            return None
+        if self.slots and (self.slots.has_checks or self.interface.constants):
+            return None
+        return self._runtime
 
     def run(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]:
         if self.slots and self.slots.takes(feeds, axes_before=0):

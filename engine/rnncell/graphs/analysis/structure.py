@@ -55,6 +55,15 @@ def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             yield from (tensor.values, tensor.indices)
 
 
+def stored_tensors(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """Its own initializers and the tensors of its Constant nodes, by name."""
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if operator(node) == "Constant" and node.attribute and node.attribute[0].HasField("t"):
+            tensors[node.output[0]] = node.attribute[0].t
+    return tensors
+
+
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and all that the graphs within it read."""
     yield from filter(None, node.input)

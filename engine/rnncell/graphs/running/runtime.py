@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,13 +14,24 @@ from rnncell.errors import LimitError, ModelFileError
 from rnncell.graphs.arguments import Feeds
 from rnncell.graphs.limits import KEPT_BYTES, UNSIZED_SECONDS, GraphLimits, memory_in_use
 from rnncell.graphs.running.isolated import IsolatedSession
+from rnncell.graphs.running.rewriting.zeros import without_zero_states
 from rnncell.graphs.running.sessions import release_memory_after, sessions_within
 from rnncell.graphs.running.stages import CornerCaseError, StagedGraph, TooSmallError
 from rnncell.graphs.running.watchdog import Watch
 from rnncell.model.signature import Array, Model
 
 _CHEAP_TO_COPY = 2**17  # bytes
-_MOST_SHAPES = 1024
+_MOST_KINDS = 1024
+
+_CallKind = tuple[object, ...]
+
+
+def _kind_of(inputs: Mapping[str, Any]) -> _CallKind:
+    """All that a call's checks and its way depend on."""
+    kind: _CallKind = ()
+    for name, array in inputs.items():
+        kind += (name, type(array), array.dtype, array.shape)
+    return kind
 
 
 class RuntimeRunner:
@@ -48,13 +60,14 @@ class RuntimeRunner:
         self._isolated = IsolatedSession(onnx_bytes, threads, limits.memory)
         self._lent: dict[int, int] = {}  # the bytes of each result that still lies in the arena
         self._most_lent = limits.memory // 8
-        self._too_small: set[tuple[object, ...]] = set()  # names and shapes of calls, for cells
+        self._uncut: set[_CallKind] = set()  # of the calls that have gone without cells
         self._staged = None
         with sessions_within(limits.memory, threads) as new_session:
-            self._whole = new_session(onnx_bytes)
+            lean = without_zero_states(model)
+            self._whole = new_session(onnx_bytes if lean is model else lean.SerializeToString())
             if cells:
                 with suppress(ModelFileError):  # a part may lack types that the whole graph has
-                    self._staged = StagedGraph(model, inputs, cells, new_session, always_cut)
+                    self._staged = StagedGraph(lean, inputs, cells, new_session, always_cut)
 
     @property
     def uses_cells(self) -> bool:
@@ -78,18 +91,35 @@ class RuntimeRunner:
         with watch, watch.cells:
             return self._run(feeds, outputs, watch.run_options)
 
+    def run_again(self, inputs: dict[str, Any], outputs: Sequence[str]) -> list[Array] | None:
+        """For inputs that nobody has checked. None unless `run` has had such feeds, and not cut.
+
+        A short call takes some ten microseconds, so the checks would be a fifth of it.
+        """
+        if self._seconds is not None or this_thread.block is not None:
+            return None
+        try:
+            is_known = _kind_of(inputs) in self._uncut
+        except (AttributeError, TypeError):  # they are no arrays
+            return None
+        return self._run(inputs, outputs, None, may_cut=False) if is_known else None
+
     def run_isolated(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]:
         return self._isolated.run(feeds, outputs, self._seconds or UNSIZED_SECONDS)
 
     def _run(
-        self, feeds: Feeds, outputs: Sequence[str], options: onnxruntime.RunOptions | None
+        self,
+        feeds: Feeds,
+        outputs: Sequence[str],
+        options: onnxruntime.RunOptions | None,
+        may_cut: bool = True,
     ) -> list[Array]:
         overlaps_before = self._overlaps
         self._running.append(None)
         if len(self._running) > 1:
             self._overlaps += 1
         try:
-            results = self._run_staged(feeds, outputs, options)
+            results = self._run_staged(feeds, outputs, options) if may_cut else None
             if results is None:
                 results = self._whole.run(feeds, outputs, options)
             return list(map(self._handed_over, results))
@@ -104,19 +134,19 @@ class RuntimeRunner:
         self, feeds: Feeds, outputs: Sequence[str], options: onnxruntime.RunOptions | None
     ) -> list[Array] | None:
         """None if the whole graph must run on ONNX Runtime."""
-        if self._staged is None:
+        kind = _kind_of(feeds)
+        if kind in self._uncut:
             return None
-        shapes = (*feeds, *[array.shape for array in feeds.values()])
-        if shapes in self._too_small:
-            return None
-        try:
-            return self._staged.run(feeds, outputs, options)
-        except TooSmallError:
-            if len(self._too_small) >= _MOST_SHAPES:
-                self._too_small.clear()
-            self._too_small.add(shapes)
-        except CornerCaseError:
-            pass
+        if self._staged is not None:
+            try:
+                return self._staged.run(feeds, outputs, options)
+            except CornerCaseError:
+                return None
+            except TooSmallError:
+                pass
+        if len(self._uncut) >= _MOST_KINDS:
+            self._uncut.clear()
+        self._uncut.add(kind)
         return None
 
     def _handed_over(self, result: Array) -> Array:

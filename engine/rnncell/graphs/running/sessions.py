@@ -11,7 +11,7 @@ import onnxruntime
 from rnncell.errors import ModelFileError, TensorError
 from rnncell.graphs.arguments import Feeds
 from rnncell.graphs.limits import out_of_memory
-from rnncell.graphs.running.guards import GUARD_FAILURES, guarded
+from rnncell.graphs.running.rewriting.guards import GUARD_FAILURES, guarded
 from rnncell.model.signature import Array
 
 _FATAL_ONLY = 4  # its log would only repeat the errors that we raise
@@ -24,6 +24,7 @@ _NOISE = re.compile(
 _FAILED_NODE = re.compile(
     r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message:"
 )
+_PLAIN_RUN = onnxruntime.RunOptions()  # given none, each run makes its own, in half a microsecond
 _arena_lock = threading.Lock()
 
 
@@ -59,7 +60,7 @@ class Session:
     ) -> list[Array]:
         """The results lie in the arena, and take up its room for as long as they are kept."""
         try:
-            results: list[Array] = self._session.run(outputs, feeds, options)
+            results: list[Array] = self._session.run(outputs, feeds, options or _PLAIN_RUN)
         except Exception as error:
             if _OUT_OF_MEMORY.search(str(error)):
                 raise out_of_memory(self._memory) from None

@@ -86,7 +86,7 @@ class SlotGraph:
         arrays = []
         for name, shape, zeros in expected:
             array = inputs.get(name, zeros)
-            if type(array) is not ndarray or array.dtype is not _FLOAT32 or array.shape != shape:
+            if type(array) is not ndarray or array.dtype != _FLOAT32 or array.shape != shape:
                 return None
             flags = array.flags
             if not (flags.c_contiguous and flags.aligned):
@@ -102,7 +102,7 @@ class SlotGraph:
         for name in inputs.keys() - self._names:
             constant = self._constants.get(name)
             value = inputs[name]
-            if constant is None or type(value) is not ndarray or value.dtype is not constant.dtype:
+            if constant is None or type(value) is not ndarray or value.dtype != constant.dtype:
                 return False
             if value.shape != constant.shape or value.tobytes() != constant.tobytes():
                 return False
@@ -163,7 +163,7 @@ def _keep_their_shapes(states: Mapping[str, str], traced: Traced) -> bool:
 
 def _as_slots(array: Array) -> Array:
     flags = array.flags
-    if array.dtype is _FLOAT32 and flags.c_contiguous and flags.aligned:
+    if array.dtype == _FLOAT32 and flags.c_contiguous and flags.aligned:
         return array
     return converted(array, _FLOAT32, copy=True)
 

@@ -1,6 +1,6 @@
 """A graph that is cut at its recurrent nodes: cells run those, and ONNX Runtime what lies between.
 
-A *stage* is a session, and then the cells that wait for nothing later.
+A *stage* is a session, or views in its place, and then the cells that wait for nothing later.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,12 +17,13 @@ from rnncell.graphs.analysis.operators import RANDOM
 from rnncell.graphs.analysis.structure import in_order, reachable, reads
 from rnncell.graphs.arguments import Feeds
 from rnncell.graphs.running.sessions import Session
+from rnncell.graphs.running.views import Views, as_views
 from rnncell.model.signature import Array, Model
 
 _CELL_INPUTS = {0: "x", 4: "lengths", 5: "h0", 6: "c0"}  # by their places among a node's inputs
 _CELL_OUTPUTS = ("y", "h_n", "c_n")
 # Cutting the graph at a node costs as much time as a cell saves on this many multiply-adds.
-_LEAST_WORK = 1_500_000
+_LEAST_WORK = 1_000_000
 
 
 class TooSmallError(Exception):
@@ -58,7 +59,7 @@ class _CellNode:
             for state in results.keys() & {"h_n", "c_n"}:
                 results[state][:, inputs["lengths"] == 0] = 0
         # A cell passes NaN on, and ONNX Runtime's gates turn it into a number.
-        if not np.isfinite(results["h_n"]).all():
+        if np.count_nonzero(np.isfinite(results["h_n"])) < results["h_n"].size:
             raise CornerCaseError
         directions, batch, width = results["h_n"].shape
         results["y"] = results["y"].reshape(-1, batch, directions, width).swapaxes(1, 2)
@@ -67,7 +68,7 @@ class _CellNode:
 
 
 class _Stage(NamedTuple):
-    session: Session | None
+    session: Session | Views | None
     inputs: list[str]
     outputs: list[str]
     cells: list[_CellNode]
@@ -95,7 +96,10 @@ class StagedGraph:
         for stage in self._stages:
             if stage.session:
                 inputs = {name: tensors[name] for name in stage.inputs}
-                results = stage.session.run(inputs, stage.outputs, options)
+                try:
+                    results = stage.session.run(inputs, stage.outputs, options)
+                except ValueError:  # of views. ONNX Runtime names the node
+                    raise CornerCaseError from None
                 tensors.update(zip(stage.outputs, results, strict=True))
             may_give_up = stage is self._stages[0] and not self._always_cut
             if may_give_up and all(cell.work(tensors) < _LEAST_WORK for cell in stage.cells):
@@ -153,9 +157,10 @@ class _Cutter:
             self._given[name] = self._ready_at.get(name, 0)
 
     def stages(self, new_session: Callable[[bytes], Session]) -> Iterator[_Stage]:
+        graph_outputs = {value.name for value in self._model.graph.output}
         for stage in range(self._count):
             outputs = [name for name, giver in self._given.items() if giver == stage]
-            session = None
+            session: Session | Views | None = None
             inputs = []
             if outputs:
                 model = self._model_that_gives(outputs)
@@ -164,6 +169,8 @@ class _Cutter:
                 for result in session.outputs:
                     if result.name in self._ready_at:
                         self._types[result.name] = _typed(result)
+                if graph_outputs.isdisjoint(outputs):  # which must not share an input's memory
+                    session = as_views(model.graph) or session
             cells = [cell for at, cell in self._cells if at == stage]
             finished = [name for name, last in self._read_until.items() if last == stage]
             yield _Stage(session, inputs, outputs, cells, finished)

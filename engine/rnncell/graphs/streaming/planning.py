@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from rnncell.errors import DescriptorError, LimitError, ModelFileError
 from rnncell.graphs.analysis import operators
-from rnncell.graphs.analysis.structure import all_graphs, all_nodes, label, operator
+from rnncell.graphs.analysis.structure import all_graphs, all_nodes, label, operator, stored_tensors
 from rnncell.graphs.arguments import Shape
 from rnncell.graphs.description import fixed_sizes
 from rnncell.graphs.descriptor import GraphDescriptor
@@ -226,10 +226,7 @@ def _output_shapes(frame: FrameGraph, plan: GraphPlan) -> Mapping[str, Shape]:
 
 
 def _check_not_random(graph: onnx.GraphProto) -> None:
-    tensors = {tensor.name: tensor for each in all_graphs(graph) for tensor in each.initializer}
-    for node in all_nodes(graph):
-        if operator(node) == "Constant" and node.attribute[0].HasField("t"):
-            tensors[node.output[0]] = node.attribute[0].t
+    tensors = {n: t for each in all_graphs(graph) for n, t in stored_tensors(each).items()}
 
     def may_drop(dropout: onnx.NodeProto) -> bool:
         training = dropout.input[2] if len(dropout.input) > 2 else ""

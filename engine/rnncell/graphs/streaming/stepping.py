@@ -33,8 +33,12 @@ class GraphStepper(ABC):
         self.signature = signature
         description = signature.description
         self._frame_shapes = {name: spec.shape for name, spec in signature.frames.inputs.items()}
-        self._integer_inputs = {n: t for n, t in description.inputs.items() if not t.is_real}
-        self.may_fail = may_fail or bool(self._integer_inputs)
+        self._integer_ranges = {
+            name: _integer_range(tensor)
+            for name, tensor in description.inputs.items()
+            if not tensor.is_real
+        }
+        self.may_fail = may_fail or bool(self._integer_ranges)
         self._output_sizes = {name: tensor.size for name, tensor in description.outputs.items()}
         self._gives_integers = signature.output.dtype != "float32"
 
@@ -89,7 +93,7 @@ class GraphStepper(ABC):
         steps = -1
         for name, frame in self._frame_shapes.items():
             array = inputs[name]
-            if not (type(array) is ndarray and array.dtype is _FLOAT32 and array.flags.carray):
+            if not (type(array) is ndarray and array.dtype == _FLOAT32 and array.flags.carray):
                 array = as_float32(f"{name!r:.260}", array)
             if steps < 0:
                 steps = len(array) if array.ndim else 0
@@ -103,13 +107,12 @@ class GraphStepper(ABC):
 
     def _zero_bad_integers(self, chunks: Chunks, lengths: Array | None) -> Causes:
         causes: Causes = {}
-        for name, tensor in self._integer_inputs.items():
+        for name, (low, high) in self._integer_ranges.items():
             chunk = chunks[name].reshape(*chunks[name].shape[:2], -1)
-            low, high = _integer_range(tensor)
-            is_good = (chunk >= low) & (chunk <= high) & (chunk == np.rint(chunk))
-            if not is_good.all():
-                chunks[name] = np.where(is_good, chunk, _FLOAT32.type(0))
-                is_bad = ~is_good.all(axis=2)
+            is_bad = chunk != np.minimum(np.maximum(np.rint(chunk), low), high)
+            if np.count_nonzero(is_bad):
+                chunks[name] = np.where(is_bad, _FLOAT32.type(0), chunk)
+                is_bad = is_bad.any(axis=2)
                 if lengths is not None:
                     is_bad &= np.arange(len(chunk))[:, None] < lengths
                 cause = f"{name!r:.260} must hold whole numbers from {low:,} to {high:,}"
@@ -141,9 +144,10 @@ class SlotStepper(GraphStepper):
     @property
     def has_bound_step(self) -> bool:
         """Only `step` checks that integers are whole and fit their type. A fed id always does."""
+        tensors = self.signature.description.inputs
         return all(
-            not self._frame_shapes[name] and tensor.dtype in ("int32", "int64")
-            for name, tensor in self._integer_inputs.items()
+            not self._frame_shapes[name] and tensors[name].dtype in ("int32", "int64")
+            for name in self._integer_ranges
         )
 
     def bound_step(self, states: Floats, lengths: Array | None) -> BoundStep | None:
@@ -182,7 +186,7 @@ class SlotStepper(GraphStepper):
         failures = empty((steps, len(states), len(self._checks)), _FLOAT32)
         self._runner.step((*arrays, failures), states, lengths, steps, self._threads)
         causes: Causes = {}
-        if failures.any():
+        if np.count_nonzero(failures):
             for _, row, check in np.argwhere(failures).tolist():
                 causes.setdefault(row, self._checks[check].message)
         return causes
