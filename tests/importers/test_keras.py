@@ -3,6 +3,7 @@
 import os
 import warnings
 
+import h5py
 import numpy as np
 import onnx
 import pytest
@@ -338,3 +339,51 @@ def test_the_onnx_export_is_unrolled_and_so_no_cell(tmp_path, name):
     model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
     with pytest.raises(rnncell.ModelFileError, match="unrolled"):
         rnncell.load(tmp_path / "model.onnx", dtype="float32")
+
+
+CONV_LSTMS = {
+    "stack": lambda x: L.Conv3D(1, 1)(
+        L.ConvLSTM2D(2, (2, 3), padding="same", return_sequences=True)(
+            L.BatchNormalization()(L.ConvLSTM2D(3, 3, padding="same", return_sequences=True)(x))
+        )
+    ),
+    "strided": lambda x: L.ConvLSTM2D(3, 2, strides=2, activation="relu", return_state=True)(x),
+    "dilated": lambda x: L.ConvLSTM2D(3, 2, dilation_rate=2, padding="same", use_bias=False)(x),
+    "backwards": lambda x: L.ConvLSTM2D(2, 3, go_backwards=True, return_sequences=True)(x),
+    "channels first": lambda x: L.ConvLSTM2D(2, 2, data_format="channels_first")(x),
+    "one axis": lambda x: L.ConvLSTM1D(3, 4, padding="same")(L.Reshape((-1, 30, 4))(x)),
+    "given states": lambda x: L.ConvLSTM2D(2, 3, return_sequences=True)(
+        x, initial_state=list(L.ConvLSTM2D(2, 3, return_state=True)(x)[1:])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONV_LSTMS)
+def test_a_conv_lstm_gives_what_keras_gives(save, name):
+    x = keras.Input((None, 6, 5, 4))
+    model = randomized(keras.Model(x, CONV_LSTMS[name](x)))
+    frames = np.random.default_rng(0).standard_normal((2, 3, 6, 5, 4), np.float32)
+    outputs = rnncell.load(save(model)).forward(frames).outputs
+    expected = keras.tree.flatten(run(model, frames))
+    for ours, theirs in zip(outputs.values(), expected, strict=True):
+        assert_allclose(ours, theirs, atol=1e-5 * max(1, np.abs(theirs).max()), strict=True)
+
+
+def test_a_conv_lstm_may_leave_its_grid_open_as_in_keras_2(tmp_path):
+    x = keras.Input((None, 6, 5, 4))
+    model = randomized(keras.Model(x, CONV_LSTMS["stack"](x)))
+    model.save(path := tmp_path / "model.h5")
+    with h5py.File(path, "r+") as file:
+        file.attrs["model_config"] = file.attrs["model_config"].replace("6, 5, 4", "null, null, 4")
+    graph = rnncell.load(path)
+    frames = np.random.default_rng(0).standard_normal((2, 3, 6, 5, 4), np.float32)
+    assert_allclose(graph.forward(frames).out, run(model, frames), atol=1e-5)
+    assert graph.forward(frames[:, :, :4, :2]).out.shape == (2, 3, 4, 2, 1)
+
+
+def test_a_conv_lstm_streams(save):
+    x = keras.Input((None, 6, 5, 4))
+    model = randomized(keras.Model(x, CONV_LSTMS["stack"](x)))
+    frames = np.random.default_rng(0).standard_normal((1, 3, 6, 5, 4), np.float32)
+    out = rnncell.load(save(model)).stream().step(frames.reshape(3, -1))
+    assert_allclose(out, run(model, frames).reshape(3, -1), atol=1e-5)

@@ -30,6 +30,7 @@ from rnncell.importers.keras.conversion.layers import (
     operations,
     reshaping,
 )
+from rnncell.importers.keras.conversion.recurrence import convolutional
 from rnncell.importers.keras.conversion.recurrence import layers as recurrent
 from rnncell.importers.keras.conversion.wiring import Wiring, declared_input, is_model, nested_model
 from rnncell.importers.keras.files import KerasFile
@@ -40,6 +41,7 @@ _CONVERTERS: dict[str, Converter] = {
     **activations.CONVERTERS,
     **attention.CONVERTERS,
     **convolution.CONVERTERS,
+    **convolutional.CONVERTERS,
     **core.CONVERTERS,
     **merging.CONVERTERS,
     **normalization.CONVERTERS,

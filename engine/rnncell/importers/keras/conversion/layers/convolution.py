@@ -36,7 +36,7 @@ def _spans(window: Fields) -> Array:
     return spans
 
 
-def _padded_window(call: LayerCall, x: KerasTensor, size_setting: str) -> Fields:
+def padded_window(call: LayerCall, x: KerasTensor, size_setting: str) -> Fields:
     window = _window(call, x, size_setting)
     spans = _spans(window).tolist()
     padding = call.choice("padding", "valid", "same", "causal")
@@ -60,7 +60,7 @@ def _padded_window(call: LayerCall, x: KerasTensor, size_setting: str) -> Fields
     return window | {"pads": before + after}
 
 
-def _channels_first(kernel: Array) -> Array:
+def channels_first(kernel: Array) -> Array:
     """(..., a, b) as (b, a, ...)."""
     return np.moveaxis(kernel, (-1, -2), (0, 1))
 
@@ -72,11 +72,11 @@ def _bias(call: LayerCall, channels: int) -> Array | None:
 def _convolution(call: LayerCall, x: KerasTensor) -> KerasTensor:
     axis = channel_axis(call)
     x = x.cast(FLOAT).move_axis(axis, 1)
-    window = _padded_window(call, x, "kernel_size")
+    window = padded_window(call, x, "kernel_size")
     filters = call.setting("filters")
     groups = call.setting("groups", 1)
     kernel = call.weight(*window["kernel_shape"], (x.size(1) or 0) // groups, filters)
-    y = x.apply("Conv", _channels_first(kernel), _bias(call, filters), group=groups, **window)
+    y = x.apply("Conv", channels_first(kernel), _bias(call, filters), group=groups, **window)
     return activated(call, y.move_axis(1, axis))
 
 
@@ -85,13 +85,13 @@ def _depthwise_convolution(call: LayerCall, x: KerasTensor) -> KerasTensor:
     call.choice("groups", 1)
     axis = channel_axis(call)
     x = x.cast(FLOAT).move_axis(axis, 1)
-    window = _padded_window(call, x, "kernel_size")
+    window = padded_window(call, x, "kernel_size")
     sizes = window["kernel_shape"]
     kernel = call.weight(*sizes, x.size(1), call.setting("depth_multiplier"))
-    kernel = _channels_first(kernel.reshape(*sizes, 1, -1))
+    kernel = channels_first(kernel.reshape(*sizes, 1, -1))
     if call.class_name.startswith("Separable"):
         filters = call.setting("filters")
-        pointwise = _channels_first(call.weight(*[1] * len(sizes), len(kernel), filters))
+        pointwise = channels_first(call.weight(*[1] * len(sizes), len(kernel), filters))
         y = x.apply("Conv", kernel, group=x.size(1), **window)
         y = y.apply("Conv", pointwise, _bias(call, filters))
     else:
@@ -112,7 +112,7 @@ def _transposed_convolution(call: LayerCall, x: KerasTensor) -> KerasTensor:
         window["pads"] = np.concatenate([cut // 2, cut - cut // 2]).tolist()
     filters = call.setting("filters")
     kernel = call.weight(*window["kernel_shape"], filters, x.size(1))
-    y = x.apply("ConvTranspose", _channels_first(kernel), _bias(call, filters), **window)
+    y = x.apply("ConvTranspose", channels_first(kernel), _bias(call, filters), **window)
     return activated(call, y.move_axis(1, axis))
 
 
@@ -120,7 +120,7 @@ def _pooling(call: LayerCall, x: KerasTensor) -> KerasTensor:
     axis = channel_axis(call)
     x = x.cast(FLOAT).move_axis(axis, 1)
     op = "MaxPool" if call.class_name.startswith("Max") else "AveragePool"
-    return x.apply(op, **_padded_window(call, x, "pool_size")).move_axis(1, axis)
+    return x.apply(op, **padded_window(call, x, "pool_size")).move_axis(1, axis)
 
 
 def _global_pooling(call: LayerCall, x: KerasTensor) -> KerasTensor:

@@ -73,8 +73,8 @@ def _plain_cell(call: LayerCall, input_size: int | None) -> KerasCell:
             biases = call.weight(2, width)
         else:
             biases[0] = call.weight(width)
-    activation = _function(call, "activation")
-    gate_activation = None if kind == "rnn" else _function(call, "recurrent_activation")
+    activation = named_function(call, "activation")
+    gate_activation = None if kind == "rnn" else named_function(call, "recurrent_activation")
     return KerasCell(
         kind, activation, gate_activation, reset_after, kernel, recurrent_kernel, biases
     )
@@ -99,7 +99,7 @@ def _kernels(call: LayerCall, kind: str, input_size: int | None) -> tuple[Array,
     return call.weight(input_size, width), call.weight(units, width)
 
 
-def _function(call: LayerCall, setting: str) -> str:
+def named_function(call: LayerCall, setting: str) -> str:
     function = function_of(call, setting)
     if not isinstance(function, str):
         raise ModelFileError(f"its {setting} is a layer, and only a function is supported there")
