@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.contenders import onnx_runtime, openvino, ours
+from benchmarks.contenders.settings import labelled
 from benchmarks.options import Options
 from benchmarks.real_models import (
     DTLN,
@@ -26,7 +27,10 @@ def accuracy(options: Options) -> Iterator[Table]:
         {"library and type": name} | {str(m): e[name] for m, e in errors.items() if name in e}
         for name in names
     ]
-    yield Table("Mean absolute error of the recurrent stack's y, on real inputs", rows)
+    table = Table("Mean absolute error of the recurrent stack's y, on real inputs", rows)
+    gains = [f"{_gain_of_int16(by_name):.1f} on {model}" for model, by_name in errors.items()]
+    table.notes.append(f"bfloat16's error over int16's: {', '.join(gains)}")
+    yield table
     if errors:
         yield Table("Whole models", [_decisions(dtype) for dtype in NARROW_TYPES])
 
@@ -45,6 +49,10 @@ def _errors(model: RealModel) -> dict[str, float]:
     lengths = np.full(problem.shape.batch, problem.shape.steps)
     real = np.arange(len(expected))[:, None] < model.case().get("lengths", lengths)
     return {n: float(abs(c.outputs()[0] - expected)[real].mean()) for n, c in named.items()}
+
+
+def _gain_of_int16(errors: dict[str, float]) -> float:
+    return errors[labelled(ours.NAME, "bfloat16")] / errors[labelled(ours.NAME, "int16")]
 
 
 def _decisions(dtype: str) -> Row:
