@@ -8,6 +8,7 @@ import pytest
 
 from rnnserve.stores import open_store
 from rnnserve.stores.cells import CellRecord
+from rnnserve.stores.embedded import cell_files
 from rnnserve.stores.embedded.database import tables
 from rnnserve.stores.embedded.database.stream_file import open_streams
 from rnnserve.stores.embedded.part import PAUSE
@@ -38,6 +39,19 @@ async def test_streams_that_come_and_go_leave_nothing_behind(data_dir):
             await store.expire(now + 2)
             sizes.append(next(data_dir.glob("*/data.mdb")).stat().st_size)
     assert sizes[-1] <= 1.1 * sizes[4]
+
+
+@pytest.mark.anyio
+async def test_a_record_that_has_settled_is_read_again_when_it_changes(data_dir, monkeypatch):
+    monkeypatch.setattr(cell_files, "_SETTLING_SECONDS", 0.02)
+    async with open_store(Settings(data_dir=data_dir, sync=False)) as store:
+        for version in ONE, TWO, ONE:
+            await store.replace_cell(CellRecord("a", "{}", version), b"weights")
+            assert (await store.read_cell("a")).version == version
+            await asyncio.sleep(0.03)
+            assert (await store.read_cell("a")).version == version
+        await store.delete_cell("a")
+        assert await store.read_cell("a") is None
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+import time
 import zlib
 from contextlib import suppress
 from functools import lru_cache
@@ -23,6 +24,7 @@ FORMAT = 2  # format 1 is the same, but has no history
 _RECORD = "cell.json"
 _WEIGHTS = ".safetensors"
 _REVISION_BYTES = 8
+_SETTLING_SECONDS = 2  # after which no file system gives a later change the same time
 _FOLDER = re.compile(r"(\w[\w.-]*)-[0-9a-f]{8}", re.ASCII)
 _UNREADABLE = PermissionError, IsADirectoryError  # faults of one file, and not of the disk
 
@@ -51,6 +53,17 @@ def _parse(data: bytes) -> tuple[CellRecord, History]:
     if checksum != _checksum(covered):
         raise ValueError("its checksum does not match its contents")
     return record, history_from_fields(history)
+
+
+def _read(path: str) -> tuple[CellRecord, History]:
+    with FileIO(path) as file:
+        return _parse(file.readall())
+
+
+@lru_cache(maxsize=1024)
+def _read_once(path: str, inode: int, changed_at: int) -> tuple[CellRecord, History]:
+    """Every forward asks for its model's record, which seldom changes."""
+    return _read(path)
 
 
 class CellFiles:
@@ -102,9 +115,12 @@ class CellFiles:
         return self.weights_path(name, version).exists()
 
     def read(self, name: str) -> tuple[CellRecord, History] | None:
+        path = self._record_path(name)
         try:
-            with FileIO(self._record_path(name)) as file:
-                return _parse(file.readall())
+            status = os.stat(path)  # noqa: PTH116
+            if time.time() - status.st_ctime < _SETTLING_SECONDS:
+                return _read(path)
+            return _read_once(path, status.st_ino, status.st_ctime_ns)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (*_UNREADABLE, ValueError, TypeError, KeyError, AttributeError) as error:
