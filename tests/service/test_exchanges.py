@@ -58,7 +58,7 @@ async def test_the_scope_describes_the_request():
         b"/a%20b",
         b"c=%20",
     )
-    assert scope["headers"] == [(b"x-name", b"Value")]
+    assert list(scope["headers"]) == [(b"x-name", b"Value")]
 
 
 @pytest.mark.parametrize("size", [0, 100, 2**18, 2**18 + 1, 2**20])

@@ -6,23 +6,34 @@ from collections import defaultdict
 from collections.abc import Sequence
 from http import HTTPStatus
 
+import msgspec
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rnnserve.http import access_log
 from rnnserve.http.access import ADMIN, INFERENCE, PUBLIC, Access
-from rnnserve.http.connections.connection import too_many_connections
+from rnnserve.http.connections.connection import CONNECTION, Connection, too_many_connections
 from rnnserve.http.reply import Reply
-from rnnserve.http.request import HttpRequest
+from rnnserve.http.request import HttpRequest, RequestHead
 from rnnserve.http.routes.openapi import REQUEST
 from rnnserve.http.routes.table import COMMITS, READS, Route
 from rnnserve.support.failures import as_problem
+from rnnserve.support.keys import Caller
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import ID_PATTERN, NAME_PATTERN
 
 HUNG_UP = 499  # recorded for a request whose caller left first, as nginx does
 
 _Entry = tuple[re.Pattern[str], Route]
+
+
+class _Admission(msgspec.Struct):
+    """What follows from a head alone. A connection keeps it for the requests that repeat it."""
+
+    head: RequestHead
+    route: Route | None
+    names: tuple[str, ...] | None  # in the path, if it takes the fast path
+    caller: Caller | None = None  # once it is known, unless by a token, which may expire
 
 
 class Dispatcher:
@@ -45,14 +56,16 @@ class Dispatcher:
         if scope["type"] == "lifespan":
             await self._fastapi(scope, receive, send)
             return
-        request = HttpRequest(scope, receive)
+        connection: Connection | None = scope["state"].get(CONNECTION)  # other servers give none
+        admission = self._admission_for(scope, connection)
+        route = admission.route
+        names = admission.names
+        request = HttpRequest(scope, receive, admission.head)
         id_header = access_log.begin(request)
-        route, names = self._match(request.method, request.path)
-        connection = request.connection
         is_admitted = False
         try:
             try:
-                self._admit(request, route)
+                self._admit(request, admission)
                 is_admitted = True
                 if route is None or route.handler is None or names is None:
                     await self._hand_to_fastapi(request, id_header, scope, receive, send)
@@ -86,6 +99,16 @@ class Dispatcher:
                 connection.is_busy = False
                 connection.task_to_cancel = None
 
+    def _admission_for(self, scope: Scope, connection: Connection | None) -> _Admission:
+        latest: _Admission | None = connection.admission if connection else None
+        if latest is not None and latest.head.is_repeated_in(scope):
+            return latest
+        head = RequestHead(scope)
+        admission = _Admission(head, *self._match(head.method, head.path))
+        if connection:
+            connection.admission = admission
+        return admission
+
     def _match(self, method: str, path: str) -> tuple[Route | None, tuple[str, ...] | None]:
         """The route, and the names in the path if it takes the fast path."""
         last = path.rpartition("/")[2]
@@ -101,12 +124,15 @@ class Dispatcher:
                 return route, None
         return None, None
 
-    def _admit(self, request: HttpRequest, route: Route | None) -> None:
+    def _admit(self, request: HttpRequest, admission: _Admission) -> None:
+        route = admission.route
         role = INFERENCE if route is None else route.role  # any key may learn that there is none
         connection = request.connection
         if role is not PUBLIC:
-            caller = request.caller = self._access.identify(request.headers)
-            if caller.model is not None and route is not None:
+            caller = request.caller = admission.caller or self._access.identify(request.headers)
+            if caller.model is None:
+                admission.caller = caller
+            elif route is not None:
                 self._check_token(caller.model, route, request.path)
             if role is ADMIN and not caller.is_admin:
                 raise Problem("forbidden", f"this needs an admin key, which {caller.name!r} is not")

@@ -43,6 +43,26 @@ def _first_named(header: bytes | None) -> Encoding | None:
     return None
 
 
+class RequestHead:
+    """A request's method, path and headers. Those that repeat them on a connection share one."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._fields = scope["headers"]
+        self.method: str = scope.get("method", "WEBSOCKET")
+        self.path: str = scope["path"]
+        self.headers: dict[bytes, bytes] = dict(self._fields)
+        self.sent = _first_named(self.headers.get(b"content-type"))
+        self.accepted = _first_named(self.headers.get(b"accept"))
+
+    def is_repeated_in(self, scope: Scope) -> bool:
+        """Our protocol gives a repeat the very same tuple. Middleware may have changed the rest."""
+        return (
+            scope["headers"] is self._fields
+            and scope["path"] == self.path
+            and scope.get("method") == self.method
+        )
+
+
 class HttpRequest:
     """Also a WebSocket's handshake."""
 
@@ -58,15 +78,15 @@ class HttpRequest:
     problem: Problem | None = None
     status: int | None = None
 
-    def __init__(self, scope: Scope, receive: Receive) -> None:
+    def __init__(self, scope: Scope, receive: Receive, head: RequestHead) -> None:
         state = scope["state"]
         self.service: Service = state["service"]
         self.connection: Connection | None = state.get(CONNECTION)  # other servers give none
-        self.method: str = scope.get("method", "WEBSOCKET")
-        self.path: str = scope["path"]
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.sent = _first_named(self.headers.get(b"content-type"))
-        self.accepted = _first_named(self.headers.get(b"accept"))
+        self.method = head.method
+        self.path = head.path
+        self.headers = head.headers
+        self.sent = head.sent
+        self.accepted = head.accepted
         self.arrival = perf_counter()
         self.scope = scope
         self._receive = receive

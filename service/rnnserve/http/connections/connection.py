@@ -45,6 +45,7 @@ class Connection(asyncio.Protocol):
         self.is_lost = False
         self.is_busy = False  # with a request or a WebSocket
         self.task_to_cancel: asyncio.Task[Any] | None = None  # if the client hangs up
+        self.admission: Any = None  # the dispatcher's, of the latest request
         self._key: str | None = None
         self._protocol = protocol
         self._pool = pool

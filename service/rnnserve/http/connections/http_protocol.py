@@ -19,6 +19,7 @@ from uvicorn.server import ServerState
 
 from rnnserve.http.connections.connection import CONNECTION, MIN_BYTES_PER_SECOND, Connection
 from rnnserve.http.connections.exchange import CLOSE, Exchange, Headers, head_of, reply_head
+from rnnserve.http.connections.known_head import KnownHead
 from rnnserve.http.connections.pool import ConnectionPool
 from rnnserve.http.connections.socket_protocol import WebSocketProtocol
 from rnnserve.support.settings import Settings
@@ -75,6 +76,10 @@ class HttpProtocol:
         self._header_count = 0
         self._head_bytes = 0
         self._is_head_short = False  # for certain, without measuring it
+        self._opening_read = b""  # if its head is at the start of the latest read
+
+        self._known_head: KnownHead | None = None  # the latest, which the next may repeat
+        self._repeat_bytes_left = 0  # of the body of a request that does
 
         self._unanswered: deque[Exchange] = deque()  # the one being served first
         self._refusal: Problem | None = None  # of the last request, after which nothing is read
@@ -121,7 +126,33 @@ class HttpProtocol:
     def data_received(self, data: bytes) -> None:
         if self._refusal is not None:
             return
+        if self._repeat_bytes_left:
+            data = self._take_body_of_repeat(data, 0)
+        elif (known := self._known_head) and self._is_idle() and known.begins(data):
+            self._looks_without_progress = 0
+            self._begin(known.scope, keeps_alive=True)
+            self._repeat_bytes_left = known.body_bytes
+            data = self._take_body_of_repeat(data, len(known.text))
+        if data:
+            self._parse(data)
+
+    def _is_idle(self) -> bool:
+        return self._reading is _BETWEEN_REQUESTS and not self._unanswered
+
+    def _take_body_of_repeat(self, data: bytes, start: int) -> bytes:
+        """Returns what follows the body. The parser sees nothing of this request."""
+        end = start + self._repeat_bytes_left
+        part = data[start:end]
+        self._repeat_bytes_left -= len(part)
+        if part:
+            self.on_body(part)
+        if not self._repeat_bytes_left:
+            self.on_message_complete()
+        return data[end:]
+
+    def _parse(self, data: bytes) -> None:
         size = len(data)
+        self._opening_read = b"" if self._reading in (_HEAD, _BODY) else data
         self._head_bytes += size  # until a head's end, or a part of a body, shows otherwise
         self._is_head_short = self._reading is not _HEAD and size < self._max_head_bytes // 2
         while data:
@@ -136,6 +167,7 @@ class HttpProtocol:
                     cause = Problem("malformed_body", f"invalid HTTP: {cause}")
                 self._refuse(cause.detached())
                 return
+        self._opening_read = b""
         if self._head_bytes > self._max_head_bytes:  # a head or a trailer that does not end
             self._refuse(self._head_too_large())
 
@@ -199,6 +231,9 @@ class HttpProtocol:
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        read = self._opening_read
+        self._opening_read = b""  # which opens no later head
+        self._known_head = None
         if not self._is_head_short:
             self._check_size_of_fields()
         if self._parser.should_upgrade():
@@ -207,13 +242,9 @@ class HttpProtocol:
             raise Problem("overloaded", f"more than {MAX_PIPELINED} requests are pipelined")
         scope = self._scope()
         keeps_alive = scope["http_version"] != "1.0" and self._parser.should_keep_alive()
-        exchange = Exchange(scope, keeps_alive, self.transport, self._server, self._on_answered)
-        self._reading = _BODY
-        self._unanswered.append(exchange)
-        if len(self._unanswered) == 1:
-            self._start(exchange)
-        else:
-            self.transport.set_backlogged(True)
+        if keeps_alive:
+            self._known_head = KnownHead.opening(read, scope)
+        self._begin(scope, keeps_alive)
 
     def on_body(self, data: bytes) -> None:
         self._head_bytes = 0
@@ -244,8 +275,7 @@ class HttpProtocol:
         scope["path"] = unquote(path) if "%" in path else path
         scope["raw_path"] = target.path
         scope["query_string"] = target.query or b""
-        scope["headers"] = self._fields.copy()  # or trailers would pass for headers
-        scope["state"] = self._app_state.copy()
+        scope["headers"] = tuple(self._fields)  # without the trailers that may follow
         return scope
 
     def _check_size_of_fields(self) -> None:
@@ -259,6 +289,17 @@ class HttpProtocol:
         return Problem("head_too_large", detail)
 
     # Serving.
+
+    def _begin(self, scope: Scope, keeps_alive: bool) -> None:
+        """For a request whose head has come."""
+        scope = {**scope, "state": self._app_state.copy()}  # an application may change its own
+        exchange = Exchange(scope, keeps_alive, self.transport, self._server, self._on_answered)
+        self._reading = _BODY
+        self._unanswered.append(exchange)
+        if len(self._unanswered) == 1:
+            self._start(exchange)
+        else:
+            self.transport.set_backlogged(True)
 
     def _start(self, exchange: Exchange) -> None:
         self._server.tasks.add(self.transport.loop.create_task(self._serve(exchange)))
