@@ -7,6 +7,7 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
+from numpy import ndarray
 
 from rnncell.cpu.runtime import threads as cpus
 from rnncell.devices import Backend, CheckedBackend, DeviceWeights, Feature, backend_type
@@ -144,9 +145,17 @@ class Cell:
         `train` keeps what `backward` needs, and `gates` returns every step's activations, or those
         that it names.
         """
+        packed = self._packed or self._current()
+        threads = self._threads or cpus.default
+        has_no_options = lengths is attention is output_dtype is None and train is gates is False
+        if has_no_options and type(x) is ndarray:
+            shortcut = self._for_sequences.shortcut(x.shape, threads)
+            if shortcut and (result := shortcut(packed, x, h0, c0)):
+                return result
+
         result = self._for_sequences.forward(
-            self._packed or self._current(),
-            self._threads or cpus.default,
+            packed,
+            threads,
             x,
             _given(h0, c0, lengths, attention),
             train is not False and bool(train),

@@ -13,7 +13,7 @@ from rnncell.model.calls.shapes import ShapeFinder
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.tensors import Shape, tensor_table
 from rnncell.model.weights.native import Weights
-from rnncell.results import Result
+from rnncell.results import Result, Shortcut
 
 if TYPE_CHECKING:
     from rnncell.cpu.binding import Binding
@@ -36,6 +36,9 @@ class ForwardPlan(Protocol):
 
         Types and shapes have been checked. The values of lengths and ids have not.
         """
+
+    def shortcut(self) -> Shortcut | None:
+        """A quicker way for calls with nothing but x and the states, if the device has one."""
 
 
 class Backend(Protocol):
@@ -110,6 +113,7 @@ class CheckedBackend:
         self._x_dtype = np.dtype(x.dtype)
         self._convert_x = self.backend.converters.of(x)
         self._plan = lru_cache(512)(partial(_plan, self.backend, ShapeFinder(descriptor)))
+        self.shortcut = lru_cache(512)(partial(_shortcut, self._plan))
 
     def forward(
         self,
@@ -137,3 +141,10 @@ def _plan(
 ) -> tuple[CallChecker, ForwardPlan]:
     checker = CallChecker(finder, backend.converters, x_shape)
     return checker, backend.plan(checker, threads, train, observe)
+
+
+def _shortcut(
+    plan_of: Callable[..., tuple[CallChecker, ForwardPlan]], x_shape: Shape, threads: int
+) -> Shortcut | None:
+    checker, plan = plan_of(x_shape, threads, False, False)
+    return None if checker.required else plan.shortcut()

@@ -1,6 +1,6 @@
 """What the passes return."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -69,3 +69,7 @@ class Result:
     c_n: Floats | None
     gates: dict[str, Floats] | None = None
     tape: Tape | None = field(default=None, repr=False)
+
+
+# A forward of (weights, x, h0, c0) for one shape of x. It gives None for what it cannot take.
+Shortcut = Callable[[Any, Any, Any, Any], Result | None]

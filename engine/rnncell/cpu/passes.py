@@ -24,6 +24,7 @@ from rnncell.cpu.planning.planner import Planner, check_backward
 from rnncell.cpu.planning.program import Program
 from rnncell.cpu.runtime.alignment import allocate
 from rnncell.cpu.runtime.pool import POOL
+from rnncell.cpu.shortcut import shortcut
 from rnncell.model.calls.arguments import CallChecker, Converters, Tensors
 from rnncell.model.calls.kinds import BACKWARD_KINDS
 from rnncell.model.descriptor import Descriptor
@@ -31,7 +32,7 @@ from rnncell.model.layouts import Layout, layout
 from rnncell.model.number_types import Floats, as_float32, as_indices, set_float16_converter
 from rnncell.model.tensors import INPUT_GRADIENTS, STATES, weight_shapes
 from rnncell.model.weights.native import Weights
-from rnncell.results import Gradients, Result
+from rnncell.results import Gradients, Result, Shortcut
 
 set_float16_converter(convert_float16)
 
@@ -103,6 +104,9 @@ class CpuForward:
         self._c_shape = call.shapes.get("c_n")
         self._out_shape = call.shapes["out"] if descriptor.output_layers else None
         self._out_type = _INT64 if descriptor.gives_ids else _FLOAT32
+
+    def shortcut(self) -> Shortcut:
+        return shortcut(self.program, self.call)
 
     def run(self, packed: Packed, x: Any, inputs: Tensors, gates: tuple[str, ...]) -> Result:
         y = empty(self._y_shape, _FLOAT32)

@@ -113,6 +113,9 @@ class GpuForward:
         is_batch_major = descriptor.activation_format == "ntc"
         self._frame_strides = (1, call.steps) if is_batch_major else (call.batch, 1)
 
+    def shortcut(self) -> None:
+        """Python's share of a call is small beside a launch."""
+
     def run(self, packed: GpuWeights, x: Array, inputs: Tensors, gates: tuple[str, ...]) -> Result:
         """The results are where x is: on the GPU, or in numpy arrays."""
         machine = self._machine

@@ -161,3 +161,9 @@ class Entry(Kernel):
     def run(self) -> Callable[..., int]:
         """The entry point itself: a dispatcher would type the arguments on every call."""
         return cast(Callable[..., int], self.compile().entry_point)
+
+
+class EntryWithGil(Entry):
+    """One that looks at Python's objects."""
+
+    options: ClassVar = {**Entry.options, "nogil": False}

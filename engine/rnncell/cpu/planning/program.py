@@ -172,7 +172,7 @@ class Program:
     @cached_property
     def kernels(self) -> frozenset[Kernel]:
         used = frozenset(word.kernel for word in self._words if isinstance(word, Code))
-        return used | {runner.execute, runner.run_shard}
+        return used | {runner.are_ready, runner.execute, runner.run_shard}
 
     @cached_property
     def _placements(self) -> dict[tuple[int, str | None], _Placement]:

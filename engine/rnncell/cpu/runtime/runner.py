@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from rnncell.cpu.emit import system
-from rnncell.cpu.emit.arrays import Addresses
-from rnncell.cpu.emit.jit import Entry, Kernel, inlined
+from rnncell.cpu.emit.arrays import Addresses, Object, is_like
+from rnncell.cpu.emit.jit import Entry, EntryWithGil, Kernel, inlined
 from rnncell.cpu.emit.structs import Struct, count_of, struct_at, tuples_at, words_at
 from rnncell.cpu.runtime.call_state import (
     BAD_LENGTH,
@@ -127,6 +127,12 @@ def _grain(pool: PoolState) -> int:
     """The units of work that are worth a thread, at the workers' present distance."""
     trip_ns = pool.round_trip_ns or _USUAL_TRIP_NS
     return UNITS_IN_GRAIN * max(trip_ns, _USUAL_TRIP_NS // 3) // _USUAL_TRIP_NS
+
+
+@EntryWithGil
+def are_ready(x: Object, x_form: Object, h0: Object, h_n: Object, c0: Object, c_n: Object) -> int:
+    """Whether `execute` can read these inputs as they are. Python takes seven times as long."""
+    return is_like(x, x_form) and is_like(h0, h_n) and is_like(c0, c_n)
 
 
 @Entry

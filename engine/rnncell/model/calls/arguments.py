@@ -52,17 +52,20 @@ class CallChecker:
         # The shape and the type in which an input needs no conversion.
         self._ready_forms: dict[str, tuple[object, object]] = dict.fromkeys(INPUTS, (None, None))
         for name in self.shapes.keys() & INPUTS:
-            self._ready_forms[name] = self.shapes[name], np.dtype(self._table[name].dtype)
+            self._ready_forms[name] = self.shapes[name], self.dtype(name)
 
     def shape(self, name: str) -> Shape:
         return self._finder.shape(name, self.steps, self.batch)
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        return np.dtype(self._table[name].dtype)
 
     def check_inputs(self, inputs: Tensors) -> None:
         """Convert the inputs beside x in place. Those that were not given must be left out."""
         for name in inputs:
             value = inputs[name]
             shape, dtype = self._ready_forms[name]
-            # Most callers pass what the kernels read, and a small step takes only 2 µs.
+            # Most callers pass what the kernels read, and a small step takes only a few µs.
             if not (
                 type(value) is ndarray
                 and value.dtype is dtype
