@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rnncell.cpu.emit.host import LANES
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.copying import ADD, CLEAR, COPY, FILL, move
+from rnncell.cpu.kernels.copying import ADD, CLEAR, COPY, FILL, move_rows
 from rnncell.cpu.kernels.ops.selections import EACH, PADDING, selected_rows, selected_steps
 from rnncell.cpu.runtime.call_state import (
     Rows,
@@ -123,28 +123,37 @@ def _move_columns(op: Transfer, first: int, count: int, action: int, part: int, 
     pitch = loop.shard.pitch
     tile = row_address(op.rows, loop, 0) + 4 * first
     stride = op.rows.stride
+    tile_step_bytes = stride * loop.shard.rows
     tensor = _addressing(op, op.column + first)
 
-    def move_row(row: int, step: int) -> None:
+    def move_steps(row: int, step: int, steps: int) -> None:
+        """Of one row. If there are several, each must have all of the shard's rows."""
         key = keys[row * pitch]
         in_tensor = _address(tensor, row if is_private else number_in(key), length_in(key), step)
         # Padding has no rows in the tile, and its steps may lie past the tile's end.
         in_tile = 0 if selection == PADDING else tile + (start_of(starts, step) + row) * stride
-        target = in_tile if reads else in_tensor
-        source = in_tensor if reads else in_tile
-        move(target, source, count, action)
+        tile_rows = (in_tile, tile_step_bytes)
+        tensor_rows = (in_tensor, tensor.step_bytes)
+        target = tile_rows if reads else tensor_rows
+        source = tensor_rows if reads else tile_rows
+        move_rows(target, source, steps, count, action)
 
     first_step, last_step = selected_steps(loop, selection)
     first_row, last_row = portion(loop.shard.rows, part, parts)
     if selection == EACH and last_row - first_row < last_step:  # the longer loop goes inside
+        no_row_ends = loop.rows == last_step * loop.shard.rows
+        at_once = last_step if no_row_ends else 1
         for row in range(first_row, last_row):
-            for step in range(min(last_step, length_of(loop.shard, row) - loop.first_step)):
-                move_row(row, step)
+            steps = min(last_step, length_of(loop.shard, row) - loop.first_step)
+            step = 0
+            while step < steps:
+                move_steps(row, step, at_once)
+                step += at_once
         return
     for step in range(first_step, last_step):
         low, high = selected_rows(loop, selection, step)
         for row in range(max(low, first_row), min(high, last_row)):
-            move_row(row, step)
+            move_steps(row, step, 1)
 
 
 @Kernel
