@@ -3,9 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rnncell.cpu.emit.host import LANES, PANEL
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.emit.structs import Struct
-from rnncell.cpu.kernels.ops import recurrence, row_ops, selections, transfer, weight_gradient
+from rnncell.cpu.kernels.ops import (
+    lone_row,
+    recurrence,
+    row_ops,
+    selections,
+    transfer,
+    weight_gradient,
+)
 from rnncell.cpu.kernels.ops.phase import Phase, run_product
 from rnncell.cpu.kernels.pointwise.operands import Pointwise
 from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
@@ -260,8 +268,10 @@ class TimeLoopBuilder:
         """
         schedule = self.context.schedule
         pairs = banded and band_cuts.can_pair(matrix, schedule)
+        is_lone = banded and self._batch == 1 and lone_row.serves(matrix.arithmetic)
         # A paired step multiplies two steps' rows, and keeps three (see `multiply_paired`).
-        sums = sums or self.rows("sums*", matrix.columns, count=self._batch * (3 if pairs else 1))
+        sums_rows = self._batch * (3 if pairs or is_lone else 1)
+        sums = sums or self.rows("sums*", matrix.panels * PANEL * LANES, count=sums_rows)
         phase = self._phase(matrix, source, sums, self._batch * (2 if pairs else 1))
         phase.timing = timing
         phase.pointwise = Code(then.kernel)
@@ -270,6 +280,8 @@ class TimeLoopBuilder:
             band_cuts.cut(phase, matrix)
         if pairs:
             band_cuts.pair(phase, matrix, schedule.shard_threads)
+        steps = lone_row.kernel_for(phase, matrix.arithmetic) if is_lone else recurrence.run_steps
+        phase.run_steps = Code(steps)
         return phase
 
     def recur(self, phases: list[Phase]) -> None:

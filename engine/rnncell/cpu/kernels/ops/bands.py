@@ -24,7 +24,7 @@ def begins_next(starts: list[int], step: int) -> bool:
 
 
 @inlined
-def _own_lines(phase: Phase, band: int) -> Range:
+def own_lines(phase: Phase, band: int) -> Range:
     low = phase.first_line + band * phase.band_lines
     return low, min(low + phase.band_lines, phase.lines)
 
@@ -34,7 +34,7 @@ def multiply_whole(
     phase: Phase, a: Strided, rows: int, band: int, strips: Range, descending: int
 ) -> None:
     """All three pieces of a band's sum, for a step that shares nothing."""
-    low, high = _own_lines(phase, band)
+    low, high = own_lines(phase, band)
     above = (high, phase.lines)
     zeros = (phase.start, 0)
     multiply(phase, a, rows, strips, above, zeros, phase.out.address, descending, high - low)
@@ -56,7 +56,7 @@ def multiply_paired(
     `out` holds this step's sums, then the piece that is done early, then zeros. So one product,
     which starts from the last two, completes one step and begins the next.
     """
-    own = _own_lines(phase, band)
+    own = own_lines(phase, band)
     below = (0, own[0])
     above = (own[1], phase.lines)
     updated = above if descending else below  # the side that has its new h

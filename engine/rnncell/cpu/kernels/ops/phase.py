@@ -1,6 +1,6 @@
 """A product with packed weights, and how threads divide it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from rnncell.cpu.emit.host import PANEL, VECTOR_BYTES
 from rnncell.cpu.emit.intrinsics import call
@@ -54,8 +54,32 @@ class Phase(Struct):
     depth: int
     converted: Rows  # each thread's own; `advance` leads from one to the next
 
+    run_steps: int = 0  # `recurrence.run_steps`, or a kernel of `lone_row.py`
     pointwise: int = 0
     table: Any = 0  # see `Patch`
+
+
+class PhasePart(NamedTuple):
+    """The columns of a phase that one thread computes. Both ranges leave out their last."""
+
+    first_strip: int
+    last_strip: int
+    first_band: int  # the bands that those strips lie in
+    last_band: int
+    pairs: int  # if not 0, steps may share a reading of the weights
+    part: int
+
+
+@inlined
+def is_descending(loop: TimeLoop, step: int) -> int:
+    """Every other step takes the columns downward, so it begins with weights that are cached."""
+    return (loop.first_step + step) & 1
+
+
+@inlined
+def nth(first: int, last: int, n: int, descending: int) -> int:
+    """Of the numbers from `first` up to `last`, in a step's order."""
+    return last - 1 - n if descending else first + n
 
 
 @inlined

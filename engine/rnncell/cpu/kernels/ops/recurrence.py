@@ -4,13 +4,20 @@ Going backward, a step's first phase takes the product of the step after it. So 
 due at the end, as step -1: it is the gradient of the state before the tile.
 """
 
-from typing import NamedTuple
-
 from rnncell.cpu.emit.intrinsics import call
 from rnncell.cpu.emit.jit import Kernel, inlined
 from rnncell.cpu.emit.structs import Struct, address_of, count_of
 from rnncell.cpu.kernels.ops.bands import begins_next, multiply_paired, multiply_whole
-from rnncell.cpu.kernels.ops.phase import LATER, Phase, Range, operand, strips_of
+from rnncell.cpu.kernels.ops.phase import (
+    LATER,
+    Phase,
+    PhasePart,
+    Range,
+    is_descending,
+    nth,
+    operand,
+    strips_of,
+)
 from rnncell.cpu.kernels.pointwise.operands import Patch
 from rnncell.cpu.runtime.call_state import TimeLoop, parts_for, row_address, rows_in, start_of
 from rnncell.cpu.runtime.pool import run_parts
@@ -23,28 +30,6 @@ class Recurrence(Struct):
     run_steps: int
     run_step_part: int
     run_band_part: int
-
-
-class PhasePart(NamedTuple):
-    """The columns of a phase that one thread computes. Both ranges leave out their last."""
-
-    first_strip: int
-    last_strip: int
-    first_band: int  # the bands that those strips lie in
-    last_band: int
-    pairs: int  # if not 0, steps may share a reading of the weights
-    part: int
-
-
-@inlined
-def _is_descending(loop: TimeLoop, step: int) -> int:
-    """Every other step takes the columns downward, so it begins with weights that are cached."""
-    return (loop.first_step + step) & 1
-
-
-@inlined
-def _nth_band(first: int, last: int, n: int, descending: int) -> int:
-    return last - 1 - n if descending else first + n
 
 
 @inlined
@@ -79,13 +64,13 @@ def run_steps(phase: Phase, mine: PhasePart, step: int, count: int) -> None:
     for _ in range(count):
         rows = rows_in(starts, step) if step >= 0 else 0
         source = origin + start_of(starts, step + phase.timing) * phase.source.stride
-        descending = _is_descending(loop, step)
+        descending = is_descending(loop, step)
         begins = mine.pairs != 0 and begins_next(starts, step)
         was_begun = mine.pairs != 0 and step > 0 and begins_next(starts, step - 1)
 
         if begins or was_begun:  # each band needs the new h of those before it
             for n in range(bands):
-                band = _nth_band(mine.first_band, mine.last_band, n, descending)
+                band = nth(mine.first_band, mine.last_band, n, descending)
                 strips = _strips_in_band(phase, mine, band)
                 a = operand(phase, source, 2 * rows if begins else rows, mine.part)
                 multiply_paired(phase, a, rows, band, strips, descending, was_begun, begins)
@@ -94,7 +79,7 @@ def run_steps(phase: Phase, mine: PhasePart, step: int, count: int) -> None:
             source_rows = rows_in(starts, step + 1) if phase.timing == LATER else rows
             a = operand(phase, source, source_rows, mine.part)
             for n in range(bands):
-                band = _nth_band(mine.first_band, mine.last_band, n, descending)
+                band = nth(mine.first_band, mine.last_band, n, descending)
                 strips = _strips_in_band(phase, mine, band)
                 multiply_whole(phase, a, source_rows, band, strips, descending)
             _finish(phase, step, rows, (mine.first_strip, mine.last_strip))
@@ -117,7 +102,7 @@ def _whole(phase: Phase) -> PhasePart:
 def run_step_part(op: Recurrence, index: int, part: int, parts: int) -> None:
     """A thread's strips of one phase of a step. `index` is 2 * step + the phase's number.
 
-    The threads do not meet between bands, so the step cannot be paired.
+    The threads do not meet between bands, so the step cannot be paired, and takes the general loop.
     """
     phase = op.phases[index % 2]
     first, last = strips_of(phase, 0, phase.strips, part, parts)
@@ -149,7 +134,7 @@ def run_band_part(op: Recurrence, index: int, part: int, parts: int) -> None:
             pairs=phase.pairs,
             part=part,
         )
-        call(op.run_steps, phase, mine, step, 1)
+        call(phase.run_steps, phase, mine, step, 1)
 
 
 @inlined
@@ -158,7 +143,7 @@ def _step_by_bands(op: Recurrence, bands: int, step: int) -> None:
     pool = op.loop.shard.call.pool
     threads = op.loop.threads
     for n in range(bands):
-        band = _nth_band(0, bands, n, _is_descending(op.loop, step))
+        band = nth(0, bands, n, is_descending(op.loop, step))
         run_parts(pool, threads, op.run_band_part, address_of(op), bands * step + band, threads)
 
 
@@ -170,7 +155,7 @@ def _step_by_phases(op: Recurrence, step: int, rows: int) -> None:
         phase = op.phases[number]
         parts = parts_for(loop, rows, phase.work)
         if parts == 1:
-            call(op.run_steps, phase, _whole(phase), step, 1)
+            call(phase.run_steps, phase, _whole(phase), step, 1)
         else:
             pool = loop.shard.call.pool
             index = 2 * step + number
@@ -186,7 +171,7 @@ def run_recurrence(op: Recurrence, _: int, part: int, parts: int) -> None:
 
     most_rows = rows_in(loop.starts, 0)
     if count_of(op.phases) == 1 and parts_for(loop, most_rows, phase.work) == 1:
-        call(op.run_steps, phase, _whole(phase), step, count)
+        call(phase.run_steps, phase, _whole(phase), step, count)
         return
     for _ in range(count):
         rows = rows_in(loop.starts, step)
