@@ -68,6 +68,15 @@ def test_silero_decides_alike_in_every_type(speech, dtype):
     assert np.mean((out > 0.5) == (case["out"] > 0.5)) >= 0.99
 
 
+def test_int16_has_under_a_fifth_of_bfloat16s_error_on_silero(speech):
+    folder, case, frames = speech
+    int16, bfloat16 = (
+        np.abs(silero(folder, dtype).forward(frames).y - case["y"]).mean()
+        for dtype in ("int16", "bfloat16")
+    )
+    assert int16 < bfloat16 / 5
+
+
 def test_dtln(shared):
     folder, weights = shared / "models/dtln", {}
     with optional.module("h5py").File(folder / "model.h5") as file:

@@ -69,6 +69,13 @@ def test_codes_are_the_nearest_and_no_piece_is_too_long(arithmetic, depth, coded
     assert max((piece**2).sum(axis=1).max() for piece in pieces(codes, arithmetic)) < 2**31
 
 
+@pytest.mark.parametrize("peak", [0.99e-15, 1.01e-15, 0.99e15, 1.01e15])
+def test_the_length_is_right_on_both_sides_of_where_squares_need_scaling(arithmetic, peak):
+    rows = np.float32(peak) * np.float32([np.ones(2500), np.logspace(0, -6, 2500)])
+    _, scales = coded_rows(rows, arithmetic)
+    assert_allclose(scales, expected_scales(rows, arithmetic), rtol=2 / 46_300)
+
+
 @pytest.mark.parametrize("depth", DEPTHS)
 def test_the_largest_sums_are_those_of_64_bit_integers(arithmetic, depth):
     rows = hard_rows(depth)

@@ -13,6 +13,8 @@ By the Cauchy-Schwarz inequality, the sum of their products is then below 46,340
 magnitude. That holds for every partial sum too, since no part is longer than its piece.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from rnncell.cpu.emit.vector import I16, Pointer, Variable, Vec, Word
@@ -31,6 +33,7 @@ from rnncell.model.number_types import Floats
 
 _LARGEST_CODE = 32_767
 _LONGEST_PIECE = 46_300
+_SAFE_PEAK = 1e15  # above it or below its inverse, squares leave float32's range unless scaled
 _LEAST_PEAK = 1e-30  # a row that stays below it gets the same scale, which is still a normal float
 
 
@@ -60,10 +63,15 @@ class _Int16(Arithmetic):
 
     def convert(self, source: Pointer, target: Pointer, width: Word) -> None:
         emit = source.emit
-        # The length is measured after a first scaling, so that its squares stay in range.
-        by_peak = emit.vec(_LARGEST_CODE) / _peak(source, width).at_least(_LEAST_PEAK)
-        longest = _longest_piece(source, width, self.piece, by_peak)
-        inverse = by_peak * (emit.vec(_LONGEST_PIECE) / longest).at_most(1)
+        # Each of the two limits allows some factor from values to codes, and the smaller one holds.
+        peak, longest = _measure(source, width, self.piece, lambda values: values)
+        by_peak = emit.vec(_LARGEST_CODE) / peak.at_least(_LEAST_PEAK)
+        by_length = Variable(emit.vec(_LONGEST_PIECE) / longest)
+        needs_scaling = (peak < 1 / _SAFE_PEAK) | (peak > _SAFE_PEAK)
+        with emit.when(needs_scaling.any()):
+            _, longest = _measure(source, width, self.piece, lambda values: values * by_peak)
+            by_length.set(by_peak * (emit.vec(_LONGEST_PIECE) / longest))
+        inverse = by_length.get().at_most(by_peak)
         (target + SCALE_AT).write((emit.vec(1) / inverse).first)
 
         def quantize(index: Word, values: Vec) -> None:
@@ -75,35 +83,28 @@ class _Int16(Arithmetic):
         each_vector(source, width, quantize)
 
 
-def _peak(row: Pointer, width: Word) -> Vec:
-    """The largest magnitude in a row, in every lane. NaN is passed over."""
-    peak = Variable(row.emit.vec(0))
-
-    def measure(_: Word, values: Vec) -> None:
-        peak.set(peak.get().at_least(values.with_sign_of(row.emit.vec(1))))
-
-    each_vector(row, width, measure)
-    return peak.get().across(Vec.at_least)
-
-
-def _longest_piece(row: Pointer, width: Word, piece: int, factor: Vec) -> Vec:
-    """The greatest length of a piece of `factor * row`. NaN if any of those products is."""
+def _measure(row: Pointer, width: Word, piece: int, scale: Callable[[Vec], Vec]) -> tuple[Vec, Vec]:
+    """A scaled row's largest magnitude, and its longest piece's length. NaN shows in the second."""
     emit = row.emit
-    greatest = Variable(emit.vec(0))
-    squares = Variable(emit.vec(0))
+    peak, squares, waiting, most_squares = (Variable(emit.vec(0)) for _ in range(4))
 
-    def add_square(_: Word, values: Vec) -> None:
-        scaled = values * factor
-        squares.set(scaled.fma(scaled, squares.get()))
+    def visit(_: Word, values: Vec) -> None:
+        values = scale(values)
+        peak.set(peak.get().at_least(values.with_sign_of(emit.vec(1))))
+        # Two sums take turns, so that a vector need not wait for the one before it.
+        updated = values.fma(values, squares.get())
+        squares.set(waiting.get())
+        waiting.set(updated)
 
     last = (width - 1) // piece
     for index in emit.range(0, last + 1):
         squares.set(emit.vec(0))
+        waiting.set(emit.vec(0))
         size = (last - index).choose(width - last * piece, piece)
-        each_vector(row + index * (4 * piece), size, add_square)
-        total = squares.get().across(Vec.__add__)
-        greatest.set(greatest.get().at_least(total) + (total - total))
-    return greatest.get().sqrt()
+        each_vector(row + index * (4 * piece), size, visit)
+        total = (squares.get() + waiting.get()).across(Vec.__add__)
+        most_squares.set(most_squares.get().at_least(total) + (total - total))
+    return peak.get().across(Vec.at_least), most_squares.get().sqrt()
 
 
 class DotInt16(_Int16, Dotted):
