@@ -5,10 +5,10 @@ worker wrote back meanwhile would be seen in neither place.
 """
 
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import repeat, starmap
 
 from rnnserve.stores.embedded.database.tables import Tables, Txn, key_of
-from rnnserve.stores.embedded.journal.journal import Journal, Trail
+from rnnserve.stores.embedded.journal.journal import PLACE, Journal, Trail
 from rnnserve.stores.records import PIECES_AT, Record
 
 NO_STREAM = Trail(generation=0, header=None)
@@ -54,7 +54,7 @@ class CurrentStreams:
         trail = self.trail(txn, cell, address)
         if trail is None or trail.header is None:
             return None
-        pieces = [self._journal.ring.read(position, size) for position, size in trail.pieces]
+        pieces = list(starmap(self._journal.ring.read, PLACE.iter_unpack(trail.places)))
         if len(pieces) < trail.header[PIECES_AT]:  # its checkpoint is in the database
             pieces = self._tables.pieces(txn, key_of(cell, address)) + pieces
         return Record(trail.header, pieces)

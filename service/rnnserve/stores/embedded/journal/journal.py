@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -22,13 +23,16 @@ Result = TypeVar("Result")
 
 MOST_TRAILS = 50_000  # of about 600 bytes each, in every worker
 
+# A piece's position and size. As objects, these would take ten times the memory, and slow a step.
+PLACE = struct.Struct("<QQ")
+
 
 class Trail(msgspec.Struct, gc=False):
     """A stream's steps in the journal. They count only while its record has this generation."""
 
     generation: int
     header: bytes | None  # the latest. None if it is damaged
-    pieces: list[tuple[int, int]] = []  # the position and size of each since the checkpoint
+    places: bytes = b""  # a `PLACE` for each piece since the checkpoint
     first_entry: int = 0  # the position of the first that it needs
     last_entry: int = 0
     checked_at: int = -1  # the database's commit at which the generation was last compared
@@ -156,9 +160,9 @@ class Journal:
             trail.last_entry = start
             if size and header and header[PIECES_AT] == 1:  # a checkpoint
                 trail.first_entry = start
-                trail.pieces = [(at, size)]
+                trail.places = PLACE.pack(at, size)
             elif size:
-                trail.pieces.append((at, size))
+                trail.places += PLACE.pack(at, size)
             at += size
         self._trail_count += len(trails) - count_before
         self.position = entry.end
