@@ -25,7 +25,7 @@ from benchmarks.table import Row, Table
 from rnnserve.stores import open_store
 from rnnserve.stores.addresses import address_of
 from rnnserve.stores.streams import Commit
-from rnnserve.streams.batching.bucket import MAX_ROWS
+from rnnserve.streams.batching.sizes import MAX_ROWS
 from rnnserve.support.settings import Settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

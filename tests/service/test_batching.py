@@ -10,7 +10,7 @@ import pytest
 import rnncell
 from rnnserve.http import websocket
 from rnnserve.service import Service, running
-from rnnserve.streams.batching import compute, runner
+from rnnserve.streams.batching import compute, runner, sizes
 from rnnserve.support.keys import ANYONE, Caller
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
@@ -37,8 +37,14 @@ def queue_size():
 
 
 @pytest.fixture
-async def service(data_dir, cell, queue_size):
-    settings = Settings(data_dir=data_dir, max_queued_steps=queue_size, max_queued_jobs=2)
+def sync():
+    return True
+
+
+@pytest.fixture
+async def service(data_dir, cell, queue_size, sync):
+    limits = {"max_queued_steps": queue_size, "max_queued_jobs": 2}
+    settings = Settings(data_dir=data_dir, sync=sync, **limits)
     async with running(settings) as service:
         await service.releases.put("a", cell.to_bytes())
         await asyncio.gather(*(service.streams.open("a", id, OpenStream(), ANYONE) for id in IDS))
@@ -88,6 +94,24 @@ async def test_a_crowd_is_cut_into_batches_and_the_excess_refused(service, batch
     assert batches == [(1, 256), (1, 44)]
     assert (excess.code, excess.is_temporary) == ("overloaded", True)
     assert (await step(service, IDS[0], 1, 2))["seq"] == 2
+
+
+async def test_large_states_go_in_smaller_batches(service, cell, batches, monkeypatch):
+    monkeypatch.setattr(sizes, "_MAX_STATE_BYTES", 100 * 4 * cell.stream_signature.state_size)
+    await asyncio.gather(*(step(service, id, 0, 1) for id in IDS[:250]))
+    assert batches == [(1, 100), (1, 100), (1, 50)]
+
+
+@pytest.mark.parametrize("sync", [False])  # so that a step by itself never waits
+@pytest.mark.parametrize("lone_steps", [9, 16, 100])
+async def test_a_crowd_is_batched_again_after_a_lone_caller(service, batches, lone_steps):
+    for _ in range(lone_steps):
+        await step(service, "s0", 0, 1)
+    batches.clear()
+    await asyncio.gather(*(step(service, id, 0, 1) for id in IDS[:50]))
+    *alone, (_, together) = batches
+    assert alone == [(1, 1)] * (50 - together)
+    assert together > 42
 
 
 async def test_a_long_chunk_holds_up_its_own_stream_alone(service, cell, batches, monkeypatch):

@@ -12,6 +12,7 @@ from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.resources.budget import Reservation
 from rnnserve.support.settings import Settings
+from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OpenStream, Step, StepMany
 from tests import factories
 from tests.audio.models import graph_of, noise, smoother
@@ -177,6 +178,23 @@ async def test_a_step_stores_the_smaller_of_its_state_and_its_inputs(workers):
         (record,) = await worker.store.read_streams("a", [at("s", "")])
         sizes.append(len(record.pieces[-1]))
     assert sizes == [16, 16, 16, 64, 16, 16]
+
+
+@pytest.mark.parametrize("other", [0, 1], ids=["the same worker", "another worker"])
+async def test_the_state_of_a_step_that_was_not_committed_is_never_used(
+    workers, monkeypatch, other
+):
+    async def refuse(*_):
+        raise Problem("storage_full", "the disk is full")
+
+    first = workers[0]
+    y = (await opened(first)).forward(X).y[:, 0]
+    with monkeypatch.context() as patch:
+        patch.setattr(first.store, "commit_streams", refuse)
+        with pytest.raises(Problem, match="full"):
+            await step(first, -X[:1], 1)
+    assert_same_bits(await step(workers[other], X[:1], 1), y[:1])
+    assert_same_bits(await step(first, X[1:2], 2), y[1:2])
 
 
 @pytest.mark.parametrize("kind", ["redis"])

@@ -8,10 +8,13 @@ import msgspec
 import numpy as np
 
 from rnnserve.models.served import ServedModel
+from rnnserve.streams.batching.sizes import StepSize
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import OutputDType
 from rnnserve.wire.tensors import DTYPES, Array
+
+_NO_SIZE = StepSize(length_class=0, most_rows=0)
 
 
 class PendingStep(msgspec.Struct, eq=False):
@@ -38,6 +41,7 @@ class PendingStep(msgspec.Struct, eq=False):
     outputs: list[tuple[slice, Array]] = []  # some streams, and their (steps, streams, ...)
     errors: dict[int, Problem] = {}
     served: ServedModel | None = None  # of its first stream to run, which sets the reply's shape
+    reply_values: int = 0  # at most
     refusal: Problem | None = None  # one that is not about any one stream
 
     # For audio: see `samples`.
@@ -46,8 +50,7 @@ class PendingStep(msgspec.Struct, eq=False):
     out_lengths: list[int] | None = None  # None until an audio model has taken it
 
     # Where it stands in the queue.
-    runs: int = 0  # of the model for its longest chunk, by which it is batched
-    most_rows: int = 0  # of a batch that it is in
+    size: StepSize = _NO_SIZE
     places: int = 0
     blockers: int = 0  # how many of its streams have an earlier step that is not settled
     taken: int = 0  # how many of its streams have gone into batches
@@ -71,7 +74,9 @@ def reply(step: PendingStep, served: ServedModel) -> dict[str, Any]:
     steps = step.steps if out_lengths is None else max(out_lengths)
     out = _whole_output(step, steps, served.frames.output)
     if not step.is_many:
-        return served.named(out[:, 0], step.output_dtype) | {"seq": step.reached[0]}
+        members = served.named(out[:, 0], step.output_dtype)
+        members["seq"] = step.reached[0]
+        return members
     for index in step.errors:
         step.reached[index] = None
     return {

@@ -7,21 +7,17 @@ from rnnserve.models.loaded import LoadedModels
 from rnnserve.streams import intake, pending
 from rnnserve.streams.batching import admission
 from rnnserve.streams.batching.batcher import Batcher
-from rnnserve.streams.batching.bucket import rows_in_batch
 from rnnserve.streams.batching.runner import BatchRunner
+from rnnserve.streams.batching.sizes import StepSizes
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
+from rnnserve.support.resources.offload import COST_OF_VALUE, LOOP_COST, Offload
 from rnnserve.support.resources.requester import Requester
 from rnnserve.support.resources.shares import QueueShares
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import SocketStep, Step, StepMany
 
-# A long chunk takes more places in the queue, which bounds its delay.
-_VALUES_PER_PLACE = 4096
-_WORK_PER_PLACE = 2**19
-_MOST_PLACES_FOR_WORK = 1024  # so that a few very long chunks do not shut the others out
-
+_VALUES_PER_PLACE = 4096  # a long chunk takes more places in the queue, which bounds its delay
 _COST_OF_STREAM = 2**13  # in a request for many: its digest, its seq, and any error
 
 
@@ -42,6 +38,7 @@ class StepQueue:
         self._catalogue = catalogue
         self._loaded = loaded
         self._offload = offload
+        self._sizes = StepSizes()
         self._places = QueueShares(settings.max_queued_steps)
         self._batcher = Batcher(runner.run, self._places)
         self.watch = self._batcher.watch
@@ -55,8 +52,10 @@ class StepQueue:
             raise Problem("overloaded", "too many steps are waiting (max_queued_steps)")
 
     async def submit(self, cell: str, id: str, request: Step, requester: Requester) -> PendingStep:
-        owner = requester.caller.name
         cost = request.x.size * COST_OF_VALUE
+        if cost <= LOOP_COST:
+            return self._enqueue(intake.for_one(cell, requester, request, id))
+        owner = requester.caller.name
         step = await self._offload.run(
             owner, cost, intake.for_one, cell, requester, request, id, is_live=True
         )
@@ -88,31 +87,21 @@ class StepQueue:
         if served is None:  # no stream ran, but the zeros need a shape
             served = await self._catalogue.current(step.cell)
             admission.reserve(served, step)
-        values = step.rows * served.frames.most_values(step.steps)
-        cost = values * COST_OF_VALUE + len(step.errors) * _COST_OF_STREAM
+        cost = step.reply_values * COST_OF_VALUE + len(step.errors) * _COST_OF_STREAM
+        if cost <= LOOP_COST:
+            return pending.reply(step, served)
         return await self._offload.run(step.owner, cost, pending.reply, step, served, is_live=True)
 
     def likely_reply_bytes(self, step: PendingStep) -> int | None:
         """Before the step has run. None, until a step has loaded its model."""
-        served = self._loaded.latest(step.cell)
-        if served is None or not served.can_stream:
-            return None
-        nbytes = served.frames.most_values(step.steps) * served.frames.output.base.itemsize
-        return step.rows * (nbytes + admission.ERROR_BYTES)
+        nbytes = step.size.output_bytes
+        return None if nbytes is None else nbytes + step.rows * admission.ERROR_BYTES
 
     def _enqueue(self, step: PendingStep) -> PendingStep:
         self.admit(step.owner)
         x = step.inputs["x"]
         step.requester.memory.add_now(x.nbytes)
-        step.places = step.rows + x.size // _VALUES_PER_PLACE
-        step.runs = step.steps
-        state_bytes = 0
-        served = self._loaded.latest(step.cell)
-        if served and served.can_stream:
-            state_bytes = 4 * served.model.stream_signature.state_size
-            step.runs = served.frames.runs(step.steps)
-            work = step.runs * step.rows * served.frames.work
-            step.places += min(work // _WORK_PER_PLACE, _MOST_PLACES_FOR_WORK)
-        step.most_rows = rows_in_batch(step.runs, state_bytes)
+        step.size = self._sizes.of(self._loaded.latest(step.cell), step.steps, step.rows)
+        step.places = step.rows + x.size // _VALUES_PER_PLACE + step.size.places_for_work
         self._batcher.submit(step)
         return step

@@ -18,7 +18,7 @@ from rnnserve.stores.redis import link as redis_link
 from rnnserve.stores.redis.cells import PART
 from rnnserve.stores.redis.scripts import PREFIX
 from rnnserve.stores.streams import REMEMBER_EXPIRED
-from rnnserve.streams.batching.bucket import MAX_ROWS
+from rnnserve.streams.batching.sizes import MAX_ROWS
 from rnnserve.support.keys import ANYONE
 from rnnserve.support.settings import Settings
 from rnnserve.wire.problems import Problem

@@ -43,8 +43,8 @@ def reserve(served: ServedModel, step: PendingStep) -> None:
     rows = step.rows
     cost = served.checked_step_cost(step.steps, rows)
     requester = step.requester
-    values = rows * served.frames.most_values(step.steps)
-    for_reply = arrays.reply_bytes(values, requester.encoding, step.output_dtype)
+    step.reply_values = rows * served.frames.most_values(step.steps)
+    for_reply = arrays.reply_bytes(step.reply_values, requester.encoding, step.output_dtype)
     requester.memory.add_now(cost.nbytes + for_reply + rows * ERROR_BYTES)
 
 

@@ -13,8 +13,9 @@ from functools import partial
 import msgspec
 
 from rnnserve.streams.batching.batch import Span
-from rnnserve.streams.batching.bucket import MAX_ROWS, Bucket, length_class
+from rnnserve.streams.batching.bucket import Bucket
 from rnnserve.streams.batching.order import StreamOrder
+from rnnserve.streams.batching.sizes import MAX_ROWS
 from rnnserve.streams.pending import PendingStep
 from rnnserve.support.resources.shares import QueueShares
 
@@ -88,14 +89,16 @@ class Batcher:
         """Return once it is settled. If this task is cancelled, the step is abandoned."""
         queue = self._queues[step.cell]
         try:
-            if _is_alone(queue, step) and self._may_get_company(step):
+            is_alone = _is_alone(queue, step)
+            if is_alone and self._may_get_company(step):
                 await asyncio.sleep(0)
-            if _is_alone(queue, step):
+                is_alone = _is_alone(queue, step)
+            if is_alone:
                 await self._run_alone(queue, step)
             else:
                 self._lone_steps = 0
                 settled = self._loop.create_future()
-                self.watch(step, lambda: None if settled.done() else settled.set_result(None))
+                self.watch(step, partial(_wake, settled))
                 await settled
         except asyncio.CancelledError:
             self.abandon(step)
@@ -148,7 +151,7 @@ class Batcher:
 
     def _dispatch(self, queue: _ModelQueue, rows_seen: int) -> None:
         for step in queue.unblocked:
-            queue.buckets[length_class(step.runs)].add(step)
+            queue.buckets[step.size.length_class].add(step)
         queue.unblocked.clear()
         idle = [bucket for bucket in queue.buckets.values() if bucket.rows and not bucket.is_busy]
         rows = sum([bucket.rows for bucket in idle])
@@ -237,6 +240,11 @@ class Batcher:
                 on_settled()
 
 
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 def _is_alone(queue: _ModelQueue, step: PendingStep) -> bool:
     """Whether it is the model's only step, fits one batch, and has not gone into a bucket."""
-    return queue.rows == step.rows <= step.most_rows and step in queue.unblocked
+    return queue.rows == step.rows <= step.size.most_rows and step in queue.unblocked

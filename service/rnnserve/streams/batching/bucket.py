@@ -3,27 +3,8 @@
 from collections import deque
 
 from rnnserve.streams.batching.batch import Span
+from rnnserve.streams.batching.sizes import MAX_ROWS
 from rnnserve.streams.pending import PendingStep
-from rnnserve.support.settings import MIB
-
-MAX_ROWS = 256  # of a batch
-_MAX_FRAMES = 8192  # rows times steps, whose replies all leave at once
-# A batch's states are copied in and out, which is fastest within the processor's cache.
-_MAX_STATE_BYTES = 2 * MIB
-_ENOUGH_ROWS = 32  # to repay a batch's fixed cost, however large their states are
-
-
-def length_class(steps: int) -> int:
-    """0 for chunks of up to 16 steps, 1 up to 256, 2 up to 4,096, and so on."""
-    bits = max(steps - 1, 1).bit_length()
-    return (bits - 1) // 4
-
-
-def rows_in_batch(runs: int, state_bytes: int) -> int:
-    """How many chunks of this length one batch takes."""
-    by_frames = _MAX_FRAMES // (runs or 1) or 1
-    by_states = max(_MAX_STATE_BYTES // (state_bytes or 1), _ENOUGH_ROWS)
-    return min(MAX_ROWS, by_frames, by_states)
 
 
 class Bucket:
@@ -59,10 +40,11 @@ class Bucket:
                 abandoned.append(step)
                 count = left
             else:
-                most_rows = min(most_rows, step.most_rows)
-                count = min(left, most_rows - rows)
-                if count <= 0:
+                if step.size.most_rows < most_rows:
+                    most_rows = step.size.most_rows
+                if rows >= most_rows:
                     break
+                count = left if rows + left <= most_rows else most_rows - rows
                 spans.append((step, slice(step.taken, step.taken + count)))
                 rows += count
             step.taken += count

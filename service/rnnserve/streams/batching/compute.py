@@ -1,8 +1,8 @@
 """The arithmetic of one batch: inputs and states in; outputs, states and their commit out."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
@@ -17,7 +17,7 @@ from rnnserve.wire.problems import Problem
 from rnnserve.wire.tensors import Array
 
 
-class Advanced(NamedTuple):
+class Advanced(msgspec.Struct):
     """The rows that have not failed, and what they come to."""
 
     batch: Batch

@@ -61,22 +61,23 @@ class BatchRunner:
             again: list[Span] = []
             computed = []
             for work, batch in batches.items():
-                is_repeat = isinstance(work, Repeat)
-                version = (work.version if isinstance(work, Repeat) else work).decode()
                 try:
-                    advanced = await self._compute(cell, version, is_repeat, batch, again)
+                    advanced = await self._compute(cell, work, batch, again)
                 except Exception as error:
                     _refuse(batch.spans, error)
                 else:
-                    if advanced and advanced.states:
-                        computed.append((version, advanced))
+                    if advanced and advanced.batch.spans:
+                        computed.append(advanced)
             if on_computed and not again:
                 on_computed()
-            for version, advanced in computed:
+            for advanced in computed:
                 try:
-                    await self._commit(cell, version, advanced, again)
+                    conflicts = await self._store.commit_streams(cell, advanced.commit)
                 except Exception as error:
                     _refuse(advanced.batch.spans, error)
+                else:
+                    if conflicts:
+                        again += _pinned(advanced.batch.only(conflicts))
             spans = [(step, some) for step, some in again if not _has_failed(step.errors, some)]
 
     async def _read(self, cell: str, spans: list[Span]) -> dict[Work, Batch]:
@@ -99,9 +100,11 @@ class BatchRunner:
         return {work: batch.only(some) for work, some in rows.items() if work}
 
     async def _compute(
-        self, cell: str, version: str, is_repeat: bool, batch: Batch, again: list[Span]
+        self, cell: str, work: Work, batch: Batch, again: list[Span]
     ) -> Advanced | None:
         """What there is to commit."""
+        is_repeat = isinstance(work, Repeat)
+        version = (work.version if isinstance(work, Repeat) else work).decode()
         served = self._loaded.get(cell, version)
         if served is None:
             again += _pinned(batch)
@@ -117,28 +120,25 @@ class BatchRunner:
         if not batch.spans:
             return None
         self._metrics.batch(cell, len(batch.addresses))
-        work = (served.frames.runs(batch.steps) or 1) * len(batch.addresses) * served.frames.work
-        if work > LOOP_COST and not is_repeat:
-            await self._keep_alive(cell, batch, work / _SLOWEST_PACE)
+        cost = (served.frames.runs(batch.steps) or 1) * len(batch.addresses) * served.frames.work
+        if cost > LOOP_COST and not is_repeat:
+            await self._keep_alive(cell, batch, cost / _SLOWEST_PACE)
         advanced = await self._offload.run(
-            batch.owner, work, compute.advance, served, batch, self._store.now, is_live=True
+            batch.owner, cost, compute.advance, served, batch, self._store.now, is_live=True
         )
-        return None if is_repeat else advanced
-
-    async def _commit(self, cell: str, version: str, advanced: Advanced, again: list[Span]) -> None:
-        batch, commit, states = advanced
-        conflicts = await self._store.commit_streams(cell, commit)
-        if conflicts:
-            again += _pinned(batch.only(conflicts))
-            commit = commit.without(conflicts)
-            states = [state for row, state in enumerate(states) if row not in conflicts]
-        self._state_cache.put(cell, version, commit.addresses, commit.after, states)
+        if is_repeat:
+            return None
+        # If the commit fails, the store never has these headers, so the states are never used.
+        commit = advanced.commit
+        self._state_cache.put(cell, version, commit.addresses, commit.after, advanced.states)
+        batch.states = []  # the next batch can use their memory while it is in the CPU's cache
+        return advanced
 
     async def _with_states(
         self, cell: str, served: ServedModel, batch: Batch, again: list[Span]
     ) -> Batch:
         """With the states that its headers stand for, from this worker's memory or the store."""
-        known = [self._state_cache.get(cell, served.version, each) for each in batch.addresses]
+        known = self._state_cache.get(cell, served.version, batch.addresses)
         states = [
             cached[1] if cached and cached[0] == header else None
             for cached, header in zip(known, batch.headers, strict=True)

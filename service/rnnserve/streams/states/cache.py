@@ -35,11 +35,11 @@ class StateCache:
         self._previous = _Period()
         budget.shrink_cache = self._begin_period
 
-    def get(self, cell: str, version: str, address: str) -> CachedState | None:
-        """It may be out of date."""
+    def get(self, cell: str, version: str, addresses: Sequence[str]) -> list[CachedState | None]:
+        """One may be out of date: compare its header with the store's."""
         current = self._current.states.get((cell, version), {})
         previous = self._previous.states.get((cell, version), {})
-        return current.get(address) or previous.get(address)
+        return [current.get(address) or previous.get(address) for address in addresses]
 
     def states(
         self, cell: str, version: str, addresses: Sequence[str], headers: list[bytes]
