@@ -208,3 +208,22 @@ def test_numpy_refuses_a_tensor(builder, use):
 def test_what_is_too_large_is_refused_before_it_is_allocated(builder, grow):
     with pytest.raises(ProgramTooLargeError):
         grow(builder, builder.input("x", (10**5,)))
+
+
+@pytest.mark.parametrize("shape", [(3, 40), (16, 16), (5, 70), (37, 21)])
+def test_transposed_tensors_with_constants_among_them(builder, shape):
+    x = builder.input("x", shape)
+    padded = builder.move(lambda x, fill: np.pad(x, 1, constant_values=fill), x, 2.0)
+    outputs = {"turned": padded.swapaxes(0, 1), "sums": builder.reduce("add", padded, [1])}
+    (turned, sums), (x,) = assert_right(builder.finish(outputs))
+    padded = np.pad(x, 1, constant_values=2)
+    np.testing.assert_array_equal(turned, padded.T)
+    assert_close(sums, padded.sum(1))
+
+
+def test_a_map_over_repeats_is_computed_once(builder):
+    repeated = builder.move(lambda x: np.broadcast_to(x, (50, 3)), builder.input("x", (3,)))
+    computation = builder.finish({"y": builder.apply("tanh", repeated)})
+    assert [node.out.size for node in computation.nodes] == [3]
+    (y,), (x,) = assert_right(computation)
+    assert_close(y, np.tile(np.tanh(x), (50, 1)))

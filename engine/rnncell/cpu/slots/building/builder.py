@@ -33,6 +33,11 @@ Reduction = Literal["add", "multiply", "maximum", "minimum"]
 _IDENTITIES = {"add": 0, "multiply": 1, "maximum": -np.inf, "minimum": np.inf}
 
 
+def _without_repeats(slots: Slots) -> Slots:
+    """With a size of 1 along each axis that broadcasting has made."""
+    return slots[(*(slice(None if stride else 1) for stride in slots.strides), ...)]
+
+
 def _is_one_row(bias: ArrayLike, shape: tuple[int, ...]) -> bool:
     """Whether the bias is one row for each matrix in weights of this shape."""
     row = (*shape[:-2], 1, shape[-1])
@@ -96,6 +101,8 @@ class ProgramBuilder:
     def apply_fused(self, function: str, *operands: Value) -> SlotTensor:
         """Like `apply`, for any function that the kernels have. Front ends have no need of it."""
         tables = [self.tensor(operand).slots for operand in operands]
+        whole_shape = np.broadcast_shapes(*(table.shape for table in tables))
+        tables = [_without_repeats(table) for table in tables]
         shape = np.broadcast_shapes(*(table.shape for table in tables))
         count = math.prod(shape)
         self._recording.spend((len(tables) + 1) * count)
@@ -106,7 +113,7 @@ class ProgramBuilder:
         if key not in self._maps:
             out = self._maps[key] = self._recording.new_slots([count])
             self._recording.add(SlotMap(function, stacked.reshape(len(tables), count), out))
-        return SlotTensor(self, self._maps[key].reshape(shape))
+        return SlotTensor(self, np.broadcast_to(self._maps[key].reshape(shape), whole_shape))
 
     def reduce(
         self, function: Reduction, x: Value, axes: Sequence[int], keepdims: bool = False

@@ -24,6 +24,7 @@ def operations(cpu: Cpu) -> dict[str, Operation]:
     table: dict[str, Operation] = {
         "splat": vectors.emit_splat,
         "gather": vectors.emit_gather,
+        "transpose": transfers.emit_transpose,
         "copy_vectors": vectors.emit_copy,
         "copy_spans": transfers.emit_copy,
     }

@@ -1,9 +1,15 @@
-"""Kernels that move elements between the callers' tensors and the arena."""
+"""Kernels that move elements between the callers' tensors and the arena, or transpose them."""
 
 from collections.abc import Iterator
 
 from rnncell.cpu.emit.vector import I8, Emitter, Mask, Pointer, Vec, Word
-from rnncell.cpu.slots.kernels.instructions import CopySpans, InterpreterState, MoveChunks, Table
+from rnncell.cpu.slots.kernels.instructions import (
+    CopySpans,
+    GatherVectors,
+    InterpreterState,
+    MoveChunks,
+    Table,
+)
 
 
 def _transposed(vectors: list[Vec]) -> list[Vec]:
@@ -60,6 +66,18 @@ def emit_store(wide: bool, emit: Emitter, machine: InterpreterState) -> None:
         for mask in _each_mask(length):
             for target, vector in zip(outside, vectors, strict=True):
                 target.store(vector, mask)
+
+
+def emit_transpose(emit: Emitter, machine: InterpreterState) -> None:
+    """Gathers `lanes` vectors from one table of sources: each next one lies a float further on."""
+    fields: GatherVectors[Word, Table] = machine.fields(GatherVectors)
+    lanes = emit.cpu.lanes
+    for block in emit.range(0, fields.vectors // lanes):
+        places = fields.sources.after(block * lanes)
+        rows = [(machine.arena + places[lane]).load() for lane in range(lanes)]
+        out = machine.arena + fields.out + block * (lanes * emit.vector_bytes)
+        for index, column in enumerate(_transposed(rows)):
+            (out + index * emit.vector_bytes).store(column)
 
 
 def emit_copy(emit: Emitter, machine: InterpreterState) -> None:

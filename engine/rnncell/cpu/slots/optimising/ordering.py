@@ -5,17 +5,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnncell.cpu.slots.building.nodes import Computation, SlotMap, SlotNode
+from rnncell.cpu.slots.building.nodes import Computation, SlotMap, SlotNode, SlotProduct
 
 _SMALL = 256  # elements of a map that is worth joining with its like
+_HEAVY = 2**18  # bytes of weights, of which a few overflow a core's cache
 
 
 def order_by_level(computation: Computation) -> Computation:
     by_level: dict[int, list[SlotNode]] = defaultdict(list)
     for node, level in zip(computation.nodes, _levels(computation), strict=True):
         by_level[level].append(node)
-    nodes = [node for level in sorted(by_level) for node in _joined(by_level[level])]
+    nodes = []
+    goes_backwards = False
+    for level in sorted(by_level):
+        own = _joined(by_level[level])
+        # Two directions take turns at going first, so that one finds its weights still cached.
+        if sum(map(_is_heavy, own)) > 1:
+            own = own[::-1] if goes_backwards else own
+            goes_backwards = not goes_backwards
+        nodes += own
     return replace(computation, nodes=nodes)
+
+
+def _is_heavy(node: SlotNode) -> bool:
+    return isinstance(node, SlotProduct) and node.weights.nbytes >= _HEAVY
 
 
 def _levels(computation: Computation) -> list[int]:

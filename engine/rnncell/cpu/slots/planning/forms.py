@@ -20,6 +20,7 @@ SPARE = -1  # in place of an element, for a lane whose value does not matter
 _LANE_OFFSETS = 4 * np.arange(LANES)
 _GATHER_CYCLES = LANES
 _SPLAT_CYCLES = 2
+_TRANSPOSE_CYCLES = 3  # for each vector of a block
 _MOST_ORDERS = 3  # operands whose order in memory is tried for a node's elements
 
 
@@ -139,9 +140,18 @@ class NarrowForm(ProgramForm):
 
         places = np.empty(len(distinct), np.int64)
         is_splat = (distinct == distinct[:, :1]).all(axis=1)
+        is_left = ~is_splat
+        blocks = _blocks_to_transpose(distinct, np.flatnonzero(is_left))
+        if len(blocks):
+            out = self.arena.take(blocks.size)
+            fields = GatherVectors(blocks.size, out, distinct[blocks[:, 0]])
+            self.assembler.add("transpose", fields, blocks.size * _TRANSPOSE_CYCLES)
+            is_used = blocks != SPARE
+            places[blocks[is_used]] = out + np.flatnonzero(is_used) * VECTOR_BYTES
+            is_left[blocks[is_used]] = False
         for operation, chosen, table, cycles in [
             ("splat", is_splat, distinct[:, 0], _SPLAT_CYCLES),
-            ("gather", ~is_splat, distinct, _GATHER_CYCLES),
+            ("gather", is_left, distinct, _GATHER_CYCLES),
         ]:
             if chosen.any():
                 out = self._add_gather(operation, table[chosen], cycles)
@@ -159,6 +169,24 @@ def in_vectors(elements: Indices, cuts: NDArray[np.bool_]) -> Indices:
     lanes = np.full(len(elements) + padding.sum(), SPARE)
     lanes[np.arange(len(elements)) + np.repeat(padding_before, lengths)] = elements
     return lanes.reshape(-1, LANES)
+
+
+def _blocks_to_transpose(sources: Places, candidates: Indices) -> Indices:
+    """(blocks, LANES) of the candidates, in which each vector's lanes lie just after the last's.
+
+    A constant may stay where it is, since it fills a whole vector.
+    """
+    if len(candidates) * _GATHER_CYCLES <= LANES * _TRANSPOSE_CYCLES:
+        return np.empty((0, LANES), np.int64)
+    own = sources[candidates]
+    starts = own.max(axis=1)
+    patterns = np.where(own < 0, own - starts.max(), own - starts[:, None])
+    order = np.lexsort((starts, *patterns.T))
+    steps = np.diff(own[order], axis=0)
+    follows = (steps == np.where(own[order[1:]] < 0, 0, 4)).all(axis=1)
+    blocks = in_vectors(candidates[order], ~follows)
+    pays = (blocks != SPARE).sum(axis=1) * _GATHER_CYCLES > LANES * _TRANSPOSE_CYCLES
+    return np.asarray(blocks[pays])
 
 
 def _orders(places: Places) -> Iterator[Indices]:
