@@ -52,6 +52,7 @@ UNSYNCED = "binary", "websocket", "many", "lone"  # the scenarios that also run 
 CROWD = 100_000
 GROUPS = 16  # of 64 streams each, for GTCRN's bytes and for Silero
 GTCRN_FRAMES = 144  # of each stream: four checkpoints, and twice round the journal
+JOURNAL_FRAMES = 300  # of each of as many LSTM streams: once round the journal
 
 
 def _figures(name: str, runs: list[Run], streams: int = 1) -> Row:
@@ -85,6 +86,18 @@ def _groups(prefix: str, connections: int, streams: int) -> traffic.Groups:
     return [[f"{prefix}-{c}-{s}" for s in range(streams)] for c in range(connections)]
 
 
+def _drive_frames(load: Traffic, frames: int) -> Run:
+    requests = [islice(each, frames) for each in load.requests]
+    return drive(load._replace(requests=requests), float("inf"))
+
+
+def _warm_journal(port: int) -> None:
+    """Go round it once. Until then its file grows, which makes each write and flush slower."""
+    groups = _groups("warm", GROUPS, 64)
+    traffic.open_streams(port, groups)
+    _drive_frames(traffic.many(port, groups), JOURNAL_FRAMES)
+
+
 def compare(part: str, running: servers.Servers, options: argparse.Namespace) -> Row:
     title, make_ours, make_baseline, connections, streams = SCENARIOS[part]
     groups = _groups(f"{part}-{running.ours}", connections, streams)
@@ -95,6 +108,7 @@ def compare(part: str, running: servers.Servers, options: argparse.Namespace) ->
 
 def unsynced(core: int, running: servers.Servers, options: argparse.Namespace) -> Table:
     with servers.ours(core, running.cell, "--no-sync") as port:
+        _warm_journal(port)
         rows = [compare(part, running._replace(ours=port), options) for part in UNSYNCED]
     for row in rows:
         del row["flush ms"]
@@ -133,10 +147,8 @@ def gtcrn(core: int, options: argparse.Namespace) -> Iterator[Table]:
 def _bytes_per_step(port: int, pid: int, x: np.ndarray) -> float:
     groups = _groups("many", GROUPS, 64)
     traffic.open_streams(port, groups)
-    load = traffic.many(port, groups, x)
     before = disk.bytes_written(pid)
-    requests = [islice(each, GTCRN_FRAMES) for each in load.requests]
-    run = drive(load._replace(requests=requests), float("inf"))
+    run = _drive_frames(traffic.many(port, groups, x), GTCRN_FRAMES)
     return (disk.bytes_written(pid) - before) / (64 * len(run.latencies))
 
 
@@ -182,6 +194,7 @@ def _tables(parts: list[str], options: argparse.Namespace) -> Iterator[Table]:
     core = servers.core_for_servers()
     if not {"gtcrn", "slow-disk"}.issuperset(parts):
         with servers.running(core) as running:
+            _warm_journal(running.ours)
             if rows := [compare(part, running, options) for part in parts if part in SCENARIOS]:
                 yield Table("LSTM 128 on 64 connections, beside FastAPI and ONNX Runtime", rows)
             if "no-sync" in parts:
