@@ -42,7 +42,7 @@ class Callers:
 
     def __init__(self, running: Servers, x: np.ndarray, stack: ExitStack) -> None:
         self._running, self._x, self._keep = running, x, stack.enter_context
-        self._steps, self._batch, _ = x.shape
+        self._steps, self._batch = x.shape[:2]
         self.url = f"http://127.0.0.1:{running.ours}"
         self._client = self._keep(Client(self.url))
 
@@ -73,6 +73,8 @@ class Callers:
 
     def http_forward(self, encoding: Encoding) -> Call:
         post = self._poster(self._running.ours, f"{CELL}/forward", encoding.media_type)
+        if self._running.cell.type == "graph":
+            return lambda: _y(encoding, post(encoding.encode({"x": self._x})), "out")
         message = {"x": self._x, "outputs": ["y"]}
         return lambda: _y(encoding, post(encoding.encode(message)))
 
@@ -98,13 +100,15 @@ class Callers:
         if is_step and self._batch > 1:
             return None
         client = self._keep(triton.InferenceServerClient(f"127.0.0.1:{self._running.ours}"))
-        options = {"outputs": [triton.InferRequestedOutput("y")]}
+        signature = self._running.cell.signature
+        input, output = signature.main_input, signature.main_output
+        options = {"outputs": [triton.InferRequestedOutput(output)]}
         if is_step:
             options["sequence_id"] = self._client.stream(NAME).id
 
         def call() -> np.ndarray:
-            x = triton.InferInput("x", self._x.shape, "FP32").set_data_from_numpy(self._x)
-            return client.infer(NAME, [x], **options).as_numpy("y")
+            x = triton.InferInput(input, self._x.shape, "FP32").set_data_from_numpy(self._x)
+            return client.infer(NAME, [x], **options).as_numpy(output)
 
         return call
 
@@ -178,7 +182,7 @@ def _as_numbers(version: Any) -> np.ndarray:
     return np.frombuffer(version.encode(), np.uint8)
 
 
-def _y(encoding: Encoding, body: Any) -> np.ndarray:
-    if (reply := encoding.decode(body)).get("errors") or "y" not in reply:
+def _y(encoding: Encoding, body: Any, name: str = "y") -> np.ndarray:
+    if (reply := encoding.decode(body)).get("errors") or name not in reply:
         raise RuntimeError(f"a step failed: {reply.get('errors') or reply}")
-    return tensors.decode(reply["y"])
+    return tensors.decode(reply[name])

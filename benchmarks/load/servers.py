@@ -24,7 +24,7 @@ SIZE = 128  # of the input and of the state
 class Servers(NamedTuple):
     ours: int  # ports
     baseline: int
-    cell: rnncell.Cell
+    cell: rnncell.Cell | rnncell.Graph
 
 
 def lstm() -> rnncell.Cell:

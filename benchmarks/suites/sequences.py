@@ -119,7 +119,7 @@ def sequences(options: Options) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(options.seed)
         files = {
-            case: _export(case, Path(folder, f"{index}.onnx"))
+            case: export(case, Path(folder, f"{index}.onnx"))
             for index, case in enumerate(options.select(CASES))
         }
         for threads in options.threads:
@@ -130,7 +130,7 @@ def sequences(options: Options) -> Iterator[Table]:
             yield table
 
 
-def _export(case: SequenceCase, path: Path) -> Path:
+def export(case: SequenceCase, path: Path) -> Path:
     with warnings.catch_warnings(action="ignore"):  # that this exporter is the older one
         torch.onnx.export(
             case.module().eval(),
