@@ -113,6 +113,8 @@ class Callers:
         return call
 
     def client_forward(self) -> Call:
+        if self._running.cell.type == "graph":
+            return lambda: self._client.forward(NAME, self._x).out
         return lambda: self._client.forward(NAME, self._x, outputs=["y"]).y
 
     def client_step(self) -> Call:

@@ -48,6 +48,7 @@ def _row(core: int, port: int, file: Path, shape: tuple[int, ...], seconds: floa
             "engine": lambda: graph.forward(x).out,
             "MessagePack": callers.http_forward(MSGPACK),
             "/v2": callers.triton(is_step=False),
+            "Client": callers.client_forward(),
             "JSON": callers.http_forward(JSON),
             "baseline bytes": callers.baseline_forward(as_json=False),
             "baseline JSON": callers.baseline_forward(as_json=True),
