@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, Protocol, cast
 
+from rnnserve.http.connections.polling import Poller
 from rnnserve.http.connections.pool import ConnectionPool
 from rnnserve.support.resources.budget import Reservation
 from rnnserve.wire.problems import Problem
@@ -50,6 +51,7 @@ class Connection(asyncio.Protocol):
         self._protocol = protocol
         self._pool = pool
         self.loop = asyncio.get_running_loop()
+        self._poller = Poller(self.loop)
 
         self.is_writable = True  # until more than a little is waiting to leave
         self._drained = asyncio.Event()
@@ -134,6 +136,7 @@ class Connection(asyncio.Protocol):
         del self._protocol  # which refers back to it, and would keep both until a collection
 
     def data_received(self, data: bytes) -> None:
+        self._poller.on_read()
         size = len(data)
         self._received += size
         if self._wants_pause or self._is_backlogged:
@@ -167,6 +170,7 @@ class Connection(asyncio.Protocol):
         if not self.is_closing():
             self._written += len(data)
             self._socket.write(data)
+            self._poller.on_write()
 
     def pause_reading(self) -> None:
         """Takes effect only when more comes, since a socket that is not read hides a hang-up."""
