@@ -8,6 +8,8 @@ from rnncell.cpu.targets import CACHE_LINE
 
 Bytes = NDArray[np.uint8]
 
+_HUGE_PAGE = 2 << 20
+
 
 def ceil_div(size: int, divisor: int) -> int:
     return -(-size // divisor)
@@ -32,6 +34,14 @@ def aligned(buffer: Bytes, boundary: int = CACHE_LINE) -> Bytes:
     return buffer[-buffer.ctypes.data % boundary :]
 
 
-def allocate(nbytes: int) -> Bytes:
-    """Memory that starts on a cache line, and is not cleared."""
-    return aligned(np.empty(nbytes + CACHE_LINE, np.uint8))[:nbytes]
+def allocate(nbytes: int, boundary: int = CACHE_LINE) -> Bytes:
+    """Memory that starts on a boundary, and is not cleared."""
+    return aligned(np.empty(nbytes + boundary, np.uint8), boundary)[:nbytes]
+
+
+def allocate_for_weights(nbytes: int) -> Bytes:
+    """In huge pages if it fills one: numpy asks Linux for them in arrays of twice their size.
+
+    Small pages fall unevenly on the sets of L2, so weights that would just fit it do not.
+    """
+    return allocate(nbytes, _HUGE_PAGE if nbytes >= _HUGE_PAGE else CACHE_LINE)

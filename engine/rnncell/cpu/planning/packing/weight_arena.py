@@ -12,7 +12,7 @@ from rnncell.cpu.kernels.product.arithmetic import arithmetic_for
 from rnncell.cpu.kernels.product.panels import Matrix, in_strips
 from rnncell.cpu.planning.memory import BASES, Address, Arena
 from rnncell.cpu.planning.packing import transposing
-from rnncell.cpu.runtime.alignment import Bytes, allocate, vectors_of
+from rnncell.cpu.runtime.alignment import Bytes, allocate_for_weights, vectors_of
 from rnncell.model.number_types import Floats
 
 Plain = Mapping[str, Floats]  # a set of weights by name, in no layout
@@ -50,7 +50,7 @@ class WeightArena(Arena):
         return self.array(name, nbytes, lambda w: in_strips(source(w).reshape(gates, units)))
 
     def fill(self, plain: Plain) -> Bytes:
-        memory = allocate(self.nbytes)
+        memory = allocate_for_weights(self.nbytes)
         for name, offset, nbytes in self.regions():
             self._fills[name](plain, memory[offset : offset + nbytes])
         return memory
