@@ -270,7 +270,7 @@ class TimeLoopBuilder:
         pairs = banded and band_cuts.can_pair(matrix, schedule)
         is_lone = banded and self._batch == 1 and lone_row.serves(matrix.arithmetic)
         # A paired step multiplies two steps' rows, and keeps three (see `multiply_paired`).
-        sums_rows = self._batch * (3 if pairs or is_lone else 1)
+        sums_rows = self._batch * (3 if pairs else 1)
         sums = sums or self.rows("sums*", matrix.panels * PANEL * LANES, count=sums_rows)
         phase = self._phase(matrix, source, sums, self._batch * (2 if pairs else 1))
         phase.timing = timing
@@ -288,7 +288,6 @@ class TimeLoopBuilder:
         op = recurrence.Recurrence(
             loop=self.struct,
             phases=phases,
-            run_steps=Code(recurrence.run_steps),
             run_step_part=Code(recurrence.run_step_part),
             run_band_part=Code(recurrence.run_band_part),
         )

@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 
 from rnncell.cpu.emit.jit import Kernel
 from rnncell.cpu.kernels import halves
+from rnncell.cpu.kernels.ops.recurrence import run_steps
 from rnncell.cpu.kernels.ops.row_ops import run_copy
 from rnncell.cpu.planning.memory import BASES, Arena
 from rnncell.cpu.planning.network import Network
@@ -93,6 +94,7 @@ class Planner:
         """Every kernel that a call of any size may need."""
         long = 1 << 20  # enough for several time tiles
         kernels = self.forward(long, 1, 1, False).kernels | halves.KERNELS
+        kernels |= {run_steps}  # what only several rows need
         kernels |= pool.KERNELS | {run_pipeline, run_copy}  # what only several threads need
         if backward:
             training = self.forward(long, 1, 1, False, train=True)

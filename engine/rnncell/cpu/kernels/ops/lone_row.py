@@ -46,6 +46,7 @@ def _template(emit: Template, arithmetic: Arithmetic) -> str:
 
 @functools.cache
 def _steps_in_thirds(arithmetic: Arithmetic) -> Kernel:
+    """For weights of one panel, which threads never divide."""
     thirds = _template(row_tiles.emit_thirds, arithmetic)
 
     def run(phase: Phase, _: PhasePart, first_step: int, count: int) -> None:
@@ -58,13 +59,13 @@ def _steps_in_thirds(arithmetic: Arithmetic) -> Kernel:
 
 
 @inlined
-def _cut_into_tiles(phase: Phase) -> tuple[int, int]:
+def _cut_into_tiles(phase: Phase, strips: int) -> tuple[int, int]:
     """The strips in a tile, and the number of tiles. The last takes whatever strips are left."""
     size = 1 << phase.bundle_shift
     while size * phase.gates < WIDE:
         size *= 2
-    tiles = (phase.strips + size - 1) // size
-    vectors_in_last_two = (phase.strips - (tiles - 2) * size) * phase.gates
+    tiles = (strips + size - 1) // size
+    vectors_in_last_two = (strips - (tiles - 2) * size) * phase.gates
     if tiles > 1 and vectors_in_last_two < _WIDEST:
         tiles -= 1  # a narrow tile takes as long as a wide one
     return size, tiles
@@ -74,14 +75,14 @@ def _cut_into_tiles(phase: Phase) -> tuple[int, int]:
 def _whole_steps(arithmetic: Arithmetic) -> Kernel:
     whole = _template(row_tiles.emit_whole, arithmetic)
 
-    def run(phase: Phase, _: PhasePart, first_step: int, count: int) -> None:
-        size, tiles = _cut_into_tiles(phase)
+    def run(phase: Phase, mine: PhasePart, first_step: int, count: int) -> None:
+        size, tiles = _cut_into_tiles(phase, mine.last_strip - mine.first_strip)
         for step in range(first_step, first_step + count):
             descending = is_descending(phase.loop, step)
             for n in range(tiles):
                 index = nth(0, tiles, n, descending)
-                first = index * size
-                last = phase.strips if index == tiles - 1 else first + size
+                first = mine.first_strip + index * size
+                last = mine.last_strip if index == tiles - 1 else first + size
                 tile = _tile(phase, step, first * phase.gates // PANEL, phase.out.address)
                 expand(whole, tile, (last - first) * phase.gates)
                 _finish(phase, step, first, last)
@@ -90,8 +91,9 @@ def _whole_steps(arithmetic: Arithmetic) -> Kernel:
 
 
 @functools.cache
-def _paired_steps(arithmetic: Arithmetic) -> Kernel:
+def _banded_steps(arithmetic: Arithmetic) -> Kernel:
     """See `bands.py`. The row of `phase.out` after the sums holds the piece that is done early."""
+    unpaired = _template(row_tiles.emit_unpaired, arithmetic)
     early_piece = _template(row_tiles.emit_early, arithmetic)
     paired = _template(row_tiles.emit_paired, arithmetic)
 
@@ -109,15 +111,18 @@ def _paired_steps(arithmetic: Arithmetic) -> Kernel:
                 own = own_lines(phase, first // phase.band_strips)
                 last_panel = (last * phase.gates + PANEL - 1) // PANEL
                 for panel in range(first * phase.gates // PANEL, last_panel):
+                    tile = _tile(phase, step, panel, sums)
+                    if not mine.pairs:
+                        expand(unpaired, tile, own)
+                        continue
                     if step == 0:  # no step of this time tile has begun it
                         waiting = (0, own[0]) if descending else (own[1], phase.lines)
                         expand(early_piece, _tile(phase, step, panel, sums + to_early), waiting)
-                    tile = _tile(phase, step, panel, sums)
                     next_a = tile.a + phase.source.stride
                     expand(paired, tile, next_a, tile.out + to_early, own, descending)
                 _finish(phase, step, first, last)
 
-    return Kernel(run, f"paired_steps_{arithmetic.name}")
+    return Kernel(run, f"banded_steps_{arithmetic.name}")
 
 
 def serves(arithmetic: Arithmetic) -> bool:
@@ -126,10 +131,7 @@ def serves(arithmetic: Arithmetic) -> bool:
 
 
 def kernel_for(phase: Phase, arithmetic: Arithmetic) -> Kernel:
-    """The one that sums in the pieces which `band_cuts.cut` has given the phase.
-
-    Only the kernel for bands can take a part of the strips. It writes sums for whole panels.
-    """
+    """The one that sums in the phase's pieces. Its rows of sums need room for whole panels."""
     if phase.bands > 1:
-        return _paired_steps(arithmetic)
+        return _banded_steps(arithmetic)
     return _steps_in_thirds(arithmetic) if phase.band_lines else _whole_steps(arithmetic)

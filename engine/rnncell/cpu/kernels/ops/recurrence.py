@@ -27,7 +27,6 @@ class Recurrence(Struct):
     loop: TimeLoop
     phases: list[Phase]  # one or two
     # The kernels below.
-    run_steps: int
     run_step_part: int
     run_band_part: int
 
@@ -102,7 +101,7 @@ def _whole(phase: Phase) -> PhasePart:
 def run_step_part(op: Recurrence, index: int, part: int, parts: int) -> None:
     """A thread's strips of one phase of a step. `index` is 2 * step + the phase's number.
 
-    The threads do not meet between bands, so the step cannot be paired, and takes the general loop.
+    The threads do not meet between bands, so the step cannot be paired.
     """
     phase = op.phases[index % 2]
     first, last = strips_of(phase, 0, phase.strips, part, parts)
@@ -115,7 +114,7 @@ def run_step_part(op: Recurrence, index: int, part: int, parts: int) -> None:
             pairs=0,
             part=part,
         )
-        call(op.run_steps, phase, mine, index // 2, 1)
+        call(phase.run_steps, phase, mine, index // 2, 1)
 
 
 @Kernel

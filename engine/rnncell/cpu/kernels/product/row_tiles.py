@@ -66,6 +66,12 @@ def _vector(address: Word, index: int) -> Pointer:
     return address.pointer + index * address.emit.vector_bytes
 
 
+def _store_pieces(out: Word, below: _Sums, own: _Sums, above: _Sums) -> None:
+    pieces = zip(below.of_row(), own.of_row(), above.of_row(), strict=True)
+    for v, (low, middle, high) in enumerate(pieces):
+        _vector(out, v).store((low + 0 + high) + middle)
+
+
 def emit_whole(arithmetic: Arithmetic, emit: Emitter, tile: RowTile[Word], width: Word) -> None:
     """One sum over all the lines, for `width` vectors."""
     for vectors in emit.cases(width, range(1, widest(emit.cpu) + 1)):
@@ -86,9 +92,19 @@ def emit_thirds(
             own.add_line(k + third)
             above.add_line(k + third * 2)
         above.add_lines(third * 3, tile.lines)
-        pieces = zip(below.of_row(), own.of_row(), above.of_row(), strict=True)
-        for v, (low, middle, high) in enumerate(pieces):
-            _vector(tile.out, v).store((low + 0 + high) + middle)
+        _store_pieces(tile.out, below, own, above)
+
+
+def emit_unpaired(
+    arithmetic: Arithmetic, emit: Emitter, tile: RowTile[Word], own_lines: tuple[Word, Word]
+) -> None:
+    """All three pieces of one panel's sums, in one pass through its memory."""
+    low, high = own_lines
+    below, own, above = (_Sums(arithmetic, tile, emit.cpu.panel, [tile.a]) for _ in range(3))
+    below.add_lines(0, low)
+    own.add_lines(low, high)
+    above.add_lines(high, tile.lines)
+    _store_pieces(tile.out, below, own, above)
 
 
 def emit_early(
