@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx.parser
+import onnxruntime
 import pytest
 
 import rnncell
@@ -243,3 +244,21 @@ def test_one_frame_with_open_sizes_runs_as_the_streams_program(monkeypatch, batc
     monkeypatch.setattr(Session, "run", lambda *given: sessions.append(1) or run(*given))
     assert_same(graph.run(inputs), expected)
     assert len(sessions) == (batch > 1)
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(2, 1), (5000, 2)])
+def test_only_a_long_call_wakes_onnx_runtimes_threads(monkeypatch, rows, threads):
+    data = onnx_bytes("(float[n, 32] x) => (float[n, 32] y) { y = MatMul(x, W) }", W=random(32, 32))
+    graph = rnncell.Graph.from_bytes(data, threads=2)
+    inputs = {"x": random(rows, 32)}
+    expected = oracle(data)(inputs)
+    used = []
+    run = onnxruntime.InferenceSession.run
+
+    def noting_threads(session, *given):
+        used.append(session.get_session_options().intra_op_num_threads)
+        return run(session, *given)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", noting_threads)
+    assert_same(graph.run(inputs), expected)
+    assert used == [threads]

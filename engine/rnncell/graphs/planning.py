@@ -27,7 +27,7 @@ from rnncell.graphs.running import comparison
 from rnncell.graphs.running.isolated import PROCESS_BYTES
 from rnncell.graphs.running.process import compiling, slot_kernels_compiled_beside
 from rnncell.graphs.running.runtime import RuntimeRunner
-from rnncell.graphs.running.sessions import sessions_within
+from rnncell.graphs.running.sessions import LARGEST_WITH_TWIN, sessions_within
 from rnncell.graphs.tracing import NotTraceable, trace
 from rnncell.model.signature import Array, Cost, Model
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 # Of the model's bytes: the file, its parsed and guarded forms, and ONNX Runtime's plain and packed
 # weights.
 _COPIES_OF_MODEL = 5
+_COPIES_OF_TWIN = 2  # those weights again, in a session for one thread
 _SESSION_BYTES = 2**20
 
 
@@ -204,6 +205,7 @@ class GraphPlan:
     def _nbytes(self) -> int:
         copies = _COPIES_OF_MODEL * (2 if self._offers else 1)
         nbytes = copies * len(self._onnx_bytes) + _SESSION_BYTES
+        nbytes += _COPIES_OF_TWIN * min(len(self._onnx_bytes), LARGEST_WITH_TWIN)
         if self.slots:
             return nbytes + self.slots.nbytes
         return nbytes + (PROCESS_BYTES + nbytes if self._why_unsized else 0)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,8 @@ class RuntimeRunner:
             self._whole = new_session(onnx_bytes if lean is model else lean.SerializeToString())
             if cells:
                 with suppress(ModelFileError):  # a part may lack types that the whole graph has
-                    self._staged = StagedGraph(lean, inputs, cells, new_session, always_cut)
+                    new_stage = partial(new_session, spins=False)
+                    self._staged = StagedGraph(lean, inputs, cells, new_stage, always_cut)
 
     @property
     def uses_cells(self) -> bool:
