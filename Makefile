@@ -31,7 +31,7 @@ bench: peers ## measure the engine into docs/performance.md; SUITES="forward tin
 	$(BIN)/python -m benchmarks --page docs/performance.md $(SUITES) $(ARGS)
 
 bench-service: peers ## measure the service likewise; PARTS="steps realtime"
-	set -e; for part in $(or $(PARTS),steps realtime calls generation interfaces drawn overload fairness idle); do \
+	set -e; for part in $(or $(PARTS),steps realtime calls generation interfaces drawn graph_forward overload fairness idle); do \
 		tables=$$($(BIN)/python -m benchmarks.load.$$part); \
 		echo "$$tables" | $(BIN)/python -m benchmarks.page docs/performance.md $$part; \
 	done
