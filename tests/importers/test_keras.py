@@ -352,6 +352,11 @@ CONV_LSTMS = {
     "backwards": lambda x: L.ConvLSTM2D(2, 3, go_backwards=True, return_sequences=True)(x),
     "channels first": lambda x: L.ConvLSTM2D(2, 2, data_format="channels_first")(x),
     "one axis": lambda x: L.ConvLSTM1D(3, 4, padding="same")(L.Reshape((-1, 30, 4))(x)),
+    "softmax": lambda x: L.ConvLSTM2D(3, 2, activation="softmax")(x),
+    "softmax gates": lambda x: L.ConvLSTM2D(3, 2, recurrent_activation="log_softmax")(x),
+    "softmax, channels first": lambda x: L.ConvLSTM2D(
+        3, 2, activation="softmax", data_format="channels_first"
+    )(x),
     "given states": lambda x: L.ConvLSTM2D(2, 3, return_sequences=True)(
         x, initial_state=list(L.ConvLSTM2D(2, 3, return_state=True)(x)[1:])
     ),

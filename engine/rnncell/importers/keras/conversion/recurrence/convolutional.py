@@ -1,5 +1,6 @@
 """ConvLSTM: an LSTM whose products are convolutions. ONNX has no such node, so it is a Scan."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,18 @@ from rnncell.importers.keras.conversion.layers.convolution import (
 from rnncell.importers.keras.conversion.recurrence.cells import named_function
 from rnncell.importers.source import Fields
 
+_ALONG_LAST_AXIS = ("softmax", "log_softmax")
+
+
+def _activation(call: LayerCall, setting: str) -> Callable[[KerasTensor], KerasTensor]:
+    """For a tensor with its channels first, wherever Keras has them."""
+    name = named_function(call, setting)
+    function = FUNCTIONS[name]
+    if name not in _ALONG_LAST_AXIS:
+        return function
+    channels = channel_axis(call)
+    return lambda x: function(x.move_axis(1, channels)).move_axis(channels, 1)
+
 
 class _ConvolutionalCell:
     """Its tensors are (batch, channels, ...), and its gates i, f, g, o."""
@@ -29,8 +42,8 @@ class _ConvolutionalCell:
         self._kernel = channels_first(call.weight(*sizes, frame.size(1), width))
         self._recurrent_kernel = channels_first(call.weight(*sizes, self.filters, width))
         self._bias = call.weight(width) if call.setting("use_bias") else None
-        self._activation = FUNCTIONS[named_function(call, "activation")]
-        self._gate = FUNCTIONS[named_function(call, "recurrent_activation")]
+        self._activation = _activation(call, "activation")
+        self._gate = _activation(call, "recurrent_activation")
 
     def zero_state(self, frame: KerasTensor, batch: KerasTensor) -> KerasTensor:
         """The input's convolution decides its sizes. Only open ones need the frame's values."""
