@@ -231,6 +231,11 @@ def through_a_buffer(m, x):
         Net(lambda m, x: x / max(*x.flatten().tolist(), 100)),
         Net(lambda m, x: x / int(max(np.asarray(x).max(), 100))),
         Net(lambda m, x: x * [1, 2][(x.max() > 100).long()]),
+        Net(lambda m, x: x / int(max(np.from_dlpack(x).max(), 100))),
+        Net(lambda m, x: x + 1 if torch.equal(x.clamp(-100, 100), x) else x / 100),
+        Net(lambda m, x: x + 1 if x.clamp(-100, 100).allclose(x) else x / 100),
+        Net(lambda m, x: x / 100 if (x.max() > 100).is_nonzero() else x + 1),
+        Net(lambda m, x: x / 100 if 300 in x else x + 1),
     ],
 )
 def test_python_that_reads_the_inputs_values_is_refused_by_its_line(module):

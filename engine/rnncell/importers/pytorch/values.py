@@ -8,8 +8,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-# These methods turn a tensor's values into Python's, which tracing cannot follow.
-_READS = {"__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"}
+# These turn a tensor's values into Python's, which tracing cannot follow.
+_READS = {
+    *("__bool__", "__complex__", "__float__", "__index__", "__int__", "item"),
+    *("__array__", "__dlpack__", "numpy", "tolist"),
+    *("__contains__", "allclose", "equal", "is_nonzero"),
+}
 _TORCH = Path(torch.__file__).parent
 
 
