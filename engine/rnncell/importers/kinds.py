@@ -63,7 +63,9 @@ def choose_kind(
     if wishes.ask_for_graph or format_name == "saved graph":
         if wishes.for_cells_only:
             raise DescriptorError(f"{wishes.for_cells_only} is for cells, and this is a graph")
-        return AsGraph("a graph was asked for" if wishes.ask_for_graph else "it was saved as a graph")
+        return AsGraph(
+            "a graph was asked for" if wishes.ask_for_graph else "it was saved as a graph"
+        )
 
     options = read_options(wishes.fields)
     has_architecture = format_name == "ONNX"  # even if the reader of cells cannot open it
