@@ -39,5 +39,5 @@ def run_onnxruntime(path, **inputs):
 
 
 def load_cell(path):
-    """A dtype asks for a cell, so a file that is none is refused rather than read as a graph."""
-    return rnncell.load(path, dtype="float32")
+    """A cell's field asks for a cell, so a file that is none is refused, and is not a graph."""
+    return rnncell.load(path, descriptor={"max_steps": None})

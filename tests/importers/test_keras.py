@@ -13,6 +13,7 @@ import rnncell
 from rnncell.importers.keras import to_onnx
 from tests import optional
 from tests.importers import keras_models
+from tests.importers.graphs import load_cell
 from tests.importers.keras_models import randomized
 
 os.environ["KERAS_BACKEND"] = "torch"
@@ -110,7 +111,7 @@ GRAPHS = {
 
 def assert_is_a_graph(path, model, reason):
     with pytest.raises(rnncell.ModelFileError, match=reason):
-        rnncell.load(path, dtype="float32")  # which asks for a cell
+        load_cell(path)
     graph = rnncell.load(path)
     assert isinstance(graph, rnncell.Graph)
     assert_outputs(graph, model, [X])
@@ -163,7 +164,7 @@ def test_a_mask_becomes_lengths_only_when_the_user_says_so(save, recurrent):
     model = sequential(L.Embedding(9, 4, mask_zero=True), recurrent(), L.Dense(2), shape=(None,))
     path, ids = save(model), np.array([[3, 1, 0, 0], [8, 2, 2, 5], [4, 0, 0, 0]])
     with pytest.raises(rnncell.ModelFileError, match='"mask": "lengths"'):
-        rnncell.load(path, dtype="float32")
+        load_cell(path)
     out = rnncell.load(path, descriptor={"mask": "lengths"}).forward(ids, lengths=[2, 4, 1]).out
     assert_allclose(out, run(model, ids), atol=1e-5)
 
@@ -338,7 +339,7 @@ def test_the_onnx_export_is_unrolled_and_so_no_cell(tmp_path, name):
     model(X[:, :2])
     model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
     with pytest.raises(rnncell.ModelFileError, match="unrolled"):
-        rnncell.load(tmp_path / "model.onnx", dtype="float32")
+        load_cell(tmp_path / "model.onnx")
 
 
 CONV_LSTMS = {

@@ -13,7 +13,7 @@ from rnncell.importers.limits import MIB
 from rnnserve.models import archives
 from rnnserve.wire.problems import Problem
 from tests import factories, optional
-from tests.importers.graphs import onnx, recurrent_weights, save
+from tests.importers.graphs import load_cell, onnx, recurrent_weights, save
 
 h5py = optional.module("h5py")
 KERAS_FILE = Path(__file__).parent / "tensorflow_files" / "keras2_gru.keras"
@@ -101,7 +101,7 @@ def test_a_small_chain_is_not_traced_at_huge_fixed_sizes(tmp_path):
     tracemalloc.start()
     try:
         with pytest.raises(rnncell.ModelFileError, match="elements in one tensor"):
-            rnncell.load(path, dtype="float32")  # which asks for a cell
+            load_cell(path)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -110,7 +110,7 @@ def test_a_small_chain_is_not_traced_at_huge_fixed_sizes(tmp_path):
 
 def test_tracing_ends_however_many_nodes_repeat_a_large_tensor(tmp_path):
     with pytest.raises(rnncell.ModelFileError, match="elements in all"):
-        rnncell.load(fixed_chain(tmp_path, steps=10_000, moves=300), dtype="float32")
+        load_cell(fixed_chain(tmp_path, steps=10_000, moves=300))
 
 
 def test_onnx_functions_that_double_at_each_level(tmp_path):

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import rnncell
 from tests import optional
+from tests.importers.graphs import load_cell
 from tests.service.api import ok, refused
 from tests.service.conftest import api, data_dir, start_app  # noqa: F401
 
@@ -78,7 +79,7 @@ def test_a_masking_tagger_as_a_cell_agrees_at_the_real_steps():
 )
 def test_a_replaced_head_leaves_the_input_layers_and_axes_as_they_are(name, ignore):
     with pytest.raises(rnncell.ModelFileError, match="output_layers can replace"):
-        rnncell.load(model_file(name), dtype="float32")  # which asks for a cell
+        load_cell(model_file(name))
     x, expected = case(name)
     out = load(name, ignore=ignore).forward(x).out
     # The Keras models end in a Reshape, which the descriptors leave out.
