@@ -148,7 +148,7 @@ def test_each_failure_is_one_line_with_its_cause(run, model, tmp_path, monkeypat
         (["convert", model], "name the file to write"),
         (["convert", model, model], "not replaced"),
         (["convert", model, "none/cell"], "cannot write none/cell"),
-        (["convert", model, "cell", "--dtype", "int4"], "dtype"),
+        (["convert", model, "cell", "--dtype", "int4"], "invalid --dtype"),
         (["convert", model, "cell", "--keep", "head"], "only input, recurrent"),
         (["convert", model, "--check", "wide.npy"], "pass --dtype"),
         ([*check, "none.npy"], "none.npy: No such file"),

@@ -24,6 +24,7 @@ _FLAGS = {
     "the descriptor's": "the --descriptor file's",
     "a descriptor": "a --descriptor file",
     "A descriptor": "A --descriptor file",
+    "invalid descriptor: dtype": "invalid --dtype, or dtype in the --descriptor file",
     "invalid descriptor": "invalid --descriptor",
 }
 # A quoted name is the user's own, so it is matched whole, and stays as it is.
