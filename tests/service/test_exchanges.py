@@ -8,12 +8,13 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 
 from rnnserve.http.reply import Reply
-from tests.service.links import Link
+from tests.service.links import HANDSHAKE, Link
 
 pytestmark = pytest.mark.anyio
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 PUT = b"PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 4\r\n"
+EXPECT = b"Expect: 100-Continue\r\n\r\n"
 
 
 async def answered(app, data):
@@ -59,6 +60,15 @@ async def test_the_scope_describes_the_request():
         b"c=%20",
     )
     assert list(scope["headers"]) == [(b"x-name", b"Value")]
+
+
+@pytest.mark.parametrize(("target", "path"), [(b"http://a/b", b"/b"), (b"http://a", b"/")])
+async def test_a_target_may_be_a_whole_url(target, path):
+    async def app(scope, receive, send):
+        await Response(scope["path"])(scope, receive, send)
+
+    link = await answered(app, GET.replace(b" / ", b" %s " % target))
+    assert reply_on(link)[2] == path
 
 
 @pytest.mark.parametrize("size", [0, 100, 2**18, 2**18 + 1, 2**20])
@@ -107,14 +117,26 @@ async def test_nothing_follows_a_body_of_the_wrong_length(length):
 
 async def test_a_header_cannot_break_its_line(caplog):
     link = await answered(Response(headers={"a": "b\r\nc: d"}), GET)
-    assert not link.written
+    status, headers, _ = reply_on(link)
+    assert (status, headers.get(b"c")) == (500, None)
     assert link.is_closed
     assert "control character" in caplog.text
 
 
+async def test_a_failure_amid_a_reply_only_cuts_it_short():
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b"ab", "more_body": True})
+        raise RuntimeError
+
+    link = await answered(app, GET)
+    assert link.statuses() == [200]
+    assert link.is_closed
+
+
 async def test_a_client_that_expects_it_is_told_to_continue():
     link = Link(echo)
-    link.send(PUT + b"Expect: 100-Continue\r\n\r\n")
+    link.send(PUT + EXPECT)
     await asyncio.sleep(0)
     assert link.written == b"HTTP/1.1 100 Continue\r\n\r\n"
     link.written.clear()
@@ -123,6 +145,42 @@ async def test_a_client_that_expects_it_is_told_to_continue():
         await asyncio.sleep(0)
     await link.idle()
     assert reply_on(link)[2] == b"abcd"
+
+
+async def test_a_client_of_http_1_0_is_not_told_to_continue():
+    link = Link(echo)
+    link.send(PUT.replace(b"1.1", b"1.0") + EXPECT)
+    await asyncio.sleep(0)
+    link.send(b"abcd")
+    await link.idle()
+    assert link.statuses() == [200]
+
+
+@pytest.mark.parametrize("status", [200, 401])
+@pytest.mark.parametrize("body", [b"", b"abcd"], ids=["withheld", "sent"])
+@pytest.mark.parametrize("later", [GET, HANDSHAKE], ids=["request", "handshake"])
+async def test_a_reply_in_place_of_continue_is_the_last(status, body, later):
+    """Nobody could tell whether the next bytes are the body or another request."""
+    served = []
+
+    async def app(scope, receive, send):
+        served.append(scope["type"])
+        await Reply(b"no", "a/b", status)(scope, receive, send)
+
+    link = await answered(app, PUT + EXPECT)
+    link.send(body + later)
+    await link.idle()
+    assert reply_on(link)[1][b"connection"] == b"close"
+    assert served == ["http"]
+    assert link.is_closed
+
+
+async def test_a_last_reply_that_comes_early_lets_its_client_finish_sending():
+    link = await answered(PlainTextResponse("no", 413), PUT + b"Connection: close\r\n\r\nab")
+    assert link.statuses() == [413]
+    assert not link.is_closed
+    link.send(b"cd")
+    assert link.is_closed
 
 
 async def test_the_rest_of_a_body_is_skipped_after_an_early_reply():

@@ -76,7 +76,9 @@ class Exchange(msgspec.Struct, eq=False):
 
     def awaits_continue(self) -> bool:
         """Whether the client is waiting for our word before it sends the body."""
-        if self.is_asked_for or self.has_head_left:
+        if self.is_received or self.is_asked_for or self.has_head_left:
+            return False
+        if self.scope["http_version"] == "1.0":  # which has no such word
             return False
         expected = dict(self.scope["headers"]).get(b"expect", b"")
         return bool(expected.lower() == b"100-continue")
@@ -85,7 +87,7 @@ class Exchange(msgspec.Struct, eq=False):
 
     async def receive(self) -> Message:
         """A body that has arrived is given even if its client has left since."""
-        if not self.is_received and self.awaits_continue():
+        if self.awaits_continue():
             self.connection.write(reply_head(HTTPStatus.CONTINUE, []))
         self.is_asked_for = True
         while not self.is_answered:
@@ -106,7 +108,7 @@ class Exchange(msgspec.Struct, eq=False):
 
     def fits(self, size: int) -> bool:
         """Whether `send_whole` can send a body of this size."""
-        is_plain = self.keeps_alive and self.scope["method"] != "HEAD"
+        is_plain = self.keeps_alive and self.is_received and self.scope["method"] != "HEAD"
         return is_plain and size <= _JOINED_BYTES and self.connection.is_writable
 
     async def send_whole(self, status: int, headers: Headers, body: bytes) -> None:
@@ -159,6 +161,8 @@ class Exchange(msgspec.Struct, eq=False):
                 self.keeps_alive = False
             else:
                 self.unsent_bytes = int(length)
+        if self.awaits_continue():  # its client may now send the body, or its next request
+            self.keeps_alive = False
         if CLOSE in headers:
             self.keeps_alive = False
         elif not self.keeps_alive:
@@ -169,6 +173,4 @@ class Exchange(msgspec.Struct, eq=False):
         self.is_answered = True
         if self.next_event:
             self.wake()
-        if not self.keeps_alive:
-            self.connection.close()
         self.on_answered()

@@ -5,7 +5,6 @@ the body of a request that offers `Upgrade: h2c`, and takes much longer over a s
 """
 
 import asyncio
-import logging
 from collections import deque
 from enum import Enum, auto
 from itertools import chain
@@ -22,11 +21,10 @@ from rnnserve.http.connections.exchange import CLOSE, Exchange, Headers, head_of
 from rnnserve.http.connections.known_head import KnownHead
 from rnnserve.http.connections.pool import ConnectionPool
 from rnnserve.http.connections.socket_protocol import WebSocketProtocol
+from rnnserve.support.failures import as_problem
 from rnnserve.support.settings import Settings
 from rnnserve.wire.encodings import JSON, PROBLEM_JSON
 from rnnserve.wire.problems import Problem
-
-log = logging.getLogger(__name__)
 
 MAX_PIPELINED = 1024  # requests on one connection that wait for their replies
 
@@ -83,6 +81,7 @@ class HttpProtocol:
 
         self._unanswered: deque[Exchange] = deque()  # the one being served first
         self._refusal: Problem | None = None  # of the last request, after which nothing is read
+        self._has_last_reply_left = False
         self._looks_without_progress = 1  # a whole period will have passed at the first look
 
     def _new_parser(self) -> HttpRequestParser:
@@ -177,14 +176,7 @@ class HttpProtocol:
         else:
             awaits_reply = self._reading is _HEAD and not self._unanswered
         if awaits_reply:
-            body = JSON.encode(problem.details())
-            headers = [
-                (b"content-type", PROBLEM_JSON.encode()),
-                (b"content-length", b"%d" % len(body)),
-                CLOSE,
-                *problem.headers(),
-            ]
-            self.transport.write(reply_head(problem.status, headers) + body)
+            self.transport.write(_last_reply(problem))
 
     def check_client(self, received: int, is_sending: bool) -> None:
         """Closes a connection that is idle, or whose request comes too slowly."""
@@ -218,6 +210,8 @@ class HttpProtocol:
     # What the parser calls. A `Problem` that is raised here stops it.
 
     def on_message_begin(self) -> None:
+        if self._has_last_reply_left:
+            raise Problem("malformed_body", "a request follows the connection's last")
         self._reading = _HEAD
         self._target = b""
         self._fields = []
@@ -264,16 +258,19 @@ class HttpProtocol:
             self._reading = _BETWEEN_REQUESTS
             if self._unanswered:
                 self._unanswered[-1].end_body()
+            elif self._has_last_reply_left:
+                self.transport.close()
 
     def _scope(self) -> Scope:
         target = parse_url(self._target)
-        path = target.path.decode("ascii")
+        raw_path = target.path or b"/"  # a whole URL may have none
+        path = raw_path.decode("ascii")
         self._header_count = len(self._fields)
         scope = self._common_scope.copy()
         scope["http_version"] = self._parser.get_http_version()
         scope["method"] = self._parser.get_method().decode()
         scope["path"] = unquote(path) if "%" in path else path
-        scope["raw_path"] = target.path
+        scope["raw_path"] = raw_path
         scope["query_string"] = target.query or b""
         scope["headers"] = tuple(self._fields)  # without the trailers that may follow
         return scope
@@ -309,8 +306,10 @@ class HttpProtocol:
             is_refused = self._refusal is not None and not exchange.is_received
             if not is_refused:
                 await self._app(exchange.scope, exchange.receive, exchange)
-        except Exception:
-            log.exception("the application failed")
+        except Exception as error:
+            problem = as_problem(error)
+            if not exchange.has_head_left:
+                self.transport.write(_last_reply(problem))
         finally:
             self._server.tasks.discard(asyncio.current_task(self.transport.loop))
             if not exchange.is_answered:
@@ -320,8 +319,13 @@ class HttpProtocol:
         connection = self.transport
         if connection.is_lost:
             return
-        self._unanswered.popleft()
+        exchange = self._unanswered.popleft()
         self._looks_without_progress = 0
+        if not exchange.keeps_alive:
+            self._has_last_reply_left = True
+            # Or at the body's end. A client that is still sending would get a reset, and no reply.
+            if exchange.is_received:
+                connection.close()
         if connection.is_closing():
             return
         connection.resume_reading()
@@ -374,3 +378,15 @@ class HttpProtocol:
     def _head_with(self, version: str, headers: Headers) -> bytes:
         first_line = b"%s %s HTTP/%s" % (self._parser.get_method(), self._target, version.encode())
         return head_of(first_line, headers)
+
+
+def _last_reply(problem: Problem) -> bytes:
+    """For a request that the application cannot answer."""
+    body = JSON.encode(problem.details())
+    headers = [
+        (b"content-type", PROBLEM_JSON.encode()),
+        (b"content-length", b"%d" % len(body)),
+        CLOSE,
+        *problem.headers(),
+    ]
+    return reply_head(problem.status, headers) + body
