@@ -19,6 +19,20 @@ _CODE_OF_ERROR = {
 
 
 def as_problem(error: Exception) -> Problem:
+    """For an error that goes no further. It loses its traceback."""
+    problem = _problem_for(error)
+    _let_frames_go(error)
+    return problem
+
+
+def _let_frames_go(error: BaseException | None) -> None:
+    """They hold a request's tensors. One that also holds the error would outlast the request."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
+def _problem_for(error: Exception) -> Problem:
     if isinstance(error, Problem):
         return error
     if isinstance(error, rnncell.BusyError):
