@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests import factories
+from tests.engine.cases import dense, layer
 from tests.service.api import assert_same_bits, ok
 
 X = factories.inputs(factories.descriptor(), steps=6, batch=1)["x"]
@@ -189,3 +190,15 @@ def test_an_empty_tensor_cannot_have_any_other_sizes(api):
     shape = [2**31 - 1, 2**31 - 1, 0]
     for h0 in tensor(name="h0", shape=shape, data=[]), in_bytes(0, name="h0", shape=shape):
         refused(infer(api, tensor(), h0), 400, "non-zero sizes")
+
+
+def test_a_worker_that_lags_behind_an_upload_answers_as_the_current_version(api, monkeypatch):
+    pooled = factories.descriptor(output_layers=[layer("last_step"), dense(7, 2)])
+    api.serve("m", pooled)
+    loaded = api.http.app_state["service"].loaded
+    earlier = loaded.latest("m")
+    cell = api.serve("m", factories.descriptor(output_layers=[dense(7, 2)]))
+    ok(infer(api, tensor(X[:2]), sequence_id=1, sequence_start=True))
+    monkeypatch.setattr(loaded, "latest", lambda _: earlier)  # as until its next refresh
+    reply = infer(api, tensor(X[2:]), sequence_id=1)
+    assert_same_bits(outputs_in(reply)["out"], cell.forward(X).out[2:])

@@ -23,27 +23,14 @@ _EPOCH_PREFIX = "v2-"  # marks the streams that a sequence began, which another 
 async def run(service: Service, name: str, call: InferCall, requester: Requester) -> InferResult:
     given = call.parameters
     if given.sequence_id:
-        step = _on_loaded_model(service, name, call, requester)
-        if step is None:
-            model = await service.catalogue.interface(name)
-            step = _SequenceStep(service, name, model, call, requester)
-        return await step.run()
+        # The store names the version: the latest that this worker has loaded may have other axes.
+        record = await service.catalogue.record(name)
+        served = service.loaded.get(name, record.version) if record.version else None
+        model = served.model if served else await service.catalogue.interface_of(record)
+        return await _SequenceStep(service, name, model, call, requester).run()
     if given.sequence_start or given.sequence_end or given.seq != "any":
         raise Problem("invalid_request", "a sequence needs a non-zero or non-empty sequence_id")
     return await _forward(service, name, call, requester)
-
-
-def _on_loaded_model(
-    service: Service, name: str, call: InferCall, requester: Requester
-) -> "_SequenceStep | None":
-    """A sequence that goes on has its own version, so the store need not name the current one."""
-    served = service.loaded.latest(name)
-    if served is None or call.parameters.sequence_start:
-        return None
-    try:
-        return _SequenceStep(service, name, served.model, call, requester)
-    except (Problem, rnncell.Error):
-        return None  # the request may be meant for a version that another worker has just stored
 
 
 def stream_id(sequence_id: int | str) -> str:
