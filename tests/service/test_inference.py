@@ -205,3 +205,11 @@ def test_a_cell_without_a_backward_says_why(api):
     response = api.send("POST", "a/backward", {"x": [[1]], "version": version})
     refused(response, 422, "unsupported", str(engines.value))
     assert list(ok(api.get("a/layouts", steps=1, batch=1))["scratch_size"]) == ["forward"]
+
+
+def test_one_callers_repeated_outputs_do_not_raise_anothers_cost(start_app):
+    api = start_app(max_memory_bytes=2**27)
+    api.serve("a")
+    x = np.zeros((100, 50, 5), np.float32)
+    refused(api.forward("a", x=x, outputs=["gate_f"] * 1000), 422, "limit_exceeded")
+    ok(api.forward("a", x=x, outputs=["gate_f"]))

@@ -60,7 +60,7 @@ class Inference:
         requester: Requester,
     ) -> dict[str, Any]:
         """The named outputs, or those of the model's signature."""
-        wanted = None if outputs is None else frozenset(outputs)
+        wanted = None if outputs is None else tuple(outputs)
         form = wanted, *_shapes(inputs).items()
         cost = served.call_costs.get(form)
         if cost is None:
@@ -70,9 +70,8 @@ class Inference:
         results = await self.compute(
             requester, cost.work, nbytes, _run, served.model, inputs, outputs, output_dtype
         )
-        if (
-            cost.work > LOOP_COST
-        ):  # as is every call whose results' sizes depend on the inputs' values
+        # Every call whose results' sizes depend on the inputs' values counts as this large.
+        if cost.work > LOOP_COST:
             unforeseen = max(0, values_in(results.values()) - cost.values)
             await requester.memory.add(arrays.reply_bytes(unforeseen, requester.encoding))
         return results
