@@ -1,6 +1,6 @@
 """uvicorn's WebSocket protocol, mended, and with a shortcut for small binary messages.
 
-Only this file knows uvicorn's insides. Before allowing a new release, run the service's tests.
+It knows uvicorn's insides. Before allowing a new release, run the service's tests.
 """
 
 import asyncio
