@@ -3,6 +3,7 @@
 import asyncio
 import random
 import shutil
+from contextlib import closing
 
 import pytest
 
@@ -160,6 +161,58 @@ async def test_an_entry_that_has_lost_its_names_is_reported_and_passed_over(kill
     flip_in_file(path, path.read_bytes().index(at("s").encode()))
     assert await after_a_restart(folder) == history[-1] | dict.fromkeys("rs", record())
     assert "may have lost their latest steps" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("part", "in_place_of_s"), [("piece", None), ("header", None), ("names", record())]
+)
+async def test_damage_that_the_marks_are_behind_on_costs_no_later_step(
+    store, data_dir, tmp_path, part, in_place_of_s
+):
+    marks = journal_in(data_dir).with_name("journal-marks")
+    marks_on_disk = marks.read_bytes()  # after a power cut, they are seconds old
+    latest = dict.fromkeys(IDS, record())
+    async with another_worker(store, sync=True) as careful:
+        for id in "pqstu":
+            await step(careful, latest, id, [f"input of {id}".encode()])
+        folder = shutil.copytree(data_dir, tmp_path / "cut")
+    (folder / marks.relative_to(data_dir)).write_bytes(marks_on_disk)
+    parts = {"piece": b"input of s", "header": latest["s"].header, "names": at("s").encode()}
+    flip_in_file(journal_in(folder), journal_in(folder).read_bytes().index(parts[part]))
+    assert await after_a_restart(folder) == latest | {"s": in_place_of_s}
+
+
+@pytest.mark.parametrize("mark", [ring.FREE, ring.START, ring.FLUSHED, ring.END])
+async def test_a_flipped_bit_in_a_position_among_the_marks_costs_nothing(killed, tmp_path, mark):
+    folder, history = await killed(is_flushed=True)
+    for bit in 0, 1, 6, 10, 18, 63:
+        copy = shutil.copytree(folder, tmp_path / f"bit{bit}")
+        marks = journal_in(copy).with_name("journal-marks")
+        flip_in_file(marks, 8 * mark + bit // 8, 1 << bit % 8)
+        async with asyncio.timeout(60), open_store(Settings(data_dir=copy)) as store:
+            latest = history[-1].copy()
+            await step(store, latest, "p", [b"more"])
+            again = shutil.copytree(copy, tmp_path / f"again{bit}")
+        assert await after_a_restart(again) == latest
+
+
+@pytest.mark.parametrize("garbage", [bytes(16), b"garbage!" * 2, bytes(48), b"\xff" * 48])
+async def test_marks_that_are_past_mending_are_reported(killed, caplog, garbage):
+    folder, history = await killed(is_flushed=True)
+    overwrite(journal_in(folder).with_name("journal-marks"), 0, garbage)
+    assert await after_a_restart(folder) == history[0]
+    assert "the steps in it are lost" in caplog.text
+
+
+async def test_a_death_while_it_is_emptied_is_no_damage(store, data_dir, tmp_path, caplog):
+    latest = dict.fromkeys(IDS, record())
+    await step(store, latest, "pq", [b"one", b"other"])
+    await store._write_back._give_up_before(store._journal.position)
+    folder = shutil.copytree(data_dir, tmp_path / "killed")
+    with closing(ring.Ring(journal_in(folder).parent)) as left:
+        left.marks[ring.START] = 2 * CAPACITY
+    assert await after_a_restart(folder) == latest
+    assert not caplog.records
 
 
 async def test_a_repair_of_the_database_keeps_the_steps_in_the_journal(killed, caplog):

@@ -1,6 +1,6 @@
 """An entry of the journal is one commit. It has a prefix and three parts:
 
-    names     its cell, and each stream's address, generation and the size of its piece
+    names     its cell; each stream's address, generation and piece's size; and the FLUSHED mark
     headers   the streams' new headers
     pieces    their pieces
 
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
 
-from rnnserve.stores.embedded.journal.ring import CAPACITY, RUN, Ring
+from rnnserve.stores.embedded.journal.ring import CAPACITY, FLUSHED, RUN, Ring
 from rnnserve.stores.records import HEADER_SIZE
 from rnnserve.stores.streams import Commit
 
@@ -29,6 +29,7 @@ class JournalEntry(msgspec.Struct, gc=False):
     generations: Sequence[int]  # of the streams' records in the database, which the steps follow
     sizes: Sequence[int]
     headers: Sequence[bytes] | None  # None if they are damaged
+    flushed: int  # the mark when it was written
     start: int
     pieces_start: int
     end: int
@@ -38,15 +39,17 @@ def encode(
     ring: Ring, start: int, cell: str, generations: Sequence[int], commit: Commit
 ) -> tuple[JournalEntry, bytes]:
     sizes = list(map(len, commit.pieces))
-    names = msgspec.msgpack.encode((cell, commit.addresses, generations, sizes))
+    flushed = ring.marks[FLUSHED]
+    names = msgspec.msgpack.encode((cell, commit.addresses, generations, sizes, flushed))
     headers = b"".join(commit.after)
     pieces = b"".join(commit.pieces)
     checksums = checksum(names, start), checksum(headers, start), checksum(pieces, start)
     prefix = _PREFIX.pack(_MAGIC, len(names), ring.marks[RUN], *checksums)
     data = b"".join((prefix, names, headers, pieces))
     end = start + len(data)
+    pieces_start = end - len(pieces)
     entry = JournalEntry(
-        cell, commit.addresses, generations, sizes, commit.after, start, end - len(pieces), end
+        cell, commit.addresses, generations, sizes, commit.after, flushed, start, pieces_start, end
     )
     return entry, data
 
@@ -62,7 +65,7 @@ def read(ring: Ring, start: int) -> JournalEntry | None:
     names = ring.read(start + _PREFIX.size, names_size)
     if checksum(names, start) != names_checksum:
         return None
-    cell, addresses, generations, sizes = msgspec.msgpack.decode(names)
+    cell, addresses, generations, sizes, flushed = msgspec.msgpack.decode(names)
 
     headers_start = start + _PREFIX.size + names_size
     data = ring.read(headers_start, len(addresses) * HEADER_SIZE)
@@ -71,7 +74,9 @@ def read(ring: Ring, start: int) -> JournalEntry | None:
         headers = [data[at : at + HEADER_SIZE] for at in range(0, len(data), HEADER_SIZE)]
     pieces_start = headers_start + len(addresses) * HEADER_SIZE
     end = pieces_start + sum(sizes)
-    return JournalEntry(cell, addresses, generations, sizes, headers, start, pieces_start, end)
+    return JournalEntry(
+        cell, addresses, generations, sizes, headers, flushed, start, pieces_start, end
+    )
 
 
 def is_complete(ring: Ring, entry: JournalEntry) -> bool:
