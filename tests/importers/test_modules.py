@@ -222,11 +222,21 @@ def through_a_buffer(m, x):
     return x * max(buffer.item(), 100)
 
 
+def through_a_view(m, x):
+    buffer = torch.zeros(2)
+    buffer[:1].add_(x.max())
+    return x * max(buffer[0].item(), 100)
+
+
 @pytest.mark.parametrize(
     "module",
     [
         Gated(),
         Net(through_a_buffer),
+        Net(through_a_view),
+        Net(lambda m, x: x / x.data.max().clamp(min=100)),
+        Net(lambda m, x: x / torch.tensor([x.max()]).clamp(min=100)),
+        Net(lambda m, x: x / x.new_tensor([x.max()]).clamp(min=100)),
         Net(lambda m, x: x / max(float(x.max()), 100)),
         Net(lambda m, x: x / max(*x.flatten().tolist(), 100)),
         Net(lambda m, x: x / int(max(np.asarray(x).max(), 100))),

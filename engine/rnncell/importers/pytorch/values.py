@@ -14,6 +14,9 @@ _READS = {
     *("__array__", "__dlpack__", "numpy", "tolist"),
     *("__contains__", "allclose", "equal", "is_nonzero"),
 }
+# These take the tensors in a list as Python's numbers.
+_CONSTRUCTORS = {"as_tensor", "asarray", "new_tensor", "tensor"}
+_DATA = torch.Tensor.data.__get__  # whose result the trace does not know  # type: ignore[attr-defined]
 _TORCH = Path(torch.__file__).parent
 
 
@@ -23,8 +26,9 @@ class ValueReads(TorchFunctionMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.lines: list[traceback.FrameSummary] = []
-        # Holding each tensor keeps its id from being used again.
-        self._from_inputs = {id(tensor): tensor for tensor in inputs}
+        # By the id of the memory's owner. Holding that keeps its id from being used again.
+        self._from_inputs: dict[int, torch.Tensor] = {}
+        self._follow(inputs)
 
     def __torch_function__(
         self,
@@ -34,13 +38,20 @@ class ValueReads(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if any(id(tensor) in self._from_inputs for tensor in tensors_in((args, kwargs))):
+        if self._comes_from_inputs((args, kwargs)):
             name = getattr(function, "__name__", "")
-            if name in _READS:
+            lists = [argument for argument in args if isinstance(argument, list | tuple)]
+            unpacks = name in _CONSTRUCTORS and self._comes_from_inputs(lists)
+            if name in _READS or function == _DATA or unpacks:
                 self._note_caller()
-            written = args[0] if name == "__setitem__" else result
-            self._from_inputs |= {id(tensor): tensor for tensor in tensors_in(written)}
+            self._follow(args[0] if name == "__setitem__" else result)
         return result
+
+    def _follow(self, value: object) -> None:
+        self._from_inputs |= {id(owner): owner for owner in _owners(value)}
+
+    def _comes_from_inputs(self, value: object) -> bool:
+        return any(id(owner) in self._from_inputs for owner in _owners(value))
 
     def _note_caller(self) -> None:
         frames = traceback.extract_stack()[:-2]  # without this class's own
@@ -51,6 +62,12 @@ class ValueReads(TorchFunctionMode):
         is_assertion = (caller.line or "").startswith("assert ")  # which changes no result
         if not (is_torchs_own or is_assertion):
             self.lines.append(caller)
+
+
+def _owners(value: object) -> Iterator[torch.Tensor]:
+    """A view stands for its base, since a write to one changes the other."""
+    for tensor in tensors_in(value):
+        yield tensor if tensor._base is None else tensor._base
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
