@@ -91,6 +91,10 @@ def serve(
     limits = graph_limits(settings)
     models = {key: each.load(limits=limits) for key, each in named.items()}
     file_names = {key: " + ".join(file.name for file in each.files) for key, each in named.items()}
+    try:  # before the files are stored, since a server that has the port may share the store
+        listener = server.listen(settings)
+    except OSError as error:
+        fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
     for key, each in named.items():
         model = models[key]
         if isinstance(model, rnncell.Cell):
@@ -98,10 +102,6 @@ def serve(
         suggestion = each.suggestion()
         if suggestion:
             log.info("%r is served as its file is. %s", key, suggestion)
-    try:  # before the files are stored, since a server that has the port may share the store
-        listener = server.listen(settings)
-    except OSError as error:
-        fail(f"cannot listen on {settings.host} port {settings.port}: {error.strerror}")
     with ExitStack() as running:
         try:
             running.enter_context(startup.prepared(settings, models, file_names, replace=replace))
