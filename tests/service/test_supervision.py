@@ -91,7 +91,8 @@ def started_workers(server):
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_closed_terminal_stops_the_server_cleanly(start_server, workers):
-    server = start_server(workers=workers)
+    # The tests themselves may run under nohup, which the server would inherit.
+    server = start_server(workers=workers, command=["env", "--default-signal=HUP", *SERVE])
     wait_until(lambda: len(started_workers(server)) == workers)
     os.killpg(server.process.pid, signal.SIGHUP)
     assert server.process.wait(30) == 0
