@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from rnncell.cpu.runtime import threads as cpus
 from rnncell.devices import Backend, CheckedBackend, DeviceWeights, Feature, backend_type
-from rnncell.errors import BlockingWarning, ModelFileError, StateError, TensorError
+from rnncell.errors import BlockingWarning, StateError, TensorError
 from rnncell.generation.formats import named_inputs
 from rnncell.generation.generator import Generated, Generator
 from rnncell.generation.options import GenerateArguments, GenerationOptions
@@ -26,7 +26,7 @@ from rnncell.model.number_types import Floats, OutputDType, narrow
 from rnncell.model.signature import Array, Cost, Signature
 from rnncell.model.tensors import OUTPUT_GRADIENTS, STATES, tensor_table
 from rnncell.model.weights import saved
-from rnncell.model.weights.files import write_atomically
+from rnncell.model.weights.files import write_model
 from rnncell.model.weights.native import Naming, Weights
 from rnncell.results import Gradients, Result
 from rnncell.stream import LocalStream
@@ -367,10 +367,7 @@ class Cell:
         return saved.dump(self._descriptor, weights)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        try:
-            write_atomically(path, self.to_bytes())
-        except OSError as error:
-            raise ModelFileError(f"cannot write {path}: {error.strerror}") from error
+        write_model(path, self.to_bytes())
 
     def __reduce__(self) -> tuple[object, ...]:
         return self.from_bytes, (self.to_bytes(), self._threads, self.device)

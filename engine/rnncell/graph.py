@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self, Unpack
 from rnncell import devices
 from rnncell.cell import Cell
 from rnncell.cpu.runtime import threads as cpus
-from rnncell.errors import ModelFileError, TensorError, UnsupportedError
+from rnncell.errors import TensorError, UnsupportedError
 from rnncell.generation.formats import named_inputs
 from rnncell.generation.generator import Generated, Generator
 from rnncell.generation.options import GenerateArguments, GenerationOptions
@@ -26,7 +26,7 @@ from rnncell.model.calls.bound_step import BoundStep
 from rnncell.model.descriptor import Descriptor
 from rnncell.model.number_types import Floats
 from rnncell.model.signature import Array, Cost, StreamSignature, TensorSpec
-from rnncell.model.weights.files import write_atomically
+from rnncell.model.weights.files import write_model
 from rnncell.stream import LocalStream
 
 if TYPE_CHECKING:
@@ -278,10 +278,7 @@ class Graph:
         return saved.dump(self.descriptor, self._onnx_bytes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        try:
-            write_atomically(path, self.to_bytes())
-        except OSError as error:
-            raise ModelFileError(f"cannot write {path}: {error.strerror}") from error
+        write_model(path, self.to_bytes())
 
     def __reduce__(self) -> tuple[object, ...]:
         rebuild = partial(self.from_bytes, limits=self.limits)

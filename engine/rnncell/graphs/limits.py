@@ -1,9 +1,9 @@
 """What a graph may take."""
 
 from dataclasses import dataclass
-from numbers import Real
 
 from rnncell.errors import BusyError, LimitError, TensorError
+from rnncell.model.number_types import is_between
 
 # The deadline, if none is set, of a call whose work cannot be told from the shapes of its inputs.
 UNSIZED_SECONDS = 30.0
@@ -22,9 +22,9 @@ class GraphLimits:
     memory: int = 4 * 2**30  # bytes, for the graph's tensors in all calls that run at one time
 
     def __post_init__(self) -> None:
-        if self.seconds is not None and not _is_between(self.seconds, 1e-3, 1e9):
+        if self.seconds is not None and not is_between(self.seconds, 1e-3, 1e9):
             raise TensorError(f"seconds must be from 0.001 to 1e9, or None, got {self.seconds!r}")
-        if not _is_between(self.memory, 2**20, 2**60):
+        if not is_between(self.memory, 2**20, 2**60):
             raise TensorError(f"memory must be at least 1 MiB, in bytes, got {self.memory!r}")
 
 
@@ -38,10 +38,6 @@ def out_of_memory(memory: int) -> LimitError:
 
 def memory_in_use(memory: int) -> BusyError:
     return BusyError(f"calls that ran at the same time needed more than {memory:,} bytes together")
-
-
-def _is_between(value: object, low: float, high: float) -> bool:
-    return isinstance(value, Real) and low <= float(value) <= high
 
 
 DEFAULT_LIMITS = GraphLimits()

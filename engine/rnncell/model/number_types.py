@@ -48,9 +48,9 @@ class Quantization:
         object.__setattr__(self, "dtype", plain_value(self.dtype))
         if self.dtype not in ("uint8", "int8"):
             raise TensorError(f"quantized values must be uint8 or int8, got {self.dtype}")
-        if not _is_between(self.scale, _SMALLEST, _LARGEST):
+        if not is_between(self.scale, _SMALLEST, _LARGEST):
             raise TensorError(f"scale must be a positive float32 number, got {self.scale!r}")
-        if not _is_between(self.shift, -_LARGEST, _LARGEST):
+        if not is_between(self.shift, -_LARGEST, _LARGEST):
             raise TensorError(f"shift must be a finite float32 number, got {self.shift!r}")
 
     def encode(self, values: Floats) -> NDArray[Any]:
@@ -87,7 +87,7 @@ class Quantized:
 OutputDType = DTypeLike | Quantization | None
 
 
-def _is_between(value: object, low: float, high: float) -> bool:
+def is_between(value: object, low: float, high: float) -> bool:
     return isinstance(value, Real) and low <= float(value) <= high
 
 

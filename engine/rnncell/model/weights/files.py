@@ -6,6 +6,8 @@ import sys
 import uuid
 from pathlib import Path
 
+from rnncell.errors import ModelFileError
+
 _NO_FULL_FLUSH = errno.ENOTSUP, errno.ENOTTY, errno.EINVAL  # as network file systems answer
 _PIECE = 2**22  # bytes between flushes: a longer one would hold up the disk's other writers
 
@@ -33,6 +35,14 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         temporary.unlink(missing_ok=True)
     flush(target.parent)
+
+
+def write_model(path: str | os.PathLike[str], data: bytes) -> None:
+    """Atomically, and with a failure as the engine's own error."""
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        raise ModelFileError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _flush_open_file(descriptor: int) -> None:
