@@ -1,8 +1,11 @@
 """Each limit refuses by name, and what is refused or allowed takes bounded memory."""
 
+import gc
 import gzip
 import io
+import json
 import resource
+import socket
 import sys
 import tracemalloc
 from pathlib import Path
@@ -11,7 +14,7 @@ import numpy as np
 import pytest
 
 from tests import factories
-from tests.service.api import JSON, MSGPACK, ok, refused
+from tests.service.api import JSON, MSGPACK, listed, ok, pack, refused
 
 LSTM = factories.descriptor()
 LSTM_BYTES = sum(array.nbytes for array in factories.weights(LSTM).values())
@@ -81,26 +84,42 @@ def test_total_weights_count_the_versions_that_streams_keep(start_app):
     api.serve("b")
 
 
+def servers_peak(api, path, message, encoding):
+    """The server is in this process, so the client must allocate nothing while it is measured."""
+    body = json.dumps(listed(message)).encode() if encoding == JSON else pack(message)
+    head = (
+        f"POST /v1/cells/{path} HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: close\r\n"
+        f"content-type: {encoding}\r\ncontent-length: {len(body)}\r\n\r\n"
+    )
+    request = head.encode() + body
+    reply = bytearray(4 * MIB)
+    with socket.create_connection(("127.0.0.1", api.http.port)) as link:
+        gc.collect()  # empties Python's lists of free objects, whose reuse would not be traced
+        tracemalloc.start()
+        try:
+            link.sendall(request)
+            link.recv_into(reply, 0, socket.MSG_WAITALL)  # until the server closes
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert reply.startswith(b"HTTP/1.1 200")
+    return peak
+
+
 @pytest.mark.parametrize("encoding", [JSON, MSGPACK])
-def test_ten_times_the_request_takes_at_most_ten_times_the_memory(api, encoding):
+@pytest.mark.parametrize("route", ["forward", "streams/s/step"])
+def test_ten_times_the_request_takes_at_most_ten_times_the_memory(api, route, encoding):
     api.serve("a")
     ok(api.open("a", "s"))
 
-    def peak(call, steps):
+    def peak(steps):
         x = factories.inputs(LSTM, steps, 1)["x"]
-        ok(call(x))
-        tracemalloc.start()
-        try:
-            assert call(x).is_success
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        message = {"x": x} if route == "forward" else {"x": x[:, 0], "seq": "any"}
+        ok(api.send("POST", f"a/{route}", message, encoding))  # compiles and plans
+        # The server's periodic work may fall into one measurement, and can only add to it.
+        return min(servers_peak(api, f"a/{route}", message, encoding) for _ in range(3))
 
-    for call in (
-        lambda x: api.forward("a", encoding, x=x),
-        lambda x: api.step("a", "s", x[:, 0], "any", encoding),
-    ):
-        assert peak(call, 2000) <= 10 * peak(call, 200)
+    assert peak(2000) <= 10 * peak(200)
 
 
 @pytest.mark.slow
