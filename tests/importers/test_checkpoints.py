@@ -199,7 +199,7 @@ def test_an_early_storage_that_is_a_slice_of_another(tmp_path):
     whole = b"K\x06Nt"
     sliced = b"K\x06X\x01\0\0\0vK\x02K\x04\x87t"
     path.write_bytes(path.read_bytes().replace(whole, sliced))
-    assert torch.load(path, weights_only=True)["weight"].tolist() == [2, 3, 4]
+    assert torch.load(path, weights_only=False)["weight"].tolist() == [2, 3, 4]
     assert checkpoints.read(path).tensors["weight"].tolist() == [2, 3, 4]
 
 

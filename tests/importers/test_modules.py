@@ -157,7 +157,6 @@ def pruned(module):
     [
         pruned,
         nn.DataParallel,
-        torch.jit.script,
         pytest.param(lambda module: torch.compile(module, backend="eager"), marks=pytest.mark.slow),
     ],
 )
@@ -195,7 +194,7 @@ def branching(m, x):
     [
         (lambda: Net(branching, tagger=Tagger()), torch.zeros(1, 2, 4), r"other.*x \(1, 5, 4\)"),
         (lambda: Net(remembering, gru=nn.GRU(4, 6)), torch.zeros(2, 1, 4), "state between calls"),
-        (Looping, torch.zeros(2, 1, 4), "other results.*torch.jit.script"),
+        (Looping, torch.zeros(2, 1, 4), "other results.*torch.while_loop"),
         (Tagger, torch.zeros(1, 2, 5), "fails on the example.*Expected 4"),
         (Tagger, np.zeros((1, 2, 4)), "must be a torch.Tensor"),
         (lambda: Tagger().state_dict(), torch.zeros(1, 2, 4), "got a OrderedDict$"),
@@ -253,10 +252,25 @@ def test_python_that_reads_the_inputs_values_is_refused_by_its_line(module):
         rnncell.from_torch(module, torch.zeros(2, 4))
 
 
-def test_a_scripted_branch_follows_the_input():
-    graph = rnncell.from_torch(torch.jit.script(Gated()), torch.zeros(2, 4))
-    for value, expected in (1, 2), (300, 3):
-        assert_allclose(graph.forward(np.full((2, 4), value, np.float32)).out, expected)
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [torch.zeros(1, 1, 4), torch.full((2, 3, 4), 300.0)])
+def test_torch_cond_follows_the_input(example):
+    optional.module("onnxscript")
+
+    def compute(m, x):
+        return m.tagger(torch.cond(x.max() > 100, lambda: x / 100, lambda: x + 1))
+
+    module = Net(compute, tagger=Tagger())
+    graph = rnncell.from_torch(module, example)
+    for x in torch.randn(3, 9, 4), 300 * torch.randn(3, 9, 4):
+        assert_allclose(graph.forward(x.numpy()).out, expected_of(module, x), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_torch_cond_on_a_size_is_not_fixed_at_the_examples():
+    module = Net(lambda m, x: torch.cond(x.shape[1] > 100, lambda: x / 100, lambda: x + 1))
+    with pytest.raises(rnncell.ModelFileError, match="cannot export"):
+        rnncell.from_torch(module, torch.zeros(2, 4))
 
 
 def test_assertions_and_reads_that_tracing_follows_are_allowed():
@@ -272,11 +286,21 @@ def test_assertions_and_reads_that_tracing_follows_are_allowed():
     assert_allclose(out, expected_of(module, x, lengths), atol=1e-6)
 
 
-def test_a_scripted_loop_takes_any_length():
-    module = Looping()
-    graph = rnncell.from_torch(torch.jit.script(module), torch.zeros(2, 1, 4))
-    x = torch.randn(9, 3, 4)
-    assert_allclose(graph.forward(x.numpy()).out, expected_of(module, x), atol=1e-5)
+@pytest.mark.slow
+def test_torch_while_loop_takes_any_length():
+    optional.module("onnxscript")
+
+    def compute(m, x, h):
+        def step(t, h):
+            return t + 1, torch.tanh(m.cell(h) + x.index_select(0, t[None])[0])
+
+        return torch.while_loop(lambda t, h: t < x.shape[0], step, (torch.tensor(0), h))[1]
+
+    module = Net(compute, cell=nn.Linear(4, 4))
+    graph = rnncell.from_torch(module, (torch.zeros(2, 1, 4), torch.zeros(1, 4)))
+    x, h = torch.randn(9, 3, 4), torch.randn(3, 4)
+    out = graph.run({"x": x.numpy(), "state": h.numpy()})["out"]
+    assert_allclose(out, expected_of(module, x, h), atol=1e-5)
 
 
 def load_by_the_advice(given, what, **variables):
@@ -314,7 +338,9 @@ def test_the_lines_for_pytorch_work(tmp_path, monkeypatch, what):
     elif what == "pickled module":
         torch.save(module, given)
     elif what == "TorchScript":
-        torch.jit.trace(module, example).save(given)
+        # Today's PyTorch has these two only under private names.
+        torch.jit._trace.trace(module, example).save(given)
+        monkeypatch.setattr(torch.jit, "load", torch.jit._serialization.load, raising=False)
     else:
         optional.module("onnxscript")
         torch.export.save(torch.export.export(module, (example,)), given)

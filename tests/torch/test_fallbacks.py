@@ -1,8 +1,10 @@
 """What the engine cannot do, PyTorch's own kernel does."""
 
+import io
 import re
 from pathlib import Path
 
+import onnxruntime
 import pytest
 
 from tests.torch.checks import (
@@ -59,20 +61,10 @@ def step_by_step(module):
 
 
 def traced(module):
-    return torch.jit.trace(module, torch.randn(6, 3, 5), check_trace=False)(torch.randn(6, 3, 5))
-
-
-class Model(torch.nn.Module):
-    def __init__(self, rnn):
-        super().__init__()
-        self.rnn = rnn
-
-    def forward(self, x):
-        return self.rnn(x)
-
-
-def scripted(module):
-    return torch.jit.script(Model(module))(torch.randn(6, 3, 5))
+    file = io.BytesIO()
+    torch.onnx.export(module, (torch.randn(6, 3, 5),), file, input_names=["x"], dynamo=False)
+    session = onnxruntime.InferenceSession(file.getvalue())
+    return torch.tensor(session.run(None, {"x": torch.randn(6, 3, 5).numpy()})[0])
 
 
 def exported(module):
@@ -109,7 +101,6 @@ def counting_operations(module):
         with_no_rows,
         step_by_step,
         traced,
-        scripted,
         exported,
         under_func_grad,
         in_forward_mode,
@@ -121,13 +112,8 @@ def test_the_call_goes_to_pytorch(program):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_trains():
-    results = []
-    for module in pair("LSTM"):
-        torch.manual_seed(1)
-        step = torch.compile(lambda m: trained_once(m), backend="aot_eager")
-        results.append(step(module))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
+def test_a_compiled_model_trains_on_the_engine():
+    check(pair("LSTM"), torch.compile(lambda module: trained_once(module), backend="aot_eager"))
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -10,8 +10,9 @@ ORT_FORMAT = "this is ONNX Runtime's own .ort format; serve the .onnx file that 
 TFLITE = f"this is a TFLite file. Save the Keras model that it was made from with {_FROM_KERAS}"
 SAVED_MODEL = f"this is a TensorFlow SavedModel. Save its Keras model with {_FROM_KERAS}"
 TORCHSCRIPT = (
-    "this is a TorchScript program. If you trust it, run `module = torch.jit.load(path)` and "
-    f"{_FROM_TORCH} in Python, {_EXAMPLE}, and load that file"
+    "this is a TorchScript program, which only PyTorch 2.15 and earlier can read. If you trust it, "
+    "run `torch.onnx.export(torch.jit.load(path), example, 'model.onnx', dynamo=False)` with such "
+    f"a PyTorch, {_EXAMPLE}, and load that file"
 )
 EXPORTED_PROGRAM = (
     "this is a program from torch.export (.pt2). If you trust it, run "

@@ -32,7 +32,7 @@ class EngineCall:
 
     def run(self, cell: Cell, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            return _Differentiable.apply(self, cell, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+            return _Differentiable.apply(self, cell, *inputs)  # type: ignore[no-any-return]
         return self.outputs(self.forward(cell, inputs, train=False))
 
     def split(self, inputs: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any]]:

@@ -15,19 +15,14 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 class _Accelerated(nn.RNNBase):
     """Tries the engine first. PyTorch's `forward` takes every call that the engine declines."""
 
+    # `torch.compile` leaves recurrent modules out of its graphs, and fails on their `super()`.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Any, hx: Any = None) -> Any:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():  # as under `torch.export`
             result = stack.run(self, input, hx)
             if result is not None:
                 return result
         return super().forward(input, hx)
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript gets PyTorch's own module, with the same parameters and settings."""
-        original = next(theirs for theirs, ours in _DROP_INS.items() if isinstance(self, ours))
-        twin = object.__new__(original)
-        twin.__dict__ = self.__dict__
-        return twin
 
 
 class RNN(_Accelerated, nn.RNN):

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,18 +12,18 @@ import torch
 
 from rnncell.errors import ModelFileError, TensorError
 from rnncell.graphs.running.sessions import plain_session
+from rnncell.importers.pytorch import exporters
 from rnncell.importers.pytorch.axes import OpenSize, open_sizes
 from rnncell.importers.pytorch.values import ValueReads, tensors_in
 
-_OPSET = 20
 _TOLERANCE = 1e-4  # of an output's largest value, or of 1
 _FIXED_BY_TRACING = (
-    "Tracing fixes a Python loop or branch at what the example did. Pass torch.jit.script(module), "
-    "which keeps them, or export the module at fixed sizes with torch.onnx.export and load that"
+    "Tracing fixes a Python loop or branch at what the example did. Write it with torch.while_loop "
+    "or torch.cond, or pass the module of one step, which takes and gives its state"
 )
 _FIXED_VALUES = (
-    "Tracing would fix them at the example's. Compute with tensors there, as with torch.where, or "
-    "pass torch.jit.script(module)"
+    "Tracing would fix them at the example's. Compute with tensors there, as with torch.where or "
+    "torch.cond"
 )
 
 
@@ -42,7 +41,11 @@ def export(module: object, example: object) -> bytes:
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         with _failing_as("the module cannot be copied"):
             flat = _FlatModule(_working_copy(module), arguments).eval()
-        with _failing_as("the module fails on the example"), ValueReads(inputs) as reads:
+        with (
+            _failing_as("the module fails on the example"),
+            torch.compiler.set_stance("force_eager"),  # compiled code would hide its reads
+            ValueReads(inputs) as reads,
+        ):
             outputs = flat(*(tensor.clone() for tensor in inputs))
         if reads.lines:
             first = reads.lines[0]
@@ -54,10 +57,12 @@ def export(module: object, example: object) -> bytes:
             raise ModelFileError("the module must return tensors, or tuples or dicts of them")
         names = _input_names(flat.module, arguments)
         # A traced LSTM has lost its checks of sizes, and oneDNN's kernel makes none.
-        with torch.backends.mkldnn.flags(enabled=False):
+        with torch.backends.mkldnn.flags(enabled=False), torch.compiler.set_stance("force_eager"):
             sizes = open_sizes(flat, inputs)
+        output_names = ["out", *(f"out_{index}" for index in range(1, len(outputs)))]
+        to_onnx = exporters.with_control_flow if reads.has_control_flow else exporters.by_tracing
         with _failing_as("PyTorch cannot export the module to ONNX"):
-            data = _to_onnx(flat, inputs, names, len(outputs), sizes)
+            data = to_onnx(flat, inputs, exporters.Interface(names, output_names, sizes))
     _check(data, names, [OpenSize((), inputs, outputs), *sizes])
     return data
 
@@ -107,11 +112,7 @@ def _working_copy(module: torch.nn.Module) -> torch.nn.Module:
 
 def _input_names(module: torch.nn.Module, arguments: tuple[Any, ...]) -> list[str]:
     """After the parameters of `forward`. The tensors of a tuple are numbered."""
-    if isinstance(module, torch.jit.ScriptModule):
-        method: Any = module.forward
-        parameters = [argument.name for argument in method.schema.arguments[1:]]
-    else:
-        parameters = list(inspect.signature(module.forward).parameters)
+    parameters = list(inspect.signature(module.forward).parameters)
     names = []
     for position, argument in enumerate(arguments):
         stem = parameters[position] if position < len(parameters) else f"input{position}"
@@ -120,34 +121,6 @@ def _input_names(module: torch.nn.Module, arguments: tuple[Any, ...]) -> list[st
         else:
             names += [f"{stem}_{index}" for index, _ in enumerate(tensors_in(argument))]
     return names
-
-
-def _to_onnx(
-    flat: _FlatModule,
-    inputs: Sequence[torch.Tensor],
-    names: list[str],
-    output_count: int,
-    sizes: Sequence[OpenSize],
-) -> bytes:
-    open_axes: dict[str, dict[int, str]] = {name: {} for name in names}
-    for size in sizes:
-        first = size.axes[0]
-        for position, dim in size.axes:
-            open_axes[names[position]][dim] = f"{names[first.input]}_axis{first.dim}"
-    is_script = isinstance(flat.module, torch.jit.ScriptModule)  # which is not traced again
-    file = io.BytesIO()
-    # The newer exporter unrolls a recurrent layer or fixes its length, and takes far longer.
-    torch.onnx.export(
-        flat.module if is_script else flat,
-        _with_tensors(flat.arguments, iter(inputs)) if is_script else tuple(inputs),
-        file,  # type: ignore[arg-type]
-        dynamo=False,
-        opset_version=_OPSET,
-        input_names=names,
-        output_names=["out", *(f"out_{index}" for index in range(1, output_count))],
-        dynamic_axes=open_axes,
-    )
-    return file.getvalue()
 
 
 def _check(data: bytes, names: list[str], cases: Sequence[OpenSize]) -> None:
