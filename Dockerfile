@@ -1,5 +1,5 @@
-# Any image with Python 3.11 or later and its venv module will do.
-ARG BASE=python:3.13-slim
+# Any image with Python 3.14 and its venv module will do.
+ARG BASE=python:3.14-slim
 
 FROM ${BASE} AS build
 WORKDIR /src

@@ -1,6 +1,6 @@
 # Each target first installs what it needs into .venv, at the versions of constraints.txt.
 
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PINNED := --quiet --constraint constraints.txt
 
@@ -40,7 +40,7 @@ peers: .venv/peers.installed ## install PyTorch and the rest that benchmarks and
 	@# OpenVINO requires this package, and reports its use through it.
 	@$(BIN)/python -m pip uninstall -qqq --yes openvino-telemetry
 
-image-check: ## build the image without Docker and serve from it (root, buildah, debootstrap)
+image-check: ## build the image without Docker and serve from it (its script lists what it needs)
 	scripts/check-image
 
 pin: ## rewrite constraints.txt with the newest versions allowed; ARGS=--keep upgrades nothing
@@ -49,9 +49,13 @@ pin: ## rewrite constraints.txt with the newest versions allowed; ARGS=--keep up
 clean: ## remove the environment, build outputs and the tools' caches
 	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache build dist
 
-.venv/project.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rnnserve needs Python 3.11 or later: make PYTHON=python3.11 ...")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+# An environment of another Python is replaced.
+.venv/python.installed: .python-version
+	@command -v $(PYTHON) >/dev/null || { echo "Install $(PYTHON), or name it: make PYTHON=..."; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+	@touch $@
+
+.venv/project.installed: .venv/python.installed pyproject.toml constraints.txt
 	$(BIN)/python -m pip install $(PINNED) pip
 	$(BIN)/python -m pip install $(PINNED) --build-constraint constraints.txt --editable .
 	@touch $@

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -22,3 +23,10 @@ def module(name):
 
 def program(name):
     return shutil.which(name) or missing(f"the program {name}")
+
+
+def node():
+    found = program("node")
+    version = subprocess.check_output([found, "--version"], text=True)
+    major = int(version.removeprefix("v").partition(".")[0])
+    return found if major >= 26 else missing("Node 26")

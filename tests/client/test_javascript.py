@@ -105,18 +105,10 @@ def token_for(server, model):
         return client.create_token(model)["token"]
 
 
-def node():
-    program = optional.program("node")
-    version = subprocess.check_output([program, "--version"], text=True)
-    if tuple(map(int, re.findall(r"\d+", version))) < (20, 10):
-        optional.missing("Node 20.10 or later, which has a WebSocket,")
-    return program
-
-
 def in_node(code, server, folder):
     (folder / "rnnserve.mjs").write_bytes(server.api.http.get("/rnnserve.js").content)
     (folder / "main.mjs").write_text(code)
-    command = [node(), "--experimental-websocket", folder / "main.mjs"]  # as Node 20 needs
+    command = [optional.node(), folder / "main.mjs"]
     return subprocess.check_output(command, text=True, env={"RNNSERVE_KEY": KEY}, timeout=60)
 
 

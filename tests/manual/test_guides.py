@@ -49,9 +49,7 @@ def test_releasing_and_rolling_back(reader):
 
 
 def test_audio(reader, shared):
-    version = reader.run(f"{optional.program('node')} --version")
-    if int(re.search(r"\d+", version)[0]) < 22:
-        optional.missing("Node 22")
+    optional.node()
     reader.follow("audio.md", shared / "models/gtcrn/gtcrn.onnx")
 
     noisy, clean = (soundfile.read(file)[0] for file in ("examples/speech.wav", "clean.wav"))

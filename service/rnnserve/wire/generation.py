@@ -3,7 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
-from typing_extensions import TypedDict
+from typing import TypedDict
 
 from rnnserve.wire.requests import (
     MAX_TENSORS,

@@ -3,7 +3,7 @@
 from typing import Any, NotRequired
 
 from pydantic import ConfigDict, with_config
-from typing_extensions import TypedDict
+from typing import TypedDict
 
 from rnnserve.wire.requests import Epoch, ExactTensor, Tensor
 

@@ -18,18 +18,16 @@ export class Client {
   #key;
   #token;
   #space; // of the tokens that it makes for its own sockets
-  #WebSocket;
 
   /**
    * `url` is the server's; by default, the one that this module came from.
    * `token` is a text, or a function that gives one and is called before each request.
    */
-  constructor(url = new URL(".", import.meta.url), { key, token, space, WebSocket } = {}) {
+  constructor(url = new URL(".", import.meta.url), { key, token, space } = {}) {
     this.url = String(url).replace(/\/+$/, "");
     this.#key = key;
     this.#token = token;
     this.#space = space;
-    this.#WebSocket = WebSocket ?? globalThis.WebSocket;
   }
 
   /** Any route. `body` is a message or a file. Gives the reply's message, or else its text. */
@@ -90,13 +88,9 @@ export class Client {
   }
 
   async #connect(name, route) {
-    if (!this.#WebSocket) {
-      const advice = "use Node 22, or --experimental-websocket, or pass the option WebSocket";
-      throw failure("unsupported", `there is no WebSocket here: ${advice}`);
-    }
     const token = this.#key ? await this.#ownToken(name) : await this.#givenToken();
     const url = `${this.url.replace(/^http/, "ws")}${pathOf(name)}/${route}`;
-    const socket = new this.#WebSocket(url, token ? [`bearer.${token}`] : []);
+    const socket = new WebSocket(url, token ? [`bearer.${token}`] : []);
     socket.binaryType = "arraybuffer";
     const isOpen = await new Promise((resolve) => {
       socket.onopen = () => resolve(true);

@@ -39,7 +39,7 @@ def dft(x: SlotTensor, inverse: bool = False) -> SlotTensor:
     return outer[..., 0, :, :].swapaxes(-3, -2).reshape(*x.shape[:-1], 2)
 
 
-def _times(x: SlotTensor, matrix: NDArray[np.complex128]) -> SlotTensor:
+def _times(x: SlotTensor, matrix: NDArray[np.inexact]) -> SlotTensor:
     """(..., rows, depth, 1 or 2) @ (..., depth, columns), in real arithmetic."""
     depth, parts = x.shape[-2:]
     columns = matrix.shape[-1]

@@ -26,7 +26,7 @@ def _spread(values: Array, x: KerasTensor, axes: list[int]) -> Array:
     """With the axes of size 1 that make it broadcast against `x`."""
     first = min(axes, default=x.rank)
     others = [axis - first for axis in range(first, x.rank) if axis not in axes]
-    return np.expand_dims(values, others)
+    return np.expand_dims(values, tuple(others))
 
 
 def _affine_weights(call: LayerCall, x: KerasTensor, axes: list[int]) -> list[Array | None]:
