@@ -3,9 +3,6 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
-
-Case = TypeVar("Case")
 
 
 @dataclass(frozen=True)
@@ -15,7 +12,7 @@ class Options:
     seconds: float
     seed: int
 
-    def select(self, cases: Iterable[Case]) -> list[Case]:
+    def select[Case](self, cases: Iterable[Case]) -> list[Case]:
         return [case for case in cases if self.only.search(str(case))]
 
 

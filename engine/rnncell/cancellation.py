@@ -48,7 +48,7 @@ class Cancellation:
 class _Block:
     """One `with` block, and the word that compiled code watches within it."""
 
-    def __init__(self, cancellation: Cancellation, outer: "_Block | None") -> None:
+    def __init__(self, cancellation: Cancellation, outer: _Block | None) -> None:
         self.outer = outer
         self.cancellations: list[Cancellation] = [cancellation]
         if outer:

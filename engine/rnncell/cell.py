@@ -1,5 +1,7 @@
 """The handle: a descriptor, its current weights, and the passes over them."""
 
+from __future__ import annotations  # or `inspect.signature` fails on names not imported
+
 import os
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -322,7 +324,7 @@ class Cell:
 
     def binding(
         self, batch: int | None = None, max_steps: int | None = None, *, train: bool = True
-    ) -> "Binding":
+    ) -> Binding:
         """A way to run in the caller's memory. Without `train` it needs no workspace."""
         steps, batch = binding_sizes(self._descriptor, max_steps, batch)
         return self._backend.binding(steps, batch, self.threads, self._current, train)
@@ -341,16 +343,14 @@ class Cell:
 
     def scratch_regions(
         self, kind: Kind = "forward", steps: int | None = None, batch: int | None = None
-    ) -> list["Region"]:
+    ) -> list[Region]:
         return self.binding(batch, steps).scratch_regions(kind)
 
     def workspace_size(self, steps: int | None = None, batch: int | None = None) -> int:
         """The bytes that pass from forward to backward; 0 for a cell that has no backward."""
         return self.binding(batch, steps).workspace_size()
 
-    def workspace_regions(
-        self, steps: int | None = None, batch: int | None = None
-    ) -> list["Region"]:
+    def workspace_regions(self, steps: int | None = None, batch: int | None = None) -> list[Region]:
         return self.binding(batch, steps).workspace_regions()
 
     def work(self, steps: int, batch: int) -> int:

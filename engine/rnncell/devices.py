@@ -65,7 +65,7 @@ class Backend(Protocol):
 
     def binding(
         self, steps: int, batch: int, threads: int, weights: Callable[[], Any], train: bool
-    ) -> "Binding":
+    ) -> Binding:
         """`weights` gives the cell's current ones."""
 
 

@@ -14,7 +14,7 @@ class DescriptorError(Error):
     """A descriptor's fields are wrong or contradict each other."""
 
     @classmethod
-    def summarizing(cls, error: ValidationError) -> "DescriptorError":
+    def summarizing(cls, error: ValidationError) -> DescriptorError:
         causes = []
         for fault in error.errors():
             field = ".".join(map(str, fault["loc"]))

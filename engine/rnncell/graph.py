@@ -83,7 +83,7 @@ class Graph:
             graph._build(whole.read_bytes(bytes(data), fields), threads, limits)
         return graph
 
-    def _build(self, file: "GraphFile", threads: int | None, limits: GraphLimits) -> None:
+    def _build(self, file: GraphFile, threads: int | None, limits: GraphLimits) -> None:
         from rnncell.graphs.audio.planning import AudioPlan
         from rnncell.graphs.planning import GraphPlan
 
@@ -113,7 +113,7 @@ class Graph:
         slots = self._plan.slots
         self._plain = slots if slots and slots.is_plain else None
 
-    def _offers(self, model: "onnx.ModelProto") -> "Offers":
+    def _offers(self, model: onnx.ModelProto) -> Offers:
         from rnncell.graphs.cells import CellOffer
         from rnncell.importers.onnx.whole import recurrent_cells
 
@@ -122,7 +122,7 @@ class Graph:
             for name, (descriptor, arrays) in recurrent_cells(model).items()
         }
 
-    def _with_streams(self, plan: "GraphPlan") -> GraphDescription:
+    def _with_streams(self, plan: GraphPlan) -> GraphDescription:
         from rnncell.graphs.streaming.frame_graph import NotStreamable
         from rnncell.graphs.streaming.planning import plan_streams
 
@@ -143,7 +143,7 @@ class Graph:
             why += ". A call of one frame of one stream already runs as its streams' slot program"
         return description.model_copy(update={"stream": stream, "nbytes": nbytes, "why": why})
 
-    def _apply_dtype(self, plan: "GraphPlan") -> None:
+    def _apply_dtype(self, plan: GraphPlan) -> None:
         if plan.description.descriptor.is_narrow:
             plan.apply_dtype(self._offers(plan.model))
 
@@ -262,7 +262,7 @@ class Graph:
         return isinstance(plan, GraphPlan) and holds_probabilities(plan.model.graph, output)
 
     @property
-    def _frame_stepper(self) -> "GraphStepper | None":
+    def _frame_stepper(self) -> GraphStepper | None:
         from rnncell.graphs.streaming.stepping import GraphStepper
 
         return self._stepper if isinstance(self._stepper, GraphStepper) else None

@@ -60,7 +60,7 @@ def test_streams_in_a_batch_get_their_own_bits_and_lengths(graph, unit):
     for step in range(8):
         ends = [step == 7 and row % 2 == 0 for row in range(7)]
         chunks = [noise(unit * rng.integers(30 // unit), 7 * step + row) for row in range(7)]
-        marked = list(map(rnncell.as_samples, chunks, ends))
+        marked = list(map(rnncell.as_samples, chunks, ends, strict=True))
         x = np.full((36, 7, 1), 9, np.float32)
         for row, samples in enumerate(marked):
             x[: len(samples), row] = samples

@@ -193,7 +193,7 @@ def test_the_charts_follow_the_traffic_and_say_when_they_cannot(open_tab, api):
 def test_a_quantile_is_of_the_requests_between_two_readings(open_tab):
     def reading(*counts):
         bucket = 'rnnserve_request_duration_seconds_bucket{{cell="a",le="{}",route="step"}} {}'
-        return "\n".join(map(bucket.format, ["0.01", "0.05", "0.1", "+Inf"], counts))
+        return "\n".join(map(bucket.format, ["0.01", "0.05", "0.1", "+Inf"], counts, strict=True))
 
     quantiles = open_tab(key=ADMIN).page.evaluate(
         """async (readings) => {

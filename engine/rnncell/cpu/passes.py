@@ -75,7 +75,7 @@ class CpuBackend:
     def pack(self, weights: Weights) -> Packed:
         return Packed(self.planner.network, weights)
 
-    def plan(self, call: CallChecker, threads: int, train: bool, observe: bool) -> "CpuForward":
+    def plan(self, call: CallChecker, threads: int, train: bool, observe: bool) -> CpuForward:
         if train:
             program = self.planner.training(call.steps, call.batch, threads, observe)
         else:

@@ -123,7 +123,7 @@ class Target:
                 return dot
         return None
 
-    def with_hwcaps(self, getauxval: Callable[[int], int]) -> "Target":
+    def with_hwcaps(self, getauxval: Callable[[int], int]) -> Target:
         """With the features that only the operating system knows of. See getauxval(3)."""
         if self.architecture != "aarch64" or "linux" not in self.triple:
             return self

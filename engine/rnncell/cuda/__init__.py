@@ -16,7 +16,7 @@ def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(f"device 'cuda' does not run {what}: use device 'cpu'")
 
 
-def backend_type(descriptor: Descriptor) -> Callable[[Descriptor], "GpuBackend"]:
+def backend_type(descriptor: Descriptor) -> Callable[[Descriptor], GpuBackend]:
     for dtype in (descriptor.dtype, descriptor.input_product_dtype):
         if dtype in ("int16", "int8"):
             raise refusal(f"{dtype} products")
@@ -29,7 +29,7 @@ def backend_type(descriptor: Descriptor) -> Callable[[Descriptor], "GpuBackend"]
 
 
 @functools.cache
-def find_machine() -> "Machine":
+def find_machine() -> Machine:
     """The GPU, or numba's simulator where NUMBA_ENABLE_CUDASIM asks for it."""
     try:
         from numba.cuda.core import config

@@ -83,7 +83,7 @@ class GpuBackend:
         with self._machine.current():
             return pack(self._machine, weights)
 
-    def plan(self, call: CallChecker, threads: int, train: bool, observe: bool) -> "GpuForward":
+    def plan(self, call: CallChecker, threads: int, train: bool, observe: bool) -> GpuForward:
         if train:
             raise refusal("backward (train=True)")
         if observe:

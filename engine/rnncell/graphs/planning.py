@@ -153,7 +153,7 @@ class GraphPlan:
             "slot program"
         )
 
-    def _slot_graph(self, shapes: Shapes) -> "SlotGraph":
+    def _slot_graph(self, shapes: Shapes) -> SlotGraph:
         from rnncell.graphs.running.slots import SlotGraph  # here, since it imports numba
 
         constants = self.interface.constants
@@ -215,7 +215,7 @@ class GraphPlan:
             return self._runtime.run_isolated(feeds, outputs)
         return self._runtime.run(feeds, outputs)
 
-    def share_program(self, frame: "GraphPlan") -> bool:
+    def share_program(self, frame: GraphPlan) -> bool:
         """Let a stream's slot program take the calls of one frame, if it has the file's tensors."""
 
         def tensors(plan: GraphPlan) -> list[tuple[str, str]]:

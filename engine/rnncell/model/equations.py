@@ -10,7 +10,7 @@ would widen to float64.
 """
 
 from collections.abc import Callable
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 
 class Number(Protocol):
@@ -20,19 +20,18 @@ class Number(Protocol):
     def __neg__(self) -> Self: ...
 
 
-V = TypeVar("V", bound=Number)
-Function = Callable[[V], V]
+type Function[V] = Callable[[V], V]
 
 
-def rnn(candidate: Function[V], h: V) -> V:
+def rnn[V: Number](candidate: Function[V], h: V) -> V:
     return candidate(h)
 
 
-def rnn_backward(candidate_slope: Function[V], h: V, dh: V) -> V:
+def rnn_backward[V: Number](candidate_slope: Function[V], h: V, dh: V) -> V:
     return dh * candidate_slope(h)
 
 
-def lstm(
+def lstm[V: Number](
     gate: Function[V],
     candidate: Function[V],
     squash: Function[V],
@@ -52,7 +51,7 @@ def lstm(
     return o * squashed, c, (i, g, f, o, squashed)
 
 
-def lstm_backward(
+def lstm_backward[V: Number](
     gate_slope: Function[V],
     candidate_slope: Function[V],
     squash_slope: Function[V],
@@ -77,18 +76,22 @@ def lstm_backward(
     return (di, dg, df, do), dc
 
 
-def gru_gates(gate: Function[V], r: V, u: V, resettable: V) -> tuple[V, V, V]:
+def gru_gates[V: Number](gate: Function[V], r: V, u: V, resettable: V) -> tuple[V, V, V]:
     """r, u, and what r lets through: h or, with linear_before_reset, h @ R_n + b_x."""
     r = gate(r)
     return r, gate(u), r * resettable
 
 
-def gru_gates_backward(gate_slope: Function[V], r: V, resettable: V, dreset: V) -> tuple[V, V]:
+def gru_gates_backward[V: Number](
+    gate_slope: Function[V], r: V, resettable: V, dreset: V
+) -> tuple[V, V]:
     """The gradients of r's sum and of `resettable`."""
     return dreset * resettable * gate_slope(r), dreset * r
 
 
-def gru_update(candidate: Function[V], n: V, u: V, h: V, attention: V | None) -> tuple[V, V]:
+def gru_update[V: Number](
+    candidate: Function[V], n: V, u: V, h: V, attention: V | None
+) -> tuple[V, V]:
     """The new h, and n."""
     n = candidate(n)
     if attention is not None:
@@ -96,7 +99,7 @@ def gru_update(candidate: Function[V], n: V, u: V, h: V, attention: V | None) ->
     return u * h + (n - u * n), n
 
 
-def gru_update_backward(
+def gru_update_backward[V: Number](
     gate_slope: Function[V],
     candidate_slope: Function[V],
     n: V,

@@ -47,7 +47,7 @@ def cell_for(module: nn.RNNBase, layer: int, weights: Mapping[str, Tensor]) -> C
         if cell is None or cell.descriptor is not blank.descriptor or not cell.holds(arrays):
             cell = blank.with_weights(arrays)
             cells[layer] = cell
-    except (DescriptorError, TensorError):
+    except DescriptorError, TensorError:
         return None
     return cell
 

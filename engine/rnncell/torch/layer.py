@@ -55,7 +55,7 @@ class EngineCall:
         return tuple(torch.from_numpy(array) for array in arrays if array is not None)
 
     def backward(
-        self, tape: "_HeldTape", upstream: Derivatives, wanted: Sequence[bool]
+        self, tape: _HeldTape, upstream: Derivatives, wanted: Sequence[bool]
     ) -> Derivatives:
         x_wanted, states_wanted, weights_wanted = self.split(wanted)
         data_wanted = x_wanted or any(states_wanted)
@@ -128,7 +128,7 @@ class EngineCall:
 
 
 _NOTHING: Floats = np.empty(0, np.float32)
-_tapes: WeakValueDictionary[int, "_HeldTape"] = WeakValueDictionary()
+_tapes: WeakValueDictionary[int, _HeldTape] = WeakValueDictionary()
 
 
 class _HeldTape:

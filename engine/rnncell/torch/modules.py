@@ -1,6 +1,6 @@
 """The drop-in modules. They add no state to PyTorch's, and differ only in `forward`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,8 +8,6 @@ from torch.nn.utils import parametrize
 
 from rnncell.errors import TensorError
 from rnncell.torch import stack
-
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 class _Accelerated(nn.RNNBase):
@@ -40,7 +38,7 @@ class GRU(_Accelerated, nn.GRU):
 _DROP_INS: dict[type[nn.Module], type[nn.Module]] = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
 
 
-def accelerate(module: AnyModule) -> AnyModule:
+def accelerate[AnyModule: nn.Module](module: AnyModule) -> AnyModule:
     """Turn every `nn.RNN`, `nn.LSTM` and `nn.GRU` in the module into ours, and return the module.
 
     Only their class changes, so parameters, hooks and optimisers stay as they are. Subclasses are

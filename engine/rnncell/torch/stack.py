@@ -4,6 +4,7 @@ A call that is malformed is declined like any other, so that PyTorch raises its 
 """
 
 from collections.abc import Sequence
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -104,7 +105,7 @@ def _run_layers(module: nn.RNNBase, batch: DenseBatch, x: Tensor, states: States
         return None
     count = len(weights) // module.num_layers
     names = module._flat_weights_names[:count]
-    by_layer = [weights[first : first + count] for first in range(0, len(weights), count)]
+    by_layer = list(batched(weights, count, strict=True))
     cells = []
     for layer, own in enumerate(by_layer):
         cell = cell_for(module, layer, dict(zip(names, own, strict=True)))

@@ -61,7 +61,7 @@ def bench(
             graphs.bench(model, batch or [1, 64], seconds, MAX_BYTES)
 
 
-def _bench_cell(cell: "rnncell.Cell", steps: Sizes, batch: Sizes, seconds: float) -> None:
+def _bench_cell(cell: rnncell.Cell, steps: Sizes, batch: Sizes, seconds: float) -> None:
     chosen = cell.descriptor
     steps = steps or sorted({1, min(100, chosen.max_steps or 100)})
     batch = batch or sorted({1, min(64, chosen.max_batch or 64)})
@@ -71,7 +71,7 @@ def _bench_cell(cell: "rnncell.Cell", steps: Sizes, batch: Sizes, seconds: float
     print_table(rows)
 
 
-def _timed_row(cell: "rnncell.Cell", steps: int, batch: int, seconds: float) -> list[str]:
+def _timed_row(cell: rnncell.Cell, steps: int, batch: int, seconds: float) -> list[str]:
     forward = partial(cell.forward, **_inputs(cell, steps, batch))
     (time,) = median_seconds([forward], seconds)
     frames = steps * batch
@@ -86,7 +86,7 @@ def _timed_row(cell: "rnncell.Cell", steps: int, batch: int, seconds: float) -> 
     ]
 
 
-def _inputs(cell: "rnncell.Cell", steps: int, batch: int) -> dict[str, Any]:
+def _inputs(cell: rnncell.Cell, steps: int, batch: int) -> dict[str, Any]:
     import numpy as np
 
     rng = np.random.default_rng(0)

@@ -82,7 +82,7 @@ def _is_saved_model(path: Path) -> bool:
 
 
 def _cell_bytes(
-    descriptor: "rnncell.Descriptor", arrays: Arrays, keep: list[str], check: Path | None
+    descriptor: rnncell.Descriptor, arrays: Arrays, keep: list[str], check: Path | None
 ) -> bytes:
     import rnncell
     from rnnserve.cli.measuring import accuracy, products, samples
@@ -96,7 +96,7 @@ def _cell_bytes(
 
 
 def _graph_bytes(
-    descriptor: "rnncell.GraphDescriptor", onnx_bytes: bytes, check: Path | None
+    descriptor: rnncell.GraphDescriptor, onnx_bytes: bytes, check: Path | None
 ) -> bytes:
     import rnncell
     from rnnserve.cli.measuring import graph_accuracy, samples
@@ -112,7 +112,7 @@ def _graph_bytes(
 
 
 def saved_bytes(
-    descriptor: "rnncell.Descriptor | rnncell.GraphDescriptor", contents: Arrays | bytes
+    descriptor: rnncell.Descriptor | rnncell.GraphDescriptor, contents: Arrays | bytes
 ) -> bytes:
     """What `to_bytes` would give for the results of `rnncell.read`, without any compiling."""
     import rnncell

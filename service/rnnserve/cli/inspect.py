@@ -48,7 +48,7 @@ def inspect(
         typer.echo(f"\n{suggestion}")
 
 
-def _print_report(report: "rnncell.Report") -> None:
+def _print_report(report: rnncell.Report) -> None:
     typer.echo(f"Format: {report.format}")
     if report.tensors and not report.graph:  # a graph serves them all, and may have hundreds
         _print_tensors(report)
@@ -64,7 +64,7 @@ def _print_report(report: "rnncell.Report") -> None:
         raise typer.Exit(1)
 
 
-def _print_tensors(report: "rnncell.Report") -> None:
+def _print_tensors(report: rnncell.Report) -> None:
     typer.echo("\nTensors:")
     rows = [
         (name, tensor.dtype, tensor.shape, "not served" if name in report.unused else "")
@@ -73,7 +73,7 @@ def _print_tensors(report: "rnncell.Report") -> None:
     print_table(rows, indent="  ")
 
 
-def _print_signature(signature: "rnncell.Signature") -> None:
+def _print_signature(signature: rnncell.Signature) -> None:
     rows = []
     for verb, specs in ("takes", signature.inputs), ("gives", signature.outputs):
         for name, spec in specs.items():
@@ -82,12 +82,12 @@ def _print_signature(signature: "rnncell.Signature") -> None:
     print_table(rows, indent="  ")
 
 
-def _stream_text(graph: "rnncell.GraphDescription") -> str:
+def _stream_text(graph: rnncell.GraphDescription) -> str:
     if graph.stream is None:
         return f"no, since {graph.why_no_stream}"
     frames = graph.stream_signature.frames
 
-    def chunk(spec: "rnncell.TensorSpec") -> str:
+    def chunk(spec: rnncell.TensorSpec) -> str:
         return shape_text(("T", *spec.shape))
 
     x = chunk(frames.inputs[frames.main_input])
@@ -95,7 +95,7 @@ def _stream_text(graph: "rnncell.GraphDescription") -> str:
     return f"yes, x {x} gives out {out}; a frame runs on: {graph.stream.runs_on}"
 
 
-def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> None:
+def _print_graph(graph: rnncell.GraphDescription, why_no_cell: str | None) -> None:
     typer.echo(f"\nWould serve: a graph of {graph.nodes:,} nodes, {graph.parameters:,} parameters")
     _print_signature(graph.signature)
     states = ", ".join(f"{name} <- {output}" for name, output in graph.states.items())
@@ -119,7 +119,7 @@ def _print_graph(graph: "rnncell.GraphDescription", why_no_cell: str | None) -> 
         print_table([(field, json.dumps(value)) for field, value in fields.items()], indent="  ")
 
 
-def _print_cell(descriptor: "rnncell.Descriptor") -> None:
+def _print_cell(descriptor: rnncell.Descriptor) -> None:
     import rnncell
     from rnnserve.models.served import stream_refusal
 

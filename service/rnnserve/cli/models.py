@@ -20,7 +20,7 @@ class NamedModel(NamedTuple):
     dtype: str | None = None
     graph: bool = False
 
-    def read(self) -> "tuple[rnncell.Descriptor | rnncell.GraphDescriptor, Any]":
+    def read(self) -> tuple[rnncell.Descriptor | rnncell.GraphDescriptor, Any]:
         """As `rnncell.read` does."""
         import rnncell
 
@@ -31,7 +31,7 @@ class NamedModel(NamedTuple):
             [file] = self.files
             return rnncell.read(file, self.prefix, self.descriptor, self.dtype, graph=self.graph)
 
-    def load(self, **options: Any) -> "rnncell.Cell | rnncell.Graph":
+    def load(self, **options: Any) -> rnncell.Cell | rnncell.Graph:
         """As `rnncell.load` does, with its `threads` and `limits`."""
         import rnncell
 

@@ -59,7 +59,7 @@ def push(
         typer.echo(printable(f"It is a graph. Runs on: {info['runs_on']}, since {info['why']}"))
 
 
-def print_warnings(info: "CellInfo") -> None:
+def print_warnings(info: CellInfo) -> None:
     for warning in info["warnings"]:
         typer.echo(f"warning: {printable(warning)}", err=True)
 
@@ -71,7 +71,7 @@ def list_cells(url: Url = None, key: Key = None) -> None:
     print_table([("NAME", "MODEL", "DTYPE", "FORMAT", "VERSION"), *map(_row, cells)])
 
 
-def _row(info: "CellInfo") -> tuple[str, ...]:
+def _row(info: CellInfo) -> tuple[str, ...]:
     version = info["version"] or "no weights"
     if "runs_on" in info:
         name, main = next(iter(info["signature"]["inputs"].items()))
@@ -83,7 +83,7 @@ def _row(info: "CellInfo") -> tuple[str, ...]:
 
 
 @contextmanager
-def connected(url: str | None, key: str | None) -> Iterator["Client"]:
+def connected(url: str | None, key: str | None) -> Iterator[Client]:
     from rnnserve.client import Client, Error
 
     # A person is waiting, and should hear at once that the server is away.
@@ -92,7 +92,7 @@ def connected(url: str | None, key: str | None) -> Iterator["Client"]:
 
 
 @contextmanager
-def _progress_bar(name: str) -> Iterator["Progress"]:
+def _progress_bar(name: str) -> Iterator[Progress]:
     from rich import progress
     from rich.console import Console
 

@@ -111,7 +111,7 @@ def serve(
         server.run(settings, listener)
 
 
-def _settings(**flags: object) -> "Settings":
+def _settings(**flags: object) -> Settings:
     from pydantic import ValidationError
 
     from rnnserve.support.settings import ENV_PREFIX, Settings
@@ -144,7 +144,7 @@ def _named_models(
     }
 
 
-def _entries(files: list[Path], name: str | None, flags: dict[str, Any]) -> dict[str, "ModelEntry"]:
+def _entries(files: list[Path], name: str | None, flags: dict[str, Any]) -> dict[str, ModelEntry]:
     """By name, from model files and from lists of them."""
     from rnnserve.cli.model_list import ModelEntry, is_model_list, read_model_list
 

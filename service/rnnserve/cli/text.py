@@ -47,10 +47,10 @@ def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        typer.echo(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+        typer.echo(indent + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
-def print_node_types(graph: "rnncell.GraphDescription") -> None:
+def print_node_types(graph: rnncell.GraphDescription) -> None:
     """Which recurrent nodes a narrow dtype applies to."""
     if graph.node_types:
         dtype = graph.descriptor.dtype
@@ -76,7 +76,7 @@ def shape_text(shape: Sequence[object]) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
-def audio_text(audio: "rnncell.Audio") -> str:
+def audio_text(audio: rnncell.Audio) -> str:
     text = f"{audio.rate:,} Hz in hops of {audio.hop} samples"
     return f"{text}, with a delay of {audio.latency}" if audio.gives_samples else text
 

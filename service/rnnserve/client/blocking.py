@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from operator import attrgetter
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, Self
 
 from numpy.typing import ArrayLike
 
@@ -15,11 +15,8 @@ from rnnserve.client.streams import AsyncStream
 from rnnserve.client.transports.blocking import BlockingTransport
 from rnnserve.wire.tensors import Array
 
-Arguments = ParamSpec("Arguments")
-Value = TypeVar("Value")
 
-
-def _finish(operation: Awaitable[Value]) -> Value:
+def _finish[Value](operation: Awaitable[Value]) -> Value:
     """Run a coroutine that never suspends, and return its result."""
     try:
         next(operation.__await__())
@@ -29,7 +26,7 @@ def _finish(operation: Awaitable[Value]) -> Value:
     raise AssertionError("an operation waited for something other than its transport")
 
 
-def _blocking(
+def _blocking[**Arguments, Value](
     method: Callable[Concatenate[Any, Arguments], Awaitable[Value]],
 ) -> Callable[Concatenate[Any, Arguments], Value]:
     """The blocking form of an async method."""
@@ -41,13 +38,13 @@ def _blocking(
     return call
 
 
-def _opening(
+def _opening[**Arguments](
     method: Callable[Concatenate[Any, Arguments], Awaitable[AsyncStream]],
-) -> Callable[Concatenate[Any, Arguments], "Stream"]:
+) -> Callable[Concatenate[Any, Arguments], Stream]:
     """The blocking form of an async method that opens a stream."""
 
     @wraps(method)
-    def call(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> "Stream":
+    def call(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Stream:
         return Stream(_finish(method(self._async, *args, **kwargs)))
 
     return call

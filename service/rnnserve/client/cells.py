@@ -1,5 +1,7 @@
 """Every operation of the client, written once, as a coroutine."""
 
+from __future__ import annotations  # or `inspect.signature` fails on names not imported
+
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -81,22 +83,22 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def status(self) -> "ServerStatus":
+    async def status(self) -> ServerStatus:
         """The server's release, memory, connections, store and streams."""
         status: ServerStatus = await self._call("GET", "/v1/status")
         return status
 
-    async def cells(self) -> list["CellInfo"]:
+    async def cells(self) -> list[CellInfo]:
         cells: list[CellInfo] = (await self._call("GET", "/v1/cells"))["cells"]
         return cells
 
-    async def cell(self, name: str) -> "CellInfo":
+    async def cell(self, name: str) -> CellInfo:
         info: CellInfo = await self._call("GET", path(name))
         return info
 
     async def create(
-        self, name: str, descriptor: "rnncell.Descriptor | Mapping[str, Any]"
-    ) -> "CellInfo":
+        self, name: str, descriptor: rnncell.Descriptor | Mapping[str, Any]
+    ) -> CellInfo:
         """A new cell, which serves once it has weights."""
         fields = descriptor.model_dump() if isinstance(descriptor, BaseModel) else descriptor
         info: CellInfo = await self._call("POST", "/v1/cells", {**fields, "name": name}, once=True)
@@ -105,13 +107,13 @@ class AsyncClient:
     async def push(
         self,
         name: str,
-        cell: "rnncell.Model | torch.nn.Module | bytes | str | os.PathLike[str]",
+        cell: rnncell.Model | torch.nn.Module | bytes | str | os.PathLike[str],
         progress: Progress | None = None,
         *,
         descriptor: Mapping[str, Any] | None = None,
         graph: bool = False,
         example: object = None,
-    ) -> "CellInfo":
+    ) -> CellInfo:
         """Create or replace a model from a `Cell`, a `Graph`, a file's bytes or path, or a module.
 
         The file is a saved model, or ONNX without external data. `descriptor` and `graph` say
@@ -128,11 +130,11 @@ class AsyncClient:
         info: CellInfo = await self._call("PUT", path(name) + query, Body(data, progress))
         return info
 
-    async def versions(self, name: str) -> list["VersionInfo"]:
+    async def versions(self, name: str) -> list[VersionInfo]:
         """The model's last five versions, with the latest first."""
         return (await self.cell(name))["history"]
 
-    async def rollback(self, name: str, version: str | None = None) -> "CellInfo":
+    async def rollback(self, name: str, version: str | None = None) -> CellInfo:
         """Make the version before the current one current, or else this stored one."""
         message = messages.given(version=version)
         walks_back = version is None  # so a repeat would go back a second time
@@ -143,7 +145,7 @@ class AsyncClient:
         """Destroy the cell and end its streams."""
         await self._call("DELETE", path(name), once=True)
 
-    async def set_weights(self, name: str, weights: Mapping[str, ArrayLike]) -> "CellInfo":
+    async def set_weights(self, name: str, weights: Mapping[str, ArrayLike]) -> CellInfo:
         """Replace all weights, given by native or by PyTorch's names. Open streams keep theirs."""
         arrays = {
             key: np.ascontiguousarray(messages.as_tensor(key, value), np.float32)
@@ -159,7 +161,7 @@ class AsyncClient:
 
     async def layouts(
         self, name: str, steps: int | None = None, batch: int | None = None
-    ) -> "Layouts":
+    ) -> Layouts:
         query = _query(steps=steps, batch=batch)
         layouts: Layouts = await self._call("GET", path(name, "layouts") + query)
         return layouts
@@ -339,7 +341,7 @@ class AsyncClient:
 
     async def create_token(
         self, name: str, *, ttl: float | None = None, space: str | None = None
-    ) -> "TokenInfo":
+    ) -> TokenInfo:
         """A short-lived token for one model. Tokens with the same `space` share their streams."""
         message = messages.given(model=name, ttl=ttl, space=space)
         token: TokenInfo = await self._call("POST", "/v1/tokens", message)
@@ -350,7 +352,7 @@ class AsyncClient:
         reply = await self._call("POST", path(name, "migrate"), messages.given(version=version))
         return int(reply["migrated"])
 
-    async def list_streams(self, name: str) -> list["StreamInfo"]:
+    async def list_streams(self, name: str) -> list[StreamInfo]:
         found: list[StreamInfo] = []
         after: str | None = ""
         while after is not None:

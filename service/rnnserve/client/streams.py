@@ -1,10 +1,12 @@
 """A stored stream, which knows its `seq` and epoch and so makes every step safe to repeat."""
 
+from __future__ import annotations  # or `inspect.signature` fails on names not imported
+
 import secrets
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from urllib.parse import urlencode
 
 from numpy.typing import ArrayLike
@@ -32,10 +34,8 @@ from rnnserve.wire.tensors import Array, Quantized
 if TYPE_CHECKING:
     from rnnserve.wire.replies import StreamInfo
 
-Resource = TypeVar("Resource")
 
-
-class Opener(Generic[Resource]):
+class Opener[Resource]:
     """Await it to open the resource. With `async with`, the resource is also closed at the end."""
 
     def __init__(
@@ -65,7 +65,7 @@ async def close_after(failure: type[BaseException] | None, closing: Awaitable[No
 
 
 class AsyncStream:
-    def __init__(self, transport: Transport, cell: str, info: "StreamInfo") -> None:
+    def __init__(self, transport: Transport, cell: str, info: StreamInfo) -> None:
         self.cell = cell
         self.id = info["id"]
         self.version = info["version"]
@@ -138,7 +138,7 @@ class AsyncStream:
         info = await self._transport.call("POST", f"{self._path}/migrate?{self._query}", message)
         self.version = info["version"]
 
-    def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opener["AsyncStream"]:
+    def fork(self, id: str | None = None, *, ttl: float | None = None) -> Opener[AsyncStream]:
         """A new stream that begins with this one's state and version."""
         fields = messages.given(
             fork_of=self.id, fork_epoch=self.epoch, fork_owner=self.owner, ttl=ttl

@@ -6,6 +6,7 @@ from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
+from pydantic import BaseModel
 from starlette.types import Receive, Scope
 
 from rnnserve.http.connections.connection import CONNECTION, UNCOUNTED_BYTES, Connection
@@ -16,7 +17,7 @@ from rnnserve.support.resources.budget import Reservation
 from rnnserve.support.resources.messages import LOOP_BODY_BYTES
 from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import encodings
-from rnnserve.wire.encodings import JSON, MSGPACK, PROBLEM_JSON, Encoding, Message
+from rnnserve.wire.encodings import JSON, MSGPACK, PROBLEM_JSON, Encoding
 from rnnserve.wire.problems import Problem
 
 OCTET_STREAM = "application/octet-stream"
@@ -142,7 +143,7 @@ class HttpRequest:
             self.service.offload.admit(self.caller.name)
             self.service.steps.admit(self.caller.name)
 
-    async def read(self, model: type[Message]) -> Message:
+    async def read[Message: BaseModel](self, model: type[Message]) -> Message:
         """The body as a message. Without a Content-Type it is JSON."""
         body = await self.body(self.service.settings.max_body_bytes)
         if self.sent is None and body and self.headers.get(b"content-type"):
@@ -154,7 +155,7 @@ class HttpRequest:
             )
         return await self.parse(body, model)
 
-    def parse(self, body: bytes, model: type[Message]) -> Awaitable[Message]:
+    def parse[Message: BaseModel](self, body: bytes, model: type[Message]) -> Awaitable[Message]:
         max_nesting = self.service.settings.max_nesting
         encoding = self.sent or JSON
         return self.service.messages.parse(

@@ -1,7 +1,7 @@
 """Forward and backward over whole sequences."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from rnnserve.wire.requests import Backward, Forward, OutputDType
 from rnnserve.wire.tensors import values_in
 
 Tensors = Mapping[str, Any]  # as messages hold them
-Outcome = TypeVar("Outcome")
 
 
 class Inference:
@@ -112,7 +111,7 @@ class Inference:
         gradients = await self.compute(requester, work, nbytes, _backward, cell, request)
         return gradients | {"version": served.version}
 
-    async def compute(
+    async def compute[Outcome](
         self,
         requester: Requester,
         work: int,

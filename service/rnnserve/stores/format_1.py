@@ -16,7 +16,7 @@ def migrated(id: str, data: bytes) -> tuple[str, Record] | None:
         seq, digest, deadline, ttl, *texts, origin = _HEADER.unpack_from(data)
         version, epoch, owner = (text.rstrip(b"\0").decode() for text in texts)
         header = Header.opening(0, ttl, version, json.loads(epoch), origin)
-    except (ValueError, struct.error):
+    except ValueError, struct.error:
         return None
     header = header._replace(seq=seq, digest=digest, deadline=deadline, has_output=seq > 0)
     return address_of(id, owner), header.with_checkpoint(data[_HEADER.size :])

@@ -52,7 +52,7 @@ class Header(NamedTuple):
         fixed = _FIXED.pack(self.origin, self.version.encode(), json.dumps(self.epoch).encode())
         return MOVING.pack(*self[:-3]) + fixed
 
-    def with_checkpoint(self, checkpoint: bytes) -> "Record":
+    def with_checkpoint(self, checkpoint: bytes) -> Record:
         """A record that has no log."""
         header = self._replace(checksum=checksum_of([checkpoint]), pieces=1, logged_frames=0)
         return Record(header.pack(), [checkpoint])

@@ -27,7 +27,7 @@ class Commit(NamedTuple):
     after: Sequence[bytes]
     pieces: Sequence[bytes]
 
-    def without(self, rows: Collection[int]) -> "Commit":
+    def without(self, rows: Collection[int]) -> Commit:
         kept = sorted(set(range(len(self.addresses))).difference(rows))
         return Commit(*([column[row] for row in kept] for column in self))  # type: ignore[arg-type]
 

@@ -66,7 +66,7 @@ def for_many(cell: str, requester: Requester, request: StepMany) -> PendingStep:
     inputs["x"], chunks = _real_steps(x, lengths)
     for name, tensor in _further_inputs(request):
         inputs[name], more = _real_steps(_further_input(name, tensor, x.shape[:2]), lengths)
-        chunks = list(map(bytes.__add__, chunks, more))
+        chunks = list(map(bytes.__add__, chunks, more, strict=True))
     step = PendingStep(
         cell=cell,
         requester=requester,

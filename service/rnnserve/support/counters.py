@@ -12,13 +12,12 @@ import struct
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import TypeAlias
 
 WIDTH = 18  # numbers in a row
 CAPACITY = 8192  # rows of one worker
 
 Labels = tuple[str, ...]  # a row's name; no label may hold a space
-Row: TypeAlias = "memoryview[float]"
+type Row = memoryview[float]
 
 _LABELS_BYTES = 192
 _ENTRY = struct.Struct(f"{_LABELS_BYTES}s{WIDTH}d")

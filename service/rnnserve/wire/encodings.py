@@ -4,7 +4,7 @@ import codecs
 import gc
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import orjson
@@ -14,7 +14,6 @@ from rnnserve.wire import tensors
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import MAX_FIELDS, MAX_TENSORS, StrictMessage
 
-Message = TypeVar("Message", bound=BaseModel)
 Piece = bytes | memoryview
 
 PROBLEM_JSON = "application/problem+json"
@@ -103,7 +102,9 @@ JSON = Encoding("application/json", _decode_json, _encode_json, bytes_per_value=
 MSGPACK = Encoding("application/msgpack", _decode_msgpack, _encode_msgpack, bytes_per_value=8)
 
 
-def validate(model: type[Message], fields: Any, max_nesting: int | None = None) -> Message:
+def validate[Message: BaseModel](
+    model: type[Message], fields: Any, max_nesting: int | None = None
+) -> Message:
     """No model takes what is nested past `max_nesting`, so only a refused message is measured."""
     if type(fields) is dict:
         _check_widths(model, fields)
@@ -151,6 +152,8 @@ def _field(fault: Mapping[str, Any]) -> str:
     return ".".join(p for i, p in enumerate(path) if i in given or not _UNION_MEMBER.fullmatch(p))
 
 
-def parse(encoding: Encoding, body: bytes, model: type[Message], max_nesting: int) -> Message:
+def parse[Message: BaseModel](
+    encoding: Encoding, body: bytes, model: type[Message], max_nesting: int
+) -> Message:
     """An empty body is a message without fields."""
     return validate(model, encoding.decode(body) if body else {}, max_nesting)

@@ -1,9 +1,8 @@
 """The messages of generation."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
-from typing import TypedDict
 
 from rnnserve.wire.requests import (
     MAX_TENSORS,

@@ -57,7 +57,7 @@ class Problem(Exception):
     def __str__(self) -> str:
         return self.detail
 
-    def detached(self) -> "Problem":
+    def detached(self) -> Problem:
         """A copy to keep or to raise: a traceback holds all that its frames held, bodies too."""
         return Problem(*self.args)
 

@@ -1,9 +1,8 @@
 """The messages that the server sends. They are plain dicts, since nothing needs checking."""
 
-from typing import Any, NotRequired
+from typing import Any, NotRequired, TypedDict
 
 from pydantic import ConfigDict, with_config
-from typing import TypedDict
 
 from rnnserve.wire.requests import Epoch, ExactTensor, Tensor
 

@@ -63,7 +63,8 @@ Epoch = (
     | Annotated[str, Field(strict=True, pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 )
 
-_Entry = TypeVar("_Entry")
+_Entry = TypeVar("_Entry")  # a `type` statement would put the alias's name in the OpenAPI document
+
 # A refusal names the first fault only: listing them all takes far longer than parsing does.
 PerStream = Annotated[list[_Entry], Field(max_length=MAX_STREAMS_PER_STEP, fail_fast=True)]
 

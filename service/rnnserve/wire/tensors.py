@@ -161,7 +161,7 @@ def _numbers(
                 return np.ndarray(shape, dtype, _packed(code, items))
     try:
         data = _packed(floats.char, items)
-    except (struct.error, OverflowError):
+    except struct.error, OverflowError:
         for item in items:
             if not isinstance(item, int | float):
                 raise ValueError(f"expected numbers, got {_brief(item)}") from None

@@ -44,7 +44,7 @@ def journal_in(data_dir):
 
 async def step(store, latest, ids, pieces):
     before = [latest[id] for id in ids]
-    after = list(map(logged, before, pieces))
+    after = list(map(logged, before, pieces, strict=True))
     assert await store.commit_streams("a", commit(ids, before, after)) == []
     latest.update(zip(ids, after, strict=True))
 

@@ -7,7 +7,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast, get_type_hints
+from typing import Any, ClassVar, cast, get_type_hints
 
 import numba
 from numba.core.caching import FunctionCache
@@ -18,9 +18,6 @@ from rnncell.cpu.emit.host import TARGET
 from rnncell.cpu.emit.pipeline import HelperCompiler, KernelCompiler
 from rnncell.cpu.emit.structs import numba_type
 from rnncell.kernel_cache import announce_compiling, digest, digest_files, remove_stale
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-Compiled = TypeVar("Compiled")
 
 # Callees inherit unset options from their first caller, so all are set. No fast-math: it would
 # reorder sums and hide NaN. No reference counts: kernels see addresses, not arrays.
@@ -49,7 +46,7 @@ _SOURCES = digest_files(_compiled_sources())
 _MARK = "__rnncell_"
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A helper that is compiled into the kernels that call it."""
     decorator = numba.njit(forceinline=True, pipeline_class=HelperCompiler, **_OPTIONS)
     return cast(Function, decorator(function))
@@ -62,7 +59,7 @@ def _cache(function: Callable[..., Any], name: str, sources: str) -> Any:
     return FunctionCache(function)
 
 
-def _compile(
+def _compile[Compiled](
     function: Callable[..., Any], name: str, sources: str, build: Callable[[bool], Compiled]
 ) -> Compiled:
     """Run `build(cache)`, through the disk cache if that works."""

@@ -15,7 +15,6 @@ from typing import (
     Annotated,
     Any,
     Protocol,
-    TypeVar,
     cast,
     dataclass_transform,
     get_args,
@@ -38,7 +37,7 @@ Atomic = Annotated[int, types.int64]
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
 class StructClass(type):
-    def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> "StructClass":
+    def __new__(cls, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> StructClass:
         made: Any = super().__new__(cls, name, bases, body)
         dataclass(eq=False, kw_only=True, repr=False)(made)
         return made  # type: ignore[no-any-return]
@@ -48,11 +47,7 @@ class Struct(metaclass=StructClass):
     pass
 
 
-S = TypeVar("S", bound=Struct)
-T = TypeVar("T")
-
-
-def view(struct: type[S], memory: NDArray[np.uint8]) -> S:
+def view[S: Struct](struct: type[S], memory: NDArray[np.uint8]) -> S:
     """The struct at the start of this memory, for Python to read and write."""
     record = np.dtype([(field.name, np.int64) for field in fields(struct)])
     return cast(S, memory[: record.itemsize].view(record, np.recarray)[0])
@@ -180,11 +175,11 @@ def _count_of(_: Any, array: Any) -> Any:
 
 
 class _StructAt(Protocol):
-    def __call__(self, struct: type[S], address: int, /) -> S: ...
+    def __call__[S: Struct](self, struct: type[S], address: int, /) -> S: ...
 
 
 class _TuplesAt(Protocol):
-    def __call__(self, kind: type[T], address: int, /) -> list[T]: ...
+    def __call__[T](self, kind: type[T], address: int, /) -> list[T]: ...
 
 
 # For compiled code only.

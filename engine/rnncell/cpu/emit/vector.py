@@ -55,26 +55,26 @@ class Emitter:
         attribute = f'"target-features"="{features}"'
         set.add(self.builder.function.attributes, attribute)  # llvmlite's `add` does not know it
 
-    def word(self, value: "Word | int") -> "Word":
+    def word(self, value: Word | int) -> Word:
         return value if isinstance(value, Word) else Word(self, I64(value))
 
-    def vec(self, value: "Vec | float") -> "Vec":
+    def vec(self, value: Vec | float) -> Vec:
         return value if isinstance(value, Vec) else Vec(self, self.floats(float(value)))
 
     def broadcast(self, scalar: Any) -> Any:
         first = self.builder.insert_element(self.vector_of(scalar.type)(None), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, self.integers(None))
 
-    def real(self, integer: "Word") -> "Vec":
+    def real(self, integer: Word) -> Vec:
         return Vec(self, self.broadcast(self.builder.sitofp(integer.value, F32)))
 
-    def first_lanes(self, count: "Word") -> "Mask":
+    def first_lanes(self, count: Word) -> Mask:
         """The lanes below `count`, which may be any number that fits 32 bits."""
         limit = self.broadcast(self.builder.trunc(count.value, I32))
         lanes = self.integers(list(range(self.cpu.lanes)))
         return Mask(self, self.builder.icmp_signed("<", lanes, limit))
 
-    def range(self, start: "Word | int", stop: "Word | int") -> Iterator["Word"]:
+    def range(self, start: Word | int, stop: Word | int) -> Iterator[Word]:
         """A loop at run time: the body of `for` is emitted once."""
         builder = self.builder
         first, last = self.word(start).value, self.word(stop).value
@@ -100,7 +100,7 @@ class Emitter:
         node.operands = (node, hint)  # LLVM wants it to start with itself
         return node
 
-    def cases(self, word: "Word", values: Iterable[int]) -> Iterator[int]:
+    def cases(self, word: Word, values: Iterable[int]) -> Iterator[int]:
         """A switch at run time: the body of `for` is emitted once for each value."""
         after = self.builder.append_basic_block("after")
         switch = self.builder.switch(word.value, after)
@@ -111,7 +111,7 @@ class Emitter:
             self.builder.branch(after)
         self.builder.position_at_end(after)
 
-    def when(self, word: "Word") -> AbstractContextManager[Any]:
+    def when(self, word: Word) -> AbstractContextManager[Any]:
         """A block that runs if `word` is not zero."""
         holds = self.builder.icmp_signed("!=", word.value, I64(0))
         return self.builder.if_then(holds)  # type: ignore[no-any-return]
@@ -124,27 +124,27 @@ class Word:
     emit: Emitter
     value: Any
 
-    def _apply(self, instruction: str, other: "Word | int") -> "Word":
+    def _apply(self, instruction: str, other: Word | int) -> Word:
         operation = getattr(self.emit.builder, instruction)
         return Word(self.emit, operation(self.value, self.emit.word(other).value))
 
-    def __add__(self, other: "Word | int") -> "Word":
+    def __add__(self, other: Word | int) -> Word:
         return self._apply("add", other)
 
-    def __sub__(self, other: "Word | int") -> "Word":
+    def __sub__(self, other: Word | int) -> Word:
         return self._apply("sub", other)
 
-    def __mul__(self, other: "Word | int") -> "Word":
+    def __mul__(self, other: Word | int) -> Word:
         return self._apply("mul", other)
 
-    def __floordiv__(self, other: int) -> "Word":
+    def __floordiv__(self, other: int) -> Word:
         return self._apply("udiv", other)
 
-    def equals(self, other: int) -> "Word":
+    def equals(self, other: int) -> Word:
         builder = self.emit.builder
         return Word(self.emit, builder.zext(builder.icmp_signed("==", self.value, I64(other)), I64))
 
-    def choose(self, first: "Word | int", *others: "Word | int") -> "Word":
+    def choose(self, first: Word | int, *others: Word | int) -> Word:
         """The option with this index, or the last one."""
         if not others:
             return self.emit.word(first)
@@ -155,7 +155,7 @@ class Word:
         return Word(self.emit, chosen)
 
     @property
-    def pointer(self) -> "Pointer":
+    def pointer(self) -> Pointer:
         return Pointer(self.emit, self.emit.builder.inttoptr(self.value, I8.as_pointer()))
 
 
@@ -166,7 +166,7 @@ class Pointer:
     emit: Emitter
     value: Any
 
-    def __add__(self, offset: Word | int) -> "Pointer":
+    def __add__(self, offset: Word | int) -> Pointer:
         return Pointer(self.emit, self.emit.builder.gep(self.value, [self.emit.word(offset).value]))
 
     def _to(self, kind: Any) -> Any:
@@ -181,11 +181,11 @@ class Pointer:
     def word(self, index: int = 0) -> Word:
         return Word(self.emit, (self + 8 * index).read(I64))
 
-    def splat(self) -> "Vec":
+    def splat(self) -> Vec:
         """The float at this address, in every lane."""
         return Vec(self.emit, self.emit.broadcast(self.read(F32)))
 
-    def load(self, mask: "Mask | None" = None) -> "Vec":
+    def load(self, mask: Mask | None = None) -> Vec:
         """Lanes outside the mask are not touched, and read as zero."""
         floats = self.emit.floats
         if mask is None:
@@ -194,7 +194,7 @@ class Pointer:
         args = (self._to(floats), I32(4), mask.value, floats(None))
         return Vec(self.emit, self.emit.call(name, floats, *args))
 
-    def store(self, vec: "Vec", mask: "Mask | None" = None) -> None:
+    def store(self, vec: Vec, mask: Mask | None = None) -> None:
         floats = self.emit.floats
         if mask is None:
             self.write(vec.value)
@@ -215,10 +215,10 @@ class Mask:
     emit: Emitter
     value: Any
 
-    def __and__(self, other: "Mask") -> "Mask":
+    def __and__(self, other: Mask) -> Mask:
         return Mask(self.emit, self.emit.builder.and_(self.value, other.value))
 
-    def __or__(self, other: "Mask") -> "Mask":
+    def __or__(self, other: Mask) -> Mask:
         return Mask(self.emit, self.emit.builder.or_(self.value, other.value))
 
     def any(self) -> Word:
@@ -227,7 +227,7 @@ class Mask:
         lanes = builder.bitcast(self.value, ir.IntType(self.emit.cpu.lanes))
         return Word(self.emit, builder.zext(lanes, I64))
 
-    def select(self, chosen: "Vec | float", otherwise: "Vec | float") -> "Vec":
+    def select(self, chosen: Vec | float, otherwise: Vec | float) -> Vec:
         values = (self.emit.vec(chosen).value, self.emit.vec(otherwise).value)
         return Vec(self.emit, self.emit.builder.select(self.value, *values))
 
@@ -239,72 +239,72 @@ class Vec:
     emit: Emitter
     value: Any
 
-    def _apply(self, instruction: str, other: "Vec | float") -> "Vec":
+    def _apply(self, instruction: str, other: Vec | float) -> Vec:
         operation = getattr(self.emit.builder, instruction)
         return Vec(self.emit, operation(self.value, self.emit.vec(other).value))
 
-    def _compare(self, relation: str, other: "Vec | float") -> Mask:
+    def _compare(self, relation: str, other: Vec | float) -> Mask:
         operand = self.emit.vec(other).value
         return Mask(self.emit, self.emit.builder.fcmp_ordered(relation, self.value, operand))
 
-    def _intrinsic(self, name: str, *others: "Vec | float") -> "Vec":
+    def _intrinsic(self, name: str, *others: Vec | float) -> Vec:
         floats = self.emit.floats
         args = [self.emit.vec(operand).value for operand in (self, *others)]
         return Vec(self.emit, self.emit.call(f"llvm.{name}.v{floats.count}f32", floats, *args))
 
-    def __add__(self, other: "Vec | float") -> "Vec":
+    def __add__(self, other: Vec | float) -> Vec:
         return self._apply("fadd", other)
 
-    def __sub__(self, other: "Vec | float") -> "Vec":
+    def __sub__(self, other: Vec | float) -> Vec:
         return self._apply("fsub", other)
 
-    def __rsub__(self, other: float) -> "Vec":
+    def __rsub__(self, other: float) -> Vec:
         return self.emit.vec(other) - self
 
-    def __mul__(self, other: "Vec | float") -> "Vec":
+    def __mul__(self, other: Vec | float) -> Vec:
         return self._apply("fmul", other)
 
-    def __truediv__(self, other: "Vec | float") -> "Vec":
+    def __truediv__(self, other: Vec | float) -> Vec:
         return self._apply("fdiv", other)
 
-    def __neg__(self) -> "Vec":
+    def __neg__(self) -> Vec:
         return Vec(self.emit, self.emit.builder.fneg(self.value))
 
-    def __lt__(self, other: "Vec | float") -> Mask:
+    def __lt__(self, other: Vec | float) -> Mask:
         return self._compare("<", other)
 
-    def __gt__(self, other: "Vec | float") -> Mask:
+    def __gt__(self, other: Vec | float) -> Mask:
         return self._compare(">", other)
 
-    def equals(self, other: "Vec | float") -> Mask:
+    def equals(self, other: Vec | float) -> Mask:
         return self._compare("==", other)
 
-    def fma(self, factor: "Vec | float", addend: "Vec | float") -> "Vec":
+    def fma(self, factor: Vec | float, addend: Vec | float) -> Vec:
         """self * factor + addend, rounded once where the CPU can."""
         if self.emit.cpu.fused:
             return self._intrinsic("fma", factor, addend)
         return self * factor + addend
 
-    def sqrt(self) -> "Vec":
+    def sqrt(self) -> Vec:
         return self._intrinsic("sqrt")
 
-    def with_sign_of(self, other: "Vec") -> "Vec":
+    def with_sign_of(self, other: Vec) -> Vec:
         return self._intrinsic("copysign", other)
 
-    def at_least(self, bound: "Vec | float") -> "Vec":
+    def at_least(self, bound: Vec | float) -> Vec:
         """A NaN in self passes through."""
         return (self < bound).select(bound, self)
 
-    def at_most(self, bound: "Vec | float") -> "Vec":
+    def at_most(self, bound: Vec | float) -> Vec:
         """A NaN in self passes through."""
         return (self > bound).select(bound, self)
 
-    def _swapped(self, distance: int) -> "Vec":
+    def _swapped(self, distance: int) -> Vec:
         lanes = self.emit.cpu.lanes
         order = self.emit.integers([lane ^ distance for lane in range(lanes)])
         return Vec(self.emit, self.emit.builder.shuffle_vector(self.value, self.value, order))
 
-    def across(self, combine: Any) -> "Vec":
+    def across(self, combine: Any) -> Vec:
         """Every lane combined with every other, in a fixed order."""
         total = self
         distance = self.emit.cpu.lanes // 2
@@ -322,7 +322,7 @@ class Vec:
         return self.emit.builder.bitcast(self.value, self.emit.integers)
 
     @staticmethod
-    def from_bits(emit: Emitter, bits: Any) -> "Vec":
+    def from_bits(emit: Emitter, bits: Any) -> Vec:
         return Vec(emit, emit.builder.bitcast(bits, emit.floats))
 
 

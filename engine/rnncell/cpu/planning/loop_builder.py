@@ -108,7 +108,7 @@ class TimeLoopBuilder:
         """The loop fills this list itself. In the image, it would make planning grow with T."""
         return self.reserve("step_starts*", 8 * (min(self._steps, self.capacity) + 3))
 
-    def level(self, *others: "TimeLoopBuilder") -> Level:
+    def level(self, *others: TimeLoopBuilder) -> Level:
         """The finished loop, with those that run beside it."""
         if self._first_stage:
             stages = [self.struct, self._first_stage]

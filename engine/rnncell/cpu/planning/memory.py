@@ -36,7 +36,7 @@ class Arena:
         self.base = base
         self._sizes: dict[str, int] = {}
 
-    def reserve(self, name: str, nbytes: int) -> "Address":
+    def reserve(self, name: str, nbytes: int) -> Address:
         self._sizes[name] = max(self._sizes.get(name, 0), round_up(nbytes, CACHE_LINE))
         return Address(0, self.base, name)
 
@@ -58,13 +58,13 @@ class Address(int):
     base: int
     region: str | None
 
-    def __new__(cls, offset: int, base: int, region: str | None = None) -> "Address":
+    def __new__(cls, offset: int, base: int, region: str | None = None) -> Address:
         address = super().__new__(cls, offset)
         address.base = base
         address.region = region
         return address
 
-    def __add__(self, offset: int) -> "Address":
+    def __add__(self, offset: int) -> Address:
         return Address(int(self) + offset, self.base, self.region)
 
 
@@ -73,7 +73,7 @@ class Code(int):
 
     kernel: Kernel
 
-    def __new__(cls, kernel: Kernel) -> "Code":
+    def __new__(cls, kernel: Kernel) -> Code:
         code = super().__new__(cls)
         code.kernel = kernel
         return code

@@ -92,7 +92,7 @@ class Program:
         observe: bool = False,
         data: bool = False,
         weights: bool = False,
-        fallback: "Program | None" = None,
+        fallback: Program | None = None,
     ) -> None:
         self.network = network
         self.schedule = schedule

@@ -31,7 +31,7 @@ class TensorSlice:
     is_gradient: bool = False
 
     @property
-    def gradient(self) -> "TensorSlice":
+    def gradient(self) -> TensorSlice:
         return replace(self, name=f"d{self.name}", adds=False, is_gradient=True)
 
     @property

@@ -31,8 +31,7 @@ def _quota() -> float:
 
 def available_cpus() -> int:
     """The CPUs that affinity and the container's quota allow."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(cpus or 1, _quota(), MAX_THREADS)))
+    return max(1, int(min(os.process_cpu_count() or 1, _quota(), MAX_THREADS)))
 
 
 def checked(threads: int) -> int:

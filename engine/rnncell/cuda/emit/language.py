@@ -5,7 +5,7 @@ numba-cuda how to compile such a call.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, cast, get_type_hints
 
 import numpy as np
 from llvmlite import ir
@@ -23,7 +23,6 @@ _OPERANDS = {
 }
 _SHARED = "rnncell_shared"
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Float = np.float32
 Pointer = Annotated[Any, _FLOATS]  # in the simulator, a flat array
 Integers = Annotated[Any, types.CPointer(types.int64)]
@@ -36,7 +35,7 @@ def parameter_types(function: Callable[..., None]) -> tuple[Any, ...]:
     return tuple(types.int64 if hint is int else hint.__metadata__[0] for hint in hints.values())
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """A function that kernels may call."""
     return cast(Function, register_jitable(forceinline=True)(function))
 
@@ -68,7 +67,7 @@ def unrolled(count: int) -> Callable[[Callable[..., None]], Callable[..., None]]
     return repeat
 
 
-def instruction(
+def instruction[Function: Callable[..., Any]](
     ptx: str, takes: str = "", gives: str = "", pure: bool = False
 ) -> Callable[[Function], Function]:
     """Compiles calls of a function to inline PTX.
@@ -108,7 +107,9 @@ def _returned(results: list[Any], several: Callable[[list[Any]], Any], nothing: 
     return results[0] if results else nothing
 
 
-def _register(function: Function, result: Any, parameters: tuple[Any, ...], emit: Any) -> Function:
+def _register[Function: Callable[..., Any]](
+    function: Function, result: Any, parameters: tuple[Any, ...], emit: Any
+) -> Function:
     cases = [signature(result, *parameters)]
     infer_global(
         function, types.Function(make_concrete_template(function.__name__, function, cases))

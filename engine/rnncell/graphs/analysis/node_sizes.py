@@ -69,7 +69,7 @@ class CallSizes:
         if nbytes > self.most_bytes.amount:
             self.most_bytes = Largest(nbytes, node)
 
-    def nested(self) -> "CallSizes":
+    def nested(self) -> CallSizes:
         """Fresh sums for a branch or a loop's body. Names are unique, so the tensors are shared."""
         return CallSizes(self.tensors)
 

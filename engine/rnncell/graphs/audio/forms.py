@@ -108,7 +108,7 @@ class Signal:
             value = nodes.add("Transpose", value, perm=[1, 0])
         nodes.cast(nodes.reshape(value, tensor.shape), tensor.dtype, name=tensor.name)
 
-    def changed_by(self, tensor: MainTensor, form: AudioForm) -> "Signal":
+    def changed_by(self, tensor: MainTensor, form: AudioForm) -> Signal:
         """The frame that a model's output stands for, when it was fed this one."""
         nodes = self._nodes
         audio = self._audio

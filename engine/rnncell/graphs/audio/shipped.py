@@ -58,7 +58,7 @@ _FILES: Mapping[str, Sequence[_Inputs]] = {
 def fitting_descriptor(*files: Mapping[str, TensorSpec]) -> str | None:
     """The name for a file with these inputs, or for several that are joined in this order."""
     for name, expected in _FILES.items():
-        if len(files) == len(expected) and all(map(_has_inputs, files, expected)):
+        if len(files) == len(expected) and all(map(_has_inputs, files, expected, strict=True)):
             return name
     return None
 

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rnncell.cpu.runtime.threads import available_cpus
 from rnncell.errors import Error, LimitError
 from rnncell.graphs.limits import out_of_memory
 from rnncell.graphs.running.watchdog import TICK, Watch
 
-_Result = TypeVar("_Result")
 _MAIN = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m.serve()"
 # Each thread would reserve address space of its own, which is what the cap counts.
 _ENVIRONMENT = {"MALLOC_ARENA_MAX": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -50,7 +49,9 @@ class CappedProcess:
         """After a fork it stays with the parent."""
         return self._owner == os.getpid() and self._process.poll() is None
 
-    def call(self, seconds: float, function: Callable[..., _Result], *arguments: Any) -> _Result:
+    def call[Result](
+        self, seconds: float, function: Callable[..., Result], *arguments: Any
+    ) -> Result:
         """The process is killed unless the function returns, or raises our error, in time."""
         watch = Watch(seconds)
         watch.check()
@@ -59,11 +60,11 @@ class CappedProcess:
             while True:
                 while not self._connection.poll(TICK):
                     watch.check()
-                outcome: _Result | Error | _NewDeadline = self._connection.recv()
+                outcome: Result | Error | _NewDeadline = self._connection.recv()
                 if not isinstance(outcome, _NewDeadline):
                     break
                 watch = Watch(seconds, outcome.seconds_left)
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self.kill()
             watch.check()
             raise LimitError(
@@ -137,7 +138,7 @@ def serve() -> None:
             signal.setitimer(signal.ITIMER_REAL, seconds + _ALARM_DELAY)
             connection.send(_outcome(function, arguments, memory))
             signal.setitimer(signal.ITIMER_REAL, 0)
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         return
 
 

@@ -102,7 +102,7 @@ class RuntimeRunner:
             return None
         try:
             is_known = _kind_of(inputs) in self._uncut
-        except (AttributeError, TypeError):  # they are no arrays
+        except AttributeError, TypeError:  # they are no arrays
             return None
         return self._run(inputs, outputs, None, may_cut=False) if is_known else None
 

@@ -131,7 +131,7 @@ class GraphStepper(ABC):
 class SlotStepper(GraphStepper):
     """All frames of all streams in one call of compiled code."""
 
-    def __init__(self, signature: GraphStreamSignature, slots: "SlotGraph", threads: int) -> None:
+    def __init__(self, signature: GraphStreamSignature, slots: SlotGraph, threads: int) -> None:
         super().__init__(signature, may_fail=slots.has_checks)
         self._runner = slots.runner
         self._checks = slots.checks

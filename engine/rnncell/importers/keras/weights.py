@@ -44,26 +44,26 @@ class LayerWeights:
     listing: WeightNames | None = None  # of a whole model in the named layout: the file's own
 
     @classmethod
-    def numbered(cls, tensors: Iterable[str], groups: Iterable[str]) -> "LayerWeights":
+    def numbered(cls, tensors: Iterable[str], groups: Iterable[str]) -> LayerWeights:
         return cls(list(tensors), "", {_slashed(group) for group in groups})
 
     @classmethod
-    def named(cls, listing: WeightNames) -> "LayerWeights":
+    def named(cls, listing: WeightNames) -> LayerWeights:
         return cls([name for names in listing.values() for name in names], listing=listing)
 
-    def of_layers(self, layers: list[Fields]) -> list["LayerWeights"]:
+    def of_layers(self, layers: list[Fields]) -> list[LayerWeights]:
         """For each of a model's layers."""
         return self._of_members(layers, _LAYERS)
 
-    def of_cells(self, cells: list[Fields]) -> list["LayerWeights"]:
+    def of_cells(self, cells: list[Fields]) -> list[LayerWeights]:
         """For each cell of a StackedRNNCells."""
         return self._of_members(cells, "cells")
 
-    def of_wrapped(self, attribute: str) -> "LayerWeights":
+    def of_wrapped(self, attribute: str) -> LayerWeights:
         """For the one layer or cell that this layer wraps."""
         return self if self.folder is None else self._in(self.folder + attribute)
 
-    def of_directions(self) -> list["LayerWeights"]:
+    def of_directions(self) -> list[LayerWeights]:
         """For the forward and the backward layer of a Bidirectional."""
         if self.folder is not None:
             return [self.of_wrapped("forward_layer"), self.of_wrapped("backward_layer")]
@@ -81,7 +81,7 @@ class LayerWeights:
             if _folder(name).removesuffix("/vars").rpartition("/")[2].lstrip("_") in folders
         ]
 
-    def _of_members(self, members: list[Fields], container: str) -> list["LayerWeights"]:
+    def _of_members(self, members: list[Fields], container: str) -> list[LayerWeights]:
         if self.folder is None:
             return [LayerWeights(_in_order(self._named(name_of(each)))) for each in members]
         stems = [_snake_case(each["class_name"]) for each in members]
@@ -96,7 +96,7 @@ class LayerWeights:
             return self.listing.get(layer, [])
         return [name for name in self.names if layer in name.split("/")[1:-1]]
 
-    def _in(self, folder: str) -> "LayerWeights":
+    def _in(self, folder: str) -> LayerWeights:
         return LayerWeights(_below(folder, self.names), f"{folder}/", self.groups)
 
 

@@ -69,7 +69,7 @@ class _Match:
                 return False
             if self.attributes.setdefault("axis", axes[0]) != axes[0]:
                 return False
-        return not rest and all(map(self.fits, operands, node.inputs))
+        return not rest and all(map(self.fits, operands, node.inputs, strict=False))
 
     def _numbers(self, name: str) -> list[Any]:
         return self._constants[name].ravel().tolist() if name in self._constants else []

@@ -40,7 +40,7 @@ class Pickled:
     def extend(self, elements: list[Any]) -> None:
         """A kind of list gets its elements in this way. Nothing needs them."""
 
-    def __call__(self, *arguments: Any) -> "Pickled":
+    def __call__(self, *arguments: Any) -> Pickled:
         """A pickle may call what an earlier call gave, such as a class's method."""
         return Pickled(*arguments)
 

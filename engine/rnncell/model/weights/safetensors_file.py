@@ -26,7 +26,7 @@ def read_metadata(file: BinaryIO) -> dict[str, Any]:
     """Empty if there is none, or if this is no safetensors file."""
     try:
         return dict(_read_header(file)[_METADATA])
-    except (ModelFileError, KeyError, TypeError, ValueError):
+    except ModelFileError, KeyError, TypeError, ValueError:
         return {}
 
 
@@ -77,7 +77,7 @@ def _read_header(file: BinaryIO) -> dict[str, Any]:
         raise ModelFileError("it does not begin with the length of a header")
     try:
         header = json.loads(file.read(size))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         header = None
     if not isinstance(header, dict):
         raise ModelFileError("its header is cut short, or is no JSON object")

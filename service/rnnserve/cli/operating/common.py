@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 ModelName = Annotated[str, typer.Argument(help="The model's name.")]
 
 
-def full_version(client: "Client", name: str, start: str | None) -> str | None:
+def full_version(client: Client, name: str, start: str | None) -> str | None:
     """The stored version that begins so. People need not type all 32 digits."""
     if start is None:
         return None

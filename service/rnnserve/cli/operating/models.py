@@ -26,7 +26,7 @@ def versions(name: ModelName, url: Url = None, key: Key = None) -> None:
     print_table(rows)
 
 
-def _origin(entry: "VersionInfo") -> str:
+def _origin(entry: VersionInfo) -> str:
     if entry["file"]:
         return f"file {entry['file']}"
     if entry["key"]:
@@ -34,7 +34,7 @@ def _origin(entry: "VersionInfo") -> str:
     return "" if entry["created_at"] is None else "upload"
 
 
-def _state(entry: "VersionInfo", previous: str | None) -> str:
+def _state(entry: VersionInfo, previous: str | None) -> str:
     states = {
         "current": entry["current"],
         "previous": entry["version"] == previous,

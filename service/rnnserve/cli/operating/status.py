@@ -29,7 +29,7 @@ def status(url: Url = None, key: Key = None) -> None:
         raise typer.Exit(1)
 
 
-def _print_server(server: "ServerStatus") -> None:
+def _print_server(server: ServerStatus) -> None:
     from rich.filesize import decimal
 
     readiness = "ready" if server["ready"] else "not ready"

@@ -83,7 +83,7 @@ def _check_can_plot(path: Path, recording: Path) -> None:
         fail("--plot needs matplotlib: pip install matplotlib")
 
 
-def _audio_model(named: NamedModel) -> tuple["rnncell.Graph", "rnncell.Audio"]:
+def _audio_model(named: NamedModel) -> tuple[rnncell.Graph, rnncell.Audio]:
     import rnncell
 
     shipped = None if named.descriptor else rnncell.suggested_descriptor(*named.files)
@@ -98,7 +98,7 @@ def _audio_model(named: NamedModel) -> tuple["rnncell.Graph", "rnncell.Audio"]:
 
 
 @contextmanager
-def _progress_bar(source: "SoundSource") -> Iterator[Iterator["Array"]]:
+def _progress_bar(source: SoundSource) -> Iterator[Iterator[Array]]:
     """Gives the recording's blocks, and moves as they are taken."""
     from rich import progress
     from rich.console import Console
@@ -106,7 +106,7 @@ def _progress_bar(source: "SoundSource") -> Iterator[Iterator["Array"]]:
     with progress.Progress(console=Console(stderr=True)) as bar:
         task = bar.add_task("running", total=source.length)
 
-        def blocks() -> Iterator["Array"]:
+        def blocks() -> Iterator[Array]:
             for block in source.blocks():
                 yield block
                 bar.advance(task, len(block))

@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from websockets.exceptions import InvalidStatus
@@ -29,7 +29,6 @@ FIRST_PAUSE = 0.02  # seconds before the first retry; each later pause is twice 
 LONGEST_PAUSE = 1.0
 KEPT_SECONDS = 60  # for which an idle connection is reused; the server and HAProxy keep it longer
 
-Value = TypeVar("Value")
 Progress = Callable[[int, int], None]  # bytes sent, and bytes in all
 
 _CONNECT_SECONDS = 5
@@ -165,7 +164,9 @@ class Transport(ABC):
         except BROKEN as error:
             raise NeverSent from error
 
-    async def _repeated(self, attempt: Callable[[], Awaitable[Value]], once: bool = False) -> Value:
+    async def _repeated[Value](
+        self, attempt: Callable[[], Awaitable[Value]], once: bool = False
+    ) -> Value:
         deadline = time.monotonic() + self._retry_for
         pause = FIRST_PAUSE
         while True:

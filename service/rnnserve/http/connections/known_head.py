@@ -18,7 +18,7 @@ class KnownHead(msgspec.Struct, frozen=True):
     body_bytes: int
 
     @staticmethod
-    def opening(read: bytes, scope: Scope) -> "KnownHead | None":
+    def opening(read: bytes, scope: Scope) -> KnownHead | None:
         """For the head at the start of `read`, if it is short and declares its body's length."""
         if not read[:1].isalpha():  # the parser skips empty lines before a head
             return None

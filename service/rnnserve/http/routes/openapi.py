@@ -1,7 +1,7 @@
 """What FastAPI is told of the handlers. They read their own bodies, so it cannot see those."""
 
 from collections.abc import Callable, Container
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Path, Request
 from pydantic import BaseModel
@@ -11,8 +11,6 @@ from rnnserve.http.request import OCTET_STREAM, HttpRequest
 from rnnserve.wire.encodings import JSON, MSGPACK, PROBLEM_JSON
 from rnnserve.wire.problems import Problem
 from rnnserve.wire.requests import ID_PATTERN, NAME_PATTERN
-
-Handler = TypeVar("Handler")
 
 REQUEST = "rnnserve.request"  # the key of the `HttpRequest` in a scope that FastAPI gets
 
@@ -42,7 +40,7 @@ async def _admitted(fastapi_request: Request) -> HttpRequest:
 Admitted = Annotated[HttpRequest, Depends(_admitted)]
 
 
-def described(**options: Any) -> Callable[[Handler], Handler]:
+def described[Handler](**options: Any) -> Callable[[Handler], Handler]:
     """Gives a handler the options of `FastAPI.add_api_route` that describe its messages."""
 
     def remember(handler: Handler) -> Handler:

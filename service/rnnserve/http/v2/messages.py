@@ -235,7 +235,7 @@ def _from_lists(input: Input) -> Array:
 def _from_bytes(input: Input, body: bytes, offset: int) -> Array:
     try:
         array = tensors.from_bytes(input.shape, _DTYPE_OF[input.datatype], body, offset)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         detail = f"the {len(body) - offset} bytes left in the body do not fill shape {input.shape}"
         raise _invalid(input, detail) from None
     # It may be unaligned, which the engine takes longer to mend than a small copy takes.

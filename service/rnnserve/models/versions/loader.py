@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from functools import wraps
 from time import monotonic
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import rnncell
 from rnnserve.models.kinds import from_stored
@@ -18,8 +18,6 @@ from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 
-Arguments = ParamSpec("Arguments")
-Outcome = TypeVar("Outcome")
 
 SPARE_SECONDS = 30.0  # for which a spare version stays loaded after a request has used it
 
@@ -28,7 +26,7 @@ class _VersionMissing(Problem):
     """The store has removed it as unused, or has lost it."""
 
 
-def again_if_removed(
+def again_if_removed[**Arguments, Outcome](
     use: Callable[Arguments, Coroutine[Any, Any, Outcome]],
 ) -> Callable[Arguments, Coroutine[Any, Any, Outcome]]:
     """For what learns of a version from the store and then loads it. It may be removed between.

@@ -121,7 +121,7 @@ class CellFiles:
             if time.time() - status.st_ctime < _SETTLING_SECONDS:
                 return _read(path)
             return _read_once(path, status.st_ino, status.st_ctime_ns)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
         except (*_UNREADABLE, ValueError, TypeError, KeyError, AttributeError) as error:
             raise Problem("cell_damaged", f"the record of {name!r} is damaged: {error}") from None

@@ -16,7 +16,7 @@ from rnnserve.stores.embedded.database.tables import EXPIRED, LIVE, Txn, key_of
 from rnnserve.stores.embedded.journal.current import NO_STREAM, CurrentStreams
 from rnnserve.stores.embedded.journal.journal import Journal, Trail
 from rnnserve.stores.embedded.journal.write_back import WriteBack
-from rnnserve.stores.embedded.part import PAUSE, EmbeddedPart, Result
+from rnnserve.stores.embedded.part import PAUSE, EmbeddedPart
 from rnnserve.stores.embedded.writer import Writer
 from rnnserve.stores.records import PIECES_AT, Header, Record
 from rnnserve.stores.streams import Commit, Fate, Opening, Replacing
@@ -191,7 +191,7 @@ class EmbeddedStreams(EmbeddedPart):
             trails = [self._unless_damaged(self._current.trail, cell, each) for each in addresses]
             return [trail or NO_STREAM for trail in trails]
 
-    def _unless_damaged(
+    def _unless_damaged[Result](
         self, read: Callable[[Txn, str, str], Result], cell: str, address: str
     ) -> Result | None:
         """In a transaction of its own, since a damaged page ends it."""
@@ -246,6 +246,6 @@ class EmbeddedStreams(EmbeddedPart):
         self._file.forget_dead_readers()
         self._file.forget_loss_before(now - self._settings.stream_ttl)
 
-    async def _write(self, change: Callable[[Txn], Result]) -> Result:
+    async def _write[Result](self, change: Callable[[Txn], Result]) -> Result:
         with self._refusing():
             return await self._writer.write(change)

@@ -7,12 +7,10 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rnnserve.stores.embedded.database.tables import CHUNK, Tables, Txn
 from rnnserve.stores.embedded.journal.journal import Journal
-
-Result = TypeVar("Result")
 
 
 class _Change(NamedTuple):
@@ -28,7 +26,7 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "rnnserve-writer")
         self._task: asyncio.Task[None] | None = None
 
-    async def write(self, apply: Callable[[Txn], Result]) -> Result:
+    async def write[Result](self, apply: Callable[[Txn], Result]) -> Result:
         """Return once the change has lasted."""
         outcome: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Change(apply, outcome))

@@ -51,7 +51,7 @@ class Link:
                 redis_connect_func=self._greet,
             )
             self._pool.make_connection()  # type: ignore[no-untyped-call]  # checks the values
-        except (ValueError, TypeError, exceptions.RedisError):
+        except ValueError, TypeError, exceptions.RedisError:
             raise malformed_url() from None
 
     async def aclose(self) -> None:
@@ -87,14 +87,14 @@ class Link:
                 is_sent = True
                 await connection.send_command(*command)
                 return await connection.read_response()
-        except (exceptions.ReadOnlyError, exceptions.MasterDownError):
+        except exceptions.ReadOnlyError, exceptions.MasterDownError:
             # A failover leaves connections open to what is now a standby. New ones look up the
             # store's name again, and so reach the new primary.
             self._to_primary.clear()
             raise _standby() from None
         except (exceptions.BusyLoadingError, exceptions.AuthenticationError) as error:
             raise _unavailable(str(error)) from None
-        except (TimeoutError, exceptions.TimeoutError):
+        except TimeoutError, exceptions.TimeoutError:
             self._resting_until = time.monotonic() + REST
             cause = self._silence
         except (OSError, exceptions.ConnectionError, exceptions.InvalidResponse) as error:

@@ -69,7 +69,7 @@ class RedisStreams:
         return found
 
     async def commit_streams(self, cell: str, commit: Commit) -> list[int]:
-        after = map(sealed, map(str.encode, commit.addresses), commit.after)
+        after = map(sealed, map(str.encode, commit.addresses), commit.after, strict=True)
         columns: list[Argument] = [*commit.addresses, *commit.before, *after, *commit.pieces]
         conflicts: list[int] = await self._change("commit_streams", cell, *columns)
         return conflicts

@@ -50,7 +50,7 @@ class Batch:
         """Each row's request, and its index there."""
         return [(step, i) for step, some in self.spans for i in range(some.start, some.stop)]
 
-    def only(self, rows: Sequence[int]) -> "Batch":
+    def only(self, rows: Sequence[int]) -> Batch:
         origins = [self.origins[row] for row in rows]
         spans = [(step, slice(i, i + 1)) for step, i in origins]
         addresses = [self.addresses[row] for row in rows]
@@ -62,7 +62,7 @@ class Batch:
             step, index = self.origins[row]
             step.errors.setdefault(index, problem)
 
-    def without_failed(self) -> "Batch":
+    def without_failed(self) -> Batch:
         rows = [row for row, (step, i) in enumerate(self.origins) if i not in step.errors]
         return self.only(rows)
 

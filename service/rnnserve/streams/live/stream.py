@@ -43,7 +43,7 @@ class LiveStream:
         format: SampleFormat,
         rate: int | None,
         memory: Reservation,
-        enqueue: Callable[["LiveStream", int], None],
+        enqueue: Callable[[LiveStream, int], None],
     ) -> None:
         """`enqueue` gets the stream and the count of its frames, whenever it is ready to run."""
         self.model = model

@@ -100,7 +100,7 @@ class RecordLayout:
             data = checkpoint[skipped * self.state_bytes :][-self._output.itemsize :]
         return np.ndarray(1, self._output, data) if data else None
 
-    def has_memos_like(self, other: "RecordLayout") -> bool:
+    def has_memos_like(self, other: RecordLayout) -> bool:
         return (self._output, self._frames_in_state) == (other._output, other._frames_in_state)
 
     def _frame_in_state(self, checkpoint: bytes) -> bytes:
@@ -112,7 +112,7 @@ class RecordLayout:
         main, *further = inputs.values()
         pieces = chunks_in(main, lengths)
         for array in further:
-            pieces = map(bytes.__add__, pieces, chunks_in(array, lengths))
+            pieces = map(bytes.__add__, pieces, chunks_in(array, lengths), strict=True)
         return list(pieces)
 
     def frames_in(self, pieces: list[bytes]) -> int:

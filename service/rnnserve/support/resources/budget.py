@@ -17,7 +17,7 @@ _SMALL_PART = 16
 
 
 class _Waiter(NamedTuple):
-    reservation: "Reservation"
+    reservation: Reservation
     size: int
     granted: asyncio.Future[None]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 from rnnserve.support.resources import parsing_cap
 from rnnserve.support.resources.offload import COST_OF_VALUE, Offload
@@ -12,8 +12,6 @@ from rnnserve.support.resources.requester import Requester
 from rnnserve.wire import bulk, encodings
 from rnnserve.wire.encodings import MSGPACK, Encoding, Piece
 from rnnserve.wire.tensors import values_in
-
-Parsed = TypeVar("Parsed")
 
 # The parsers and encoders hold the GIL. Each of these takes them a millisecond or two.
 LOOP_BODY_BYTES = 2**19
@@ -37,7 +35,7 @@ class Messages:
         self._max_request_bytes = max_request_bytes
         self._slow_senders: set[str] = set()  # keys whose latest message took long to parse
 
-    async def parse(
+    async def parse[Parsed](
         self,
         requester: Requester,
         parser: Callable[..., Parsed],
@@ -71,7 +69,7 @@ class Messages:
         parse = partial(parser, encoding, bytes(body), *args)
         return await self._parse_in_process(requester, encoding, body, parse)
 
-    def _timed(self, owner: str, parse: Callable[[], Parsed]) -> Parsed:
+    def _timed[Parsed](self, owner: str, parse: Callable[[], Parsed]) -> Parsed:
         """A size does not tell all: empty lists take many times as long as numbers do."""
         start = perf_counter()
         try:
@@ -82,7 +80,7 @@ class Messages:
             else:
                 self._slow_senders.discard(owner)
 
-    async def _parse_in_process(
+    async def _parse_in_process[Parsed](
         self, requester: Requester, encoding: Encoding, body: bytes, parse: Callable[[], Parsed]
     ) -> Parsed:
         owner = requester.caller.name

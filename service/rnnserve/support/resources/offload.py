@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from anyio import to_process
 
@@ -14,8 +14,6 @@ import rnncell
 from rnnserve.support.resources.semaphore import FairSemaphore
 from rnnserve.support.resources.shares import QueueShares
 from rnnserve.wire.problems import Problem
-
-Outcome = TypeVar("Outcome")
 
 # Costs are counted in multiply-adds.
 LOOP_COST = 2**26  # a millisecond or two
@@ -59,7 +57,7 @@ class Offload:
         if cost > LOOP_COST and not self._queue.has_room_for(owner):
             raise Problem("overloaded", "too many large requests are waiting (max_queued_jobs)")
 
-    async def run(
+    async def run[Outcome](
         self,
         owner: str,
         cost: int,
@@ -73,12 +71,12 @@ class Offload:
         permits = self._threads[is_live, cost > _LONG_COST]
         return await self._queued(owner, permits, partial(self._in_thread, function, *args))
 
-    async def in_process(self, owner: str, function: Callable[[], Outcome]) -> Outcome:
+    async def in_process[Outcome](self, owner: str, function: Callable[[], Outcome]) -> Outcome:
         """The function and its result must be picklable."""
         job = partial(to_process.run_sync, function, cancellable=True)
         return await self._queued(owner, self._processes, job)
 
-    async def between_polls(
+    async def between_polls[Outcome](
         self, owner: str, function: Callable[..., Outcome], *args: Any
     ) -> Outcome:
         """For a millisecond's work that holds the GIL. A crowd of it would hold up the loop."""
@@ -93,7 +91,7 @@ class Offload:
         """The loop goes on meanwhile, so that the last replies and closes leave."""
         await asyncio.to_thread(self._executor.shutdown)
 
-    async def _queued(
+    async def _queued[Outcome](
         self, owner: str, permits: FairSemaphore, job: Callable[[], Awaitable[Outcome]]
     ) -> Outcome:
         self._queue.take(owner)
@@ -106,12 +104,12 @@ class Offload:
         finally:
             self._queue.give_back(owner)
 
-    async def _after_polls(self, function: Callable[..., Outcome], *args: Any) -> Outcome:
+    async def _after_polls[Outcome](self, function: Callable[..., Outcome], *args: Any) -> Outcome:
         for _ in range(_POLLS_BETWEEN_JOBS if self.jobs > 1 else 1):
             await asyncio.sleep(0)
         return function(*args)
 
-    async def _in_thread(self, function: Callable[..., Outcome], *args: Any) -> Outcome:
+    async def _in_thread[Outcome](self, function: Callable[..., Outcome], *args: Any) -> Outcome:
         loop = asyncio.get_running_loop()
         cancellation = rnncell.Cancellation()
         has_ended = asyncio.Event()

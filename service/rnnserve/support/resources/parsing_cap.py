@@ -6,13 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from rnnserve.wire.problems import Problem
-
-Parsed = TypeVar("Parsed")
 
 MOST_BYTES_OF_BYTE = 80  # in MessagePack, where one byte is an empty list or map
 
@@ -38,7 +35,7 @@ def too_many_values(setting: str) -> Problem:
     )
 
 
-def parse_within(max_bytes: int | None, parse: Callable[[], Parsed]) -> Parsed | None:
+def parse_within[Parsed](max_bytes: int | None, parse: Callable[[], Parsed]) -> Parsed | None:
     """For a process that has nothing else to do. None, if it would take more than `max_bytes`."""
     gc.disable()  # a message has no cycles, and looking for them takes a quarter of the time
     try:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from rnncell.cpu.emit.intrinsics import expand, template
 from rnncell.cpu.emit.jit import Kernel
@@ -13,10 +13,9 @@ from rnncell.cpu.emit.vector import Emitter, Mask, Pointer, Vec, Word
 # of an operand which holds just one step's rows.
 When = Literal["now", "before", "carried"]
 
-W = TypeVar("W", int, Word)  # int in the loops that call a kernel, and Word while it is generated
 
-
-class Patch(NamedTuple, Generic[W]):
+# `W` is int in the loops that call a kernel, and Word while it is generated.
+class Patch[W: (int, Word)](NamedTuple):
     """What one call of a pointwise kernel computes: some strips of some rows."""
 
     table: W  # the width in floats, then the address of each operand's `Rows`
@@ -39,7 +38,7 @@ class Row:
     pointer: Callable[[str, When], Pointer]  # of an operand's name
     present: Callable[[str], Word]
 
-    def strips(self) -> Iterator["Strip"]:
+    def strips(self) -> Iterator[Strip]:
         for index in self.emit.range(self.first_strip, self.last_strip):
             yield Strip(self, index)
 
@@ -60,11 +59,11 @@ class Strip:
     when: When = "now"
 
     @property
-    def before(self) -> "Strip":
+    def before(self) -> Strip:
         return Strip(self.row, self.index, "before")
 
     @property
-    def carried(self) -> "Strip":
+    def carried(self) -> Strip:
         return Strip(self.row, self.index, "carried")
 
     @property

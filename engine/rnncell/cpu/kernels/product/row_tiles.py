@@ -6,16 +6,15 @@ are emitted straight into its loop. They serve the number types that multiply fl
 The other tiles add a sum's first piece to a row of zeros, which turns -0 into 0. So these add 0.
 """
 
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 from rnncell.cpu.emit.vector import Emitter, Pointer, Variable, Vec, Word
 from rnncell.cpu.kernels.product.arithmetic import Arithmetic
 from rnncell.cpu.kernels.product.panels import line_bytes
-from rnncell.cpu.kernels.product.tile import W
 from rnncell.cpu.targets import Cpu
 
 
-class RowTile(NamedTuple, Generic[W]):
+class RowTile[W: (int, Word)](NamedTuple):
     """Some columns of `a @ weights`, for one row."""
 
     a: W

@@ -1,7 +1,7 @@
 """The register tile: the innermost loop of the product, generated for each shape and type."""
 
 import functools
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from rnncell.cpu.emit import functions
 from rnncell.cpu.emit.vector import Emitter, Variable, Word
@@ -11,10 +11,9 @@ from rnncell.cpu.targets import CACHE_LINE
 
 WIDE = 8  # vectors in a one-row tile: it takes that many independent sums to hide FMA latency
 
-W = TypeVar("W", int, Word)  # int in the loops that call a tile, and Word while it is generated
 
-
-class Tile(NamedTuple, Generic[W]):
+# `W` is int in the loops that call a tile, and Word while it is generated.
+class Tile[W: (int, Word)](NamedTuple):
     """out[r, :] = start[r, :] + sum(a[r, k] * panel[k, :] for first <= k < last)
 
     The sum runs in the order of k whatever the tile's shape, so a row's bits do not depend on

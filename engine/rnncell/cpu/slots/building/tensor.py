@@ -20,7 +20,7 @@ class SlotTensor:
 
     __array_ufunc__ = None  # so that `array + tensor` comes to `__radd__`
 
-    def __init__(self, builder: "ProgramBuilder", slots: Slots) -> None:
+    def __init__(self, builder: ProgramBuilder, slots: Slots) -> None:
         self.builder = builder
         self.slots = np.asarray(slots)
 
@@ -45,43 +45,43 @@ class SlotTensor:
     def size(self) -> int:
         return self.slots.size
 
-    def __getitem__(self, index: Any) -> "SlotTensor":
+    def __getitem__(self, index: Any) -> SlotTensor:
         return SlotTensor(self.builder, self.slots[index])
 
-    def reshape(self, *shape: Any) -> "SlotTensor":
+    def reshape(self, *shape: Any) -> SlotTensor:
         return SlotTensor(self.builder, self.slots.reshape(*shape))
 
-    def transpose(self, *axes: Any) -> "SlotTensor":
+    def transpose(self, *axes: Any) -> SlotTensor:
         return SlotTensor(self.builder, self.slots.transpose(*axes))
 
-    def swapaxes(self, first: int, second: int) -> "SlotTensor":
+    def swapaxes(self, first: int, second: int) -> SlotTensor:
         return SlotTensor(self.builder, self.slots.swapaxes(first, second))
 
-    def __add__(self, other: "Value") -> "SlotTensor":
+    def __add__(self, other: Value) -> SlotTensor:
         return self.builder.apply("add", self, other)
 
-    def __radd__(self, other: "Value") -> "SlotTensor":
+    def __radd__(self, other: Value) -> SlotTensor:
         return self.builder.apply("add", other, self)
 
-    def __sub__(self, other: "Value") -> "SlotTensor":
+    def __sub__(self, other: Value) -> SlotTensor:
         return self.builder.apply("subtract", self, other)
 
-    def __rsub__(self, other: "Value") -> "SlotTensor":
+    def __rsub__(self, other: Value) -> SlotTensor:
         return self.builder.apply("subtract", other, self)
 
-    def __mul__(self, other: "Value") -> "SlotTensor":
+    def __mul__(self, other: Value) -> SlotTensor:
         return self.builder.apply("multiply", self, other)
 
-    def __rmul__(self, other: "Value") -> "SlotTensor":
+    def __rmul__(self, other: Value) -> SlotTensor:
         return self.builder.apply("multiply", other, self)
 
-    def __truediv__(self, other: "Value") -> "SlotTensor":
+    def __truediv__(self, other: Value) -> SlotTensor:
         return self.builder.apply("divide", self, other)
 
-    def __rtruediv__(self, other: "Value") -> "SlotTensor":
+    def __rtruediv__(self, other: Value) -> SlotTensor:
         return self.builder.apply("divide", other, self)
 
-    def __neg__(self) -> "SlotTensor":
+    def __neg__(self) -> SlotTensor:
         return self.builder.apply("multiply", self, -1)
 
 

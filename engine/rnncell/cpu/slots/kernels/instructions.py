@@ -4,24 +4,21 @@ A program runs in an *arena*, in one of two *forms*. In the narrow form it takes
 is a float. In the wide form it takes a *group* of runs, and a slot is a vector with a lane for
 each. Both do the same arithmetic in the same order, so a run has the same bits in either.
 
-An instruction is a record of int32 fields, followed by its tables. The planner fills a field with
-a number or an array, and a kernel sees a `Word` or a `Table`. Places in the arena are offsets in
-bytes; those of constants are negative.
+An instruction is a record of int32 fields, followed by its tables. A field of type `N` is a
+number, and one of type `T` is a table. The planner fills it with an int or an array, and a kernel
+sees a `Word` or a `Table`. Places in the arena are offsets in bytes; those of constants are
+negative.
 """
 
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from rnncell.cpu.emit.vector import I32, I64, Pointer, Word
-
-N = TypeVar("N")  # a number
-T = TypeVar("T")  # a table
-Record = TypeVar("Record", bound=tuple[Any, ...])
 
 FOLDED_TOGETHER = 4  # results that a fold works on at once, to hide the latency of each
 
 
-class MapVectors(NamedTuple, Generic[N, T]):
+class MapVectors[N, T](NamedTuple):
     """Vector i from `out` on is a function of the vectors at `operands[i]`."""
 
     vectors: N
@@ -29,7 +26,7 @@ class MapVectors(NamedTuple, Generic[N, T]):
     operands: T  # (vectors, arity)
 
 
-class FoldVectors(NamedTuple, Generic[N, T]):
+class FoldVectors[N, T](NamedTuple):
     """Each vector from `out` on combines its terms, in order."""
 
     blocks: N
@@ -38,7 +35,7 @@ class FoldVectors(NamedTuple, Generic[N, T]):
     operands: T  # (blocks, terms, FOLDED_TOGETHER, operands of a term)
 
 
-class GatherVectors(NamedTuple, Generic[N, T]):
+class GatherVectors[N, T](NamedTuple):
     """Each vector from `out` on is put together from floats that lie apart."""
 
     vectors: N
@@ -46,7 +43,7 @@ class GatherVectors(NamedTuple, Generic[N, T]):
     sources: T  # (vectors, what the kind of gather needs)
 
 
-class MultiplyTiles(NamedTuple, Generic[N, T]):
+class MultiplyTiles[N, T](NamedTuple):
     """out = bias + a @ weights, for blocks of rows and strips of columns that each fill a tile.
 
     A strip of weights is lines of a tile's width, of which the first is the bias. Step k multiplies
@@ -67,7 +64,7 @@ class MultiplyTiles(NamedTuple, Generic[N, T]):
     bases: T  # (blocks, segments, rows)
 
 
-class LookUpRows(NamedTuple, Generic[N, T]):
+class LookUpRows[N, T](NamedTuple):
     """The rows of a table in the weights, one after another from `out` on.
 
     After its `entries` rows, the table has one more, for the ids that are outside it.
@@ -81,7 +78,7 @@ class LookUpRows(NamedTuple, Generic[N, T]):
     ids: T  # (rows,)
 
 
-class MoveChunks(NamedTuple, Generic[N, T]):
+class MoveChunks[N, T](NamedTuple):
     """Moves *chunks*, of at most a vector of elements, between the callers' tensors and slots."""
 
     chunk_count: N
@@ -89,7 +86,7 @@ class MoveChunks(NamedTuple, Generic[N, T]):
     places: T  # (count, 1) in the narrow form, and (count, lanes) in the wide one
 
 
-class CopySpans(NamedTuple, Generic[N, T]):
+class CopySpans[N, T](NamedTuple):
     """Copies elements from inputs straight to outputs, in order, for each run."""
 
     span_count: N
@@ -107,7 +104,7 @@ class Table:
         number = (self.start + emit.word(index) * 4).read(I32)
         return Word(emit, emit.builder.sext(number, I64))
 
-    def after(self, count: Word | int) -> "Table":
+    def after(self, count: Word | int) -> Table:
         return Table(self.start + self.start.emit.word(count) * 4)
 
 
@@ -136,12 +133,13 @@ class InterpreterState(NamedTuple):
         lanes = self.group.emit.cpu.lanes
         return (self.group.pointer + (number * lanes + lane) * 8).word(1).pointer
 
-    def fields(self, kind: type[Record]) -> Record:
+    def fields[Record: tuple[Any, ...]](self, kind: type[Record]) -> Record:
         """The instruction. A table's field holds its distance from the instruction's start."""
         start = self.instruction.pointer
         numbers = Table(start)
+        _, table_type = kind.__type_params__
         values: list[Any] = [
-            Table(start + numbers[index]) if hint is T else numbers[index]
+            Table(start + numbers[index]) if hint is table_type else numbers[index]
             for index, hint in enumerate(get_type_hints(kind).values())
         ]
         return kind(*values)

@@ -25,7 +25,7 @@ class Chunks(NamedTuple):
     records: Indices  # (chunks, 3), as in `MoveChunks`
     slots: Slots  # (chunks, LANES); past a chunk's length they repeat its first
 
-    def only(self, chosen: Indices) -> "Chunks":
+    def only(self, chosen: Indices) -> Chunks:
         return Chunks(self.records[chosen], self.slots[chosen])
 
 

@@ -24,7 +24,7 @@ class Untimed:
     dtype: np.dtype[Any]
     is_final: bool = False
 
-    def frame(self) -> "Untimed":
+    def frame(self) -> Untimed:
         return self
 
 

@@ -13,7 +13,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import UnionType
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from rnncell.graphs.tracing.limits import ITEMS_PER_STEP, NotTraceable
 from rnncell.graphs.tracing.nodes import GraphBody, Node
@@ -23,7 +23,6 @@ from rnncell.graphs.tracing.values.tensors import Array, GraphTensor
 Ints = Sequence[int]
 Tensors = list[GraphTensor]  # ONNX's sequence
 Value = GraphTensor | Tensors
-Function = TypeVar("Function", bound=Callable[..., Value | tuple[Value, ...]])
 
 
 def _integers(array: Array) -> list[int]:
@@ -91,7 +90,9 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str) -> Callable[[Function], Function]:
+def operator[Function: Callable[..., Value | tuple[Value, ...]]](
+    *names: str,
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         OPERATORS.update(dict.fromkeys(names, Operator(function)))
         return function

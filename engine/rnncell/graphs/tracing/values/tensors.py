@@ -67,91 +67,91 @@ class GraphTensor:
         if isinstance(self.data, SlotTensor):
             self.data.builder.check_size(shape)
 
-    def moved(self, function: Callable[[Array], Any]) -> "GraphTensor":
+    def moved(self, function: Callable[[Array], Any]) -> GraphTensor:
         """`function` rearranges or drops elements. If it adds any, `allocate` them first."""
         if isinstance(self.data, SlotTensor):
             return GraphTensor(self.data.builder.move(function, self.data), self.dtype)
         return GraphTensor(np.asarray(function(self.data)), self.dtype)
 
-    def reshape(self, *shape: int) -> "GraphTensor":
+    def reshape(self, *shape: int) -> GraphTensor:
         self.allocate(self.shape)  # it may copy
         return self.moved(lambda elements: elements.reshape(shape))
 
-    def transpose(self, *axes: int) -> "GraphTensor":
+    def transpose(self, *axes: int) -> GraphTensor:
         return self.moved(lambda elements: elements.transpose(axes))
 
-    def moveaxis(self, source: Axes, destination: Axes) -> "GraphTensor":
+    def moveaxis(self, source: Axes, destination: Axes) -> GraphTensor:
         return self.moved(lambda elements: np.moveaxis(elements, source, destination))
 
     @property
-    def mT(self) -> "GraphTensor":
+    def mT(self) -> GraphTensor:
         return self.moved(lambda elements: elements.mT)
 
-    def broadcast_to(self, shape: Sequence[int]) -> "GraphTensor":
+    def broadcast_to(self, shape: Sequence[int]) -> GraphTensor:
         self.allocate(shape)
         return self.moved(lambda elements: np.broadcast_to(elements, shape))
 
-    def take(self, indices: Array, axis: int) -> "GraphTensor":
+    def take(self, indices: Array, axis: int) -> GraphTensor:
         axis = normalize_axis_index(axis, self.ndim)
         self.allocate([*self.shape[:axis], *indices.shape, *self.shape[axis + 1 :]])
         return self.moved(lambda elements: elements[(slice(None),) * axis + (indices,)])
 
-    def along(self, axis: int, index: int | slice) -> "GraphTensor":
+    def along(self, axis: int, index: int | slice) -> GraphTensor:
         return self[(slice(None),) * normalize_axis_index(axis, self.ndim) + (index,)]
 
-    def __getitem__(self, index: Any) -> "GraphTensor":
+    def __getitem__(self, index: Any) -> GraphTensor:
         """For numbers, slices and new axes. `take` is for arrays."""
         return self.moved(lambda elements: elements[index])
 
     def __bool__(self) -> NoReturn:
         raise AssertionError("a tensor has no truth value while tracing")
 
-    def __add__(self, other: "Operand") -> "GraphTensor":
+    def __add__(self, other: Operand) -> GraphTensor:
         return apply("add", self, other)
 
-    def __sub__(self, other: "Operand") -> "GraphTensor":
+    def __sub__(self, other: Operand) -> GraphTensor:
         return apply("subtract", self, other)
 
-    def __rsub__(self, other: float) -> "GraphTensor":
+    def __rsub__(self, other: float) -> GraphTensor:
         return apply("subtract", other, self)
 
-    def __mul__(self, other: "Operand") -> "GraphTensor":
+    def __mul__(self, other: Operand) -> GraphTensor:
         return apply("multiply", self, other)
 
-    def __truediv__(self, other: "Operand") -> "GraphTensor":
+    def __truediv__(self, other: Operand) -> GraphTensor:
         return apply("divide", self, other)
 
-    def __rtruediv__(self, other: float) -> "GraphTensor":
+    def __rtruediv__(self, other: float) -> GraphTensor:
         return apply("divide", other, self)
 
-    def __neg__(self) -> "GraphTensor":
+    def __neg__(self) -> GraphTensor:
         return self * -1
 
-    def __abs__(self) -> "GraphTensor":
+    def __abs__(self) -> GraphTensor:
         return apply("abs", self)
 
-    def __lt__(self, other: "Operand") -> "GraphTensor":
+    def __lt__(self, other: Operand) -> GraphTensor:
         return apply("less", self, other)
 
-    def __le__(self, other: "Operand") -> "GraphTensor":
+    def __le__(self, other: Operand) -> GraphTensor:
         return apply("less_equal", self, other)
 
-    def __gt__(self, other: "Operand") -> "GraphTensor":
+    def __gt__(self, other: Operand) -> GraphTensor:
         return apply("less", other, self)
 
-    def __ge__(self, other: "Operand") -> "GraphTensor":
+    def __ge__(self, other: Operand) -> GraphTensor:
         return apply("less_equal", other, self)
 
-    def equals(self, other: "Operand") -> "GraphTensor":
+    def equals(self, other: Operand) -> GraphTensor:
         return apply("equal", self, other)
 
-    def __and__(self, other: "GraphTensor") -> "GraphTensor":
+    def __and__(self, other: GraphTensor) -> GraphTensor:
         return apply("minimum", self, other)
 
-    def __or__(self, other: "GraphTensor") -> "GraphTensor":
+    def __or__(self, other: GraphTensor) -> GraphTensor:
         return apply("maximum", self, other)
 
-    def __invert__(self) -> "GraphTensor":
+    def __invert__(self) -> GraphTensor:
         return self.equals(0)
 
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,18 +22,18 @@ _NODE_BYTES = 8192
 _SIZES_AT_MOST = 64  # a longer constant is no list of axes or sizes
 
 Size = int | str | None  # an open size has a name, or none
-Operand: TypeAlias = "KerasTensor | Array | float | Sequence[int] | None"
+type Operand = KerasTensor | Array | float | Sequence[int] | None
 
 
 @dataclass(frozen=True, eq=False)
 class KerasTensor:
     """A value in the graph, with the mask that Keras carries along with it."""
 
-    builder: "OnnxBuilder"
+    builder: OnnxBuilder
     name: str
     shape: tuple[Size, ...]
     type: int
-    mask: "KerasTensor | None" = None
+    mask: KerasTensor | None = None
     is_state: bool = False  # a final state that a recurrent layer returns beside its output
 
     @property
@@ -54,68 +54,68 @@ class KerasTensor:
     def axes(self, axes: int | Iterable[int]) -> list[int]:
         return sorted(map(self.axis, [axes] if isinstance(axes, int) else axes))
 
-    def masked(self, mask: "KerasTensor | None") -> "KerasTensor":
+    def masked(self, mask: KerasTensor | None) -> KerasTensor:
         return replace(self, mask=mask)
 
-    def shaped(self, shape: Iterable[Size]) -> "KerasTensor":
+    def shaped(self, shape: Iterable[Size]) -> KerasTensor:
         """For a shape that inference cannot work out."""
         return replace(self, shape=tuple(shape))
 
-    def apply(self, op: str, *others: Operand, **attributes: Any) -> "KerasTensor":
+    def apply(self, op: str, *others: Operand, **attributes: Any) -> KerasTensor:
         return self.builder.node(op, self, *others, **attributes)
 
-    def __add__(self, other: Operand) -> "KerasTensor":
+    def __add__(self, other: Operand) -> KerasTensor:
         return self.apply("Add", other)
 
-    def __sub__(self, other: Operand) -> "KerasTensor":
+    def __sub__(self, other: Operand) -> KerasTensor:
         return self.apply("Sub", other)
 
-    def __mul__(self, other: Operand) -> "KerasTensor":
+    def __mul__(self, other: Operand) -> KerasTensor:
         return self.apply("Mul", other)
 
-    def __truediv__(self, other: Operand) -> "KerasTensor":
+    def __truediv__(self, other: Operand) -> KerasTensor:
         return self.apply("Div", other)
 
-    def __matmul__(self, other: Operand) -> "KerasTensor":
+    def __matmul__(self, other: Operand) -> KerasTensor:
         return self.apply("MatMul", other)
 
-    def where(self, if_true: Operand, if_false: Operand) -> "KerasTensor":
+    def where(self, if_true: Operand, if_false: Operand) -> KerasTensor:
         return self.apply("Where", if_true, if_false)
 
-    def cast(self, type: int) -> "KerasTensor":
+    def cast(self, type: int) -> KerasTensor:
         return self if type == self.type else self.apply("Cast", to=type)
 
-    def transpose(self, *order: int) -> "KerasTensor":
+    def transpose(self, *order: int) -> KerasTensor:
         return self if order == tuple(range(self.rank)) else self.apply("Transpose", perm=order)
 
-    def move_axis(self, source: int, destination: int) -> "KerasTensor":
+    def move_axis(self, source: int, destination: int) -> KerasTensor:
         order = [axis for axis in range(self.rank) if axis != self.axis(source)]
         order.insert(self.axis(destination), self.axis(source))
         return self.transpose(*order)
 
-    def unsqueeze(self, *axes: int) -> "KerasTensor":
+    def unsqueeze(self, *axes: int) -> KerasTensor:
         return self.apply("Unsqueeze", axes) if axes else self
 
-    def squeeze(self, *axes: int) -> "KerasTensor":
+    def squeeze(self, *axes: int) -> KerasTensor:
         return self.apply("Squeeze", axes) if axes else self
 
-    def reshape(self, *sizes: int) -> "KerasTensor":
+    def reshape(self, *sizes: int) -> KerasTensor:
         """0 keeps an axis as it is, and -1 takes what is left."""
         return self.apply("Reshape", sizes)
 
-    def flip(self, axis: int) -> "KerasTensor":
+    def flip(self, axis: int) -> KerasTensor:
         return self.apply("Slice", [-1], [-END], [axis], [-1]).shaped(self.shape)
 
-    def reduce(self, op: str, axes: Sequence[int], keepdims: bool = True) -> "KerasTensor":
+    def reduce(self, op: str, axes: Sequence[int], keepdims: bool = True) -> KerasTensor:
         return self.apply(f"Reduce{op}", axes, keepdims=int(keepdims))
 
-    def any(self, axes: Sequence[int], keepdims: bool = False) -> "KerasTensor":
+    def any(self, axes: Sequence[int], keepdims: bool = False) -> KerasTensor:
         return self.cast(BOOL).cast(FLOAT).reduce("Max", axes, keepdims).cast(BOOL)
 
-    def all(self, axes: Sequence[int], keepdims: bool = False) -> "KerasTensor":
+    def all(self, axes: Sequence[int], keepdims: bool = False) -> KerasTensor:
         return self.cast(BOOL).cast(FLOAT).reduce("Min", axes, keepdims).cast(BOOL)
 
-    def sizes(self, start: int = 0, end: int | None = None) -> "KerasTensor":
+    def sizes(self, start: int = 0, end: int | None = None) -> KerasTensor:
         """Some of its sizes, as the graph finds them when it runs."""
         return self.apply("Shape", start=start, end=end)
 
@@ -140,7 +140,7 @@ class OnnxBuilder:
     _constants: dict[tuple[object, ...], KerasTensor] = field(default_factory=dict)
     _names: Counter[str] = field(default_factory=Counter)
 
-    def subgraph(self) -> "OnnxBuilder":
+    def subgraph(self) -> OnnxBuilder:
         """A builder for a loop's body, whose names differ from this graph's."""
         return OnnxBuilder(self.budget, self.scope, _names=self._names)
 

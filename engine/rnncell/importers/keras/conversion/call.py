@@ -62,7 +62,7 @@ class ModelConversion:
             return call_with(self.find_converter(layer), call, *args, **kwargs)
 
     @contextmanager
-    def opened(self, layer: Fields, weights: LayerWeights) -> Iterator["LayerCall"]:
+    def opened(self, layer: Fields, weights: LayerWeights) -> Iterator[LayerCall]:
         """The block must take all of the layer's settings and weights."""
         outer_scope = self.builder.scope
         self.builder.scope = name_of(layer)

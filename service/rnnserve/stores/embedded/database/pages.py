@@ -95,7 +95,7 @@ class Pages:
     def _size_and_root(self, name: bytes) -> tuple[int, int]:
         try:
             return _TABLE.unpack(self._tables[name])
-        except (KeyError, struct.error):
+        except KeyError, struct.error:
             raise Damaged from None
 
     def _pages(self, root: int) -> Iterator[_Page]:

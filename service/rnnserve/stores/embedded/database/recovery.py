@@ -9,9 +9,8 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from itertools import islice
+from itertools import batched
 from pathlib import Path
-from typing import TypeVar
 
 import lmdb
 from lmdb.verify import VerifyError, verify
@@ -29,7 +28,6 @@ from rnnserve.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 
 _CHECK_HOLDS = 60  # seconds. The command opens the file, and then its workers do.
 _ITEMS_PER_TRANSACTION = 1000
@@ -112,7 +110,7 @@ def _rebuild(folder: StreamFolder, map_size: int, sources: list[tuple[StreamFold
             try:
                 with source.data.open("rb") as file:
                     all_are_named = copy(Pages(file), target)
-            except (FileNotFoundError, Damaged):
+            except FileNotFoundError, Damaged:
                 all_are_named = False
             if not all_are_named:
                 _record_loss(folder, f"{source.data} is damaged")
@@ -187,8 +185,8 @@ def _is_key(data: bytes) -> bool:
     return b"/" in data and data.isascii() and len(data) <= tables.LONGEST_KEY
 
 
-def _in_transactions(target: Tables, items: Iterator[Item]) -> Iterator[tuple[Txn, Item]]:
-    while some := list(islice(items, _ITEMS_PER_TRANSACTION)):
+def _in_transactions[Item](target: Tables, items: Iterator[Item]) -> Iterator[tuple[Txn, Item]]:
+    for some in batched(items, _ITEMS_PER_TRANSACTION, strict=False):
         with target.writing() as txn:
             for item in some:
                 yield txn, item

@@ -17,7 +17,7 @@ import secrets
 import struct
 from collections.abc import Callable, Iterator
 from itertools import islice, takewhile
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import lmdb
 import msgspec
@@ -28,8 +28,8 @@ from rnnserve.stores.checksums import report_damage
 from rnnserve.stores.records import HEADER_SIZE, Header, Record
 from rnnserve.stores.streams import REMEMBER_DAMAGED, REMEMBER_EXPIRED
 
-Txn: TypeAlias = "lmdb.Transaction[bytes]"
-Table: TypeAlias = "lmdb._Database"
+type Txn = lmdb.Transaction[bytes]
+type Table = lmdb._Database
 
 STREAMS, INDEX = b"streams", b"index"
 TABLE_NAMES = STREAMS, INDEX, b"due", b"by_version", b"by_owner"

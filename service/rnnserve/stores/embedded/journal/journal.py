@@ -6,7 +6,6 @@ import logging
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import msgspec
 
@@ -19,7 +18,6 @@ from rnnserve.stores.streams import Commit
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 MOST_TRAILS = 50_000  # of about 600 bytes each, in every worker
 
@@ -79,7 +77,7 @@ class Journal:
     async def __aexit__(self, *_: object) -> None:
         self._unlock()
 
-    async def holding(self, change: Callable[..., Result], *arguments: object) -> Result:
+    async def holding[Result](self, change: Callable[..., Result], *arguments: object) -> Result:
         """As within `async with journal`, but in a fraction of its time where nobody holds it."""
         if self._turn.locked() or not self.ring.lock(wait=False):
             async with self:

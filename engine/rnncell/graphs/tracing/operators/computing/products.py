@@ -59,7 +59,7 @@ class _Factor(NamedTuple):
     def size_of(self, label: str) -> int:
         return self.tensor.shape[self.labels.index(label)]
 
-    def summed_but_for(self, kept: set[str]) -> "_Factor":
+    def summed_but_for(self, kept: set[str]) -> _Factor:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         tensor = reduce("add", self.tensor, axes) if axes else self.tensor
         return _Factor(tensor, [label for label in self.labels if label in kept])
