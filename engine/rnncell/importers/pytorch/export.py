@@ -62,7 +62,7 @@ def export(module: object, example: object) -> bytes:
         output_names = ["out", *(f"out_{index}" for index in range(1, len(outputs)))]
         to_onnx = exporters.with_control_flow if reads.has_control_flow else exporters.by_tracing
         with _failing_as("PyTorch cannot export the module to ONNX"):
-            data = to_onnx(flat, inputs, exporters.Interface(names, output_names, sizes))
+            data = to_onnx(flat, inputs, exporters.ExportNames(names, output_names, sizes))
     _check(data, names, [OpenSize((), inputs, outputs), *sizes])
     return data
 

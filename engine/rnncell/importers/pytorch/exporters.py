@@ -11,8 +11,8 @@ from rnncell.importers.pytorch.axes import OpenSize, with_all_grown
 _OPSET = 20
 
 
-class Interface(NamedTuple):
-    """What the ONNX model shows to its callers."""
+class ExportNames(NamedTuple):
+    """What the ONNX model calls its inputs, outputs and open axes."""
 
     inputs: list[str]
     outputs: list[str]
@@ -29,7 +29,7 @@ class Interface(NamedTuple):
 
 
 def by_tracing(
-    module: torch.nn.Module, example: Sequence[torch.Tensor], interface: Interface
+    module: torch.nn.Module, example: Sequence[torch.Tensor], names: ExportNames
 ) -> bytes:
     """Quick, and keeps every kind of recurrent layer whole. It records no branch or loop."""
     file = io.BytesIO()
@@ -39,25 +39,25 @@ def by_tracing(
         file,  # type: ignore[arg-type]
         dynamo=False,
         opset_version=_OPSET,
-        input_names=interface.inputs,
-        output_names=interface.outputs,
-        dynamic_axes=interface.open_axes(),
+        input_names=names.inputs,
+        output_names=names.outputs,
+        dynamic_axes=names.open_axes(),
     )
     return file.getvalue()
 
 
 def with_control_flow(
-    module: torch.nn.Module, example: Sequence[torch.Tensor], interface: Interface
+    module: torch.nn.Module, example: Sequence[torch.Tensor], names: ExportNames
 ) -> bytes:
     """Keeps `torch.cond` and `torch.while_loop`. It takes seconds, and fails on `nn.RNN`."""
     program = torch.onnx.export(
         module,
-        tuple(with_all_grown(example, interface.sizes)),  # an axis of size 1 would be fixed
+        tuple(with_all_grown(example, names.sizes)),  # an axis of size 1 would be fixed
         verbose=False,
         opset_version=_OPSET,
-        input_names=interface.inputs,
-        output_names=interface.outputs,
-        dynamic_shapes=(tuple(interface.open_axes().values()),),
+        input_names=names.inputs,
+        output_names=names.outputs,
+        dynamic_shapes=(tuple(names.open_axes().values()),),
     )
     assert program is not None  # only tracing gives none
     data: bytes = program.model_proto.SerializeToString()
