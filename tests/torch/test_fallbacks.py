@@ -71,6 +71,11 @@ def exported(module):
     return torch.export.export(module, (torch.randn(6, 3, 5),)).module()(torch.randn(6, 3, 5))
 
 
+def exported_strictly(module):
+    program = torch.export.export(module, (torch.randn(6, 3, 5),), strict=True)
+    return program.module()(torch.randn(6, 3, 5))
+
+
 def under_func_grad(module):
     return torch.func.grad(lambda x: module(x)[0].sum())(torch.randn(6, 3, 5))
 
@@ -102,6 +107,7 @@ def counting_operations(module):
         step_by_step,
         traced,
         exported,
+        pytest.param(exported_strictly, marks=pytest.mark.slow),
         under_func_grad,
         in_forward_mode,
         counting_operations,
@@ -112,8 +118,9 @@ def test_the_call_goes_to_pytorch(program):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_trains_on_the_engine():
-    check(pair("LSTM"), torch.compile(lambda module: trained_once(module), backend="aot_eager"))
+def test_a_compiled_model_trains():
+    step = torch.compile(lambda module: trained_once(module), backend="aot_eager")
+    check(pair("LSTM"), step, on_engine=False)
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -1,6 +1,7 @@
 """The drop-in modules. They add no state to PyTorch's, and differ only in `forward`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -13,26 +14,33 @@ from rnncell.torch import stack
 class _Accelerated(nn.RNNBase):
     """Tries the engine first. PyTorch's `forward` takes every call that the engine declines."""
 
-    # `torch.compile` leaves recurrent modules out of its graphs, and fails on their `super()`.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    # Not `super().forward`, on which `torch.compile` fails in a recurrent module.
+    _forward_by_pytorch: ClassVar[Callable[..., Any]]
+
     def forward(self, input: Any, hx: Any = None) -> Any:
-        if not torch.compiler.is_compiling():  # as under `torch.export`
+        if not torch.compiler.is_compiling():
             result = stack.run(self, input, hx)
             if result is not None:
                 return result
-        return super().forward(input, hx)
+        return self._forward_by_pytorch(input, hx)
 
 
 class RNN(_Accelerated, nn.RNN):
     """`torch.nn.RNN`, faster on a CPU."""
 
+    _forward_by_pytorch = nn.RNN.forward
+
 
 class LSTM(_Accelerated, nn.LSTM):
     """`torch.nn.LSTM`, faster on a CPU."""
 
+    _forward_by_pytorch = nn.LSTM.forward
+
 
 class GRU(_Accelerated, nn.GRU):
     """`torch.nn.GRU`, faster on a CPU."""
+
+    _forward_by_pytorch = nn.GRU.forward
 
 
 _DROP_INS: dict[type[nn.Module], type[nn.Module]] = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
