@@ -194,7 +194,7 @@ def branching(m, x):
     [
         (lambda: Net(branching, tagger=Tagger()), torch.zeros(1, 2, 4), r"other.*x \(1, 5, 4\)"),
         (lambda: Net(remembering, gru=nn.GRU(4, 6)), torch.zeros(2, 1, 4), "state between calls"),
-        (Looping, torch.zeros(2, 1, 4), "other results.*torch.while_loop"),
+        (Looping, torch.zeros(2, 1, 4), "other results.*module of one step"),
         (Tagger, torch.zeros(1, 2, 5), "fails on the example.*Expected 4"),
         (Tagger, np.zeros((1, 2, 4)), "must be a torch.Tensor"),
         (lambda: Tagger().state_dict(), torch.zeros(1, 2, 4), "got a OrderedDict$"),
@@ -252,25 +252,47 @@ def test_python_that_reads_the_inputs_values_is_refused_by_its_line(module):
         rnncell.from_torch(module, torch.zeros(2, 4))
 
 
+def quieted(x):
+    return torch.cond(x.max() > 100, lambda: x / 100, lambda: x.clone())
+
+
+CONTROL_FLOW = {
+    "values": lambda m, x: quieted(x),
+    "beyond the example": lambda m, x: quieted(x) if x.shape[0] > 2 else x.clone(),
+    "size": lambda m, x: torch.cond(x.shape[1] > 100, lambda: x / 100, lambda: x.clone()),
+    "loop": lambda m, x: torch.while_loop(lambda x: x.max() > 100, lambda x: (x / 2,), (x,))[0],
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("example", [torch.zeros(1, 1, 4), torch.full((2, 3, 4), 300.0)])
-def test_torch_cond_follows_the_input(example):
+@pytest.mark.parametrize("compute", CONTROL_FLOW.values(), ids=CONTROL_FLOW)
+def test_pytorchs_control_flow_is_refused_and_the_advice_works(tmp_path, compute):
     optional.module("onnxscript")
+    module = Net(compute).eval()
+    with pytest.raises(rnncell.ModelFileError, match=r"Export it with torch\.onnx\.export"):
+        rnncell.from_torch(module, torch.zeros(2, 4))
 
-    def compute(m, x):
-        return m.tagger(torch.cond(x.max() > 100, lambda: x / 100, lambda: x + 1))
-
-    module = Net(compute, tagger=Tagger())
-    graph = rnncell.from_torch(module, example)
-    for x in torch.randn(3, 9, 4), 300 * torch.randn(3, 9, 4):
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(module, (torch.zeros(3, 4),), path, dynamic_shapes=({1: "width"},))
+    graph = rnncell.load(path)
+    for x in torch.randn(3, 5), 300 * torch.randn(3, 200):
         assert_allclose(graph.forward(x.numpy()).out, expected_of(module, x), atol=1e-5)
 
 
-@pytest.mark.slow
-def test_torch_cond_on_a_size_is_not_fixed_at_the_examples():
-    module = Net(lambda m, x: torch.cond(x.shape[1] > 100, lambda: x / 100, lambda: x + 1))
-    with pytest.raises(rnncell.ModelFileError, match="cannot export"):
+def test_a_read_that_only_another_size_reaches_is_refused():
+    module = Net(lambda m, x: x / max(float(x.max()), 100) if x.shape[0] > 2 else x / 100)
+    with pytest.raises(rnncell.ModelFileError, match="values in Python"):
         rnncell.from_torch(module, torch.zeros(2, 4))
+
+
+def test_an_annotation_may_name_what_is_not_imported():
+    class Annotated(Tagger):
+        def forward(self, x: Tensor):  # noqa: F821
+            return super().forward(x)
+
+    module = Annotated()
+    model = rnncell.from_torch(module, torch.zeros(1, 2, 4))
+    assert_serves_and_streams(model, module, torch.randn(2, 9, 4))
 
 
 def test_assertions_and_reads_that_tracing_follows_are_allowed():
@@ -284,23 +306,6 @@ def test_assertions_and_reads_that_tracing_follows_are_allowed():
     x, lengths = torch.randn(3, 8), torch.tensor([6, 4, 1])
     out = graph.run({"x": x.numpy(), "state": lengths.numpy()})["out"]
     assert_allclose(out, expected_of(module, x, lengths), atol=1e-6)
-
-
-@pytest.mark.slow
-def test_torch_while_loop_takes_any_length():
-    optional.module("onnxscript")
-
-    def compute(m, x, h):
-        def step(t, h):
-            return t + 1, torch.tanh(m.cell(h) + x.index_select(0, t[None])[0])
-
-        return torch.while_loop(lambda t, h: t < x.shape[0], step, (torch.tensor(0), h))[1]
-
-    module = Net(compute, cell=nn.Linear(4, 4))
-    graph = rnncell.from_torch(module, (torch.zeros(2, 1, 4), torch.zeros(1, 4)))
-    x, h = torch.randn(9, 3, 4), torch.randn(3, 4)
-    out = graph.run({"x": x.numpy(), "state": h.numpy()})["out"]
-    assert_allclose(out, expected_of(module, x, h), atol=1e-5)
 
 
 def load_by_the_advice(given, what, **variables):

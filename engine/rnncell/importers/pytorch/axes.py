@@ -46,14 +46,6 @@ def open_sizes(
     return found
 
 
-def with_all_grown(
-    example: Sequence[torch.Tensor], sizes: Sequence[OpenSize]
-) -> Sequence[torch.Tensor]:
-    for size in sizes:
-        example = _grown(example, size.axes)
-    return example
-
-
 def _groups_with(axis: InputAxis, sizes: dict[InputAxis, int]) -> Iterator[tuple[InputAxis, ...]]:
     """The axis with others of its size, one from an input at most. Small groups come first."""
     alike = [other for other in sizes if sizes[other] == sizes[axis] and other.input != axis.input]

@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import io
 import warnings
+from annotationlib import Format
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,18 +14,16 @@ import torch
 
 from rnncell.errors import ModelFileError, TensorError
 from rnncell.graphs.running.sessions import plain_session
-from rnncell.importers.pytorch import exporters
 from rnncell.importers.pytorch.axes import OpenSize, open_sizes
 from rnncell.importers.pytorch.values import ValueReads, tensors_in
 
+_OPSET = 20
 _TOLERANCE = 1e-4  # of an output's largest value, or of 1
+_OWN_EXPORT = "Export it with torch.onnx.export, and load that file"
 _FIXED_BY_TRACING = (
-    "Tracing fixes a Python loop or branch at what the example did. Write it with torch.while_loop "
-    "or torch.cond, or pass the module of one step, which takes and gives its state"
-)
-_FIXED_VALUES = (
-    "Tracing would fix them at the example's. Compute with tensors there, as with torch.where or "
-    "torch.cond"
+    "Tracing fixes a Python loop or branch at what the example did. Pass the module of one step, "
+    "which takes and gives its state. Or export it at fixed sizes with torch.onnx.export, and load "
+    "that file"
 )
 
 
@@ -41,28 +41,18 @@ def export(module: object, example: object) -> bytes:
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         with _failing_as("the module cannot be copied"):
             flat = _FlatModule(_working_copy(module), arguments).eval()
-        with (
-            _failing_as("the module fails on the example"),
-            torch.compiler.set_stance("force_eager"),  # compiled code would hide its reads
-            ValueReads(inputs) as reads,
-        ):
-            outputs = flat(*(tensor.clone() for tensor in inputs))
-        if reads.lines:
-            first = reads.lines[0]
-            raise ModelFileError(
-                f"the module reads its input's values in Python, at {first.filename}:"
-                f"{first.lineno}. {_FIXED_VALUES}"
-            )
+        watched = _WatchedCalls(flat)
+        with _failing_as("the module fails on the example"):
+            outputs = watched(*(tensor.clone() for tensor in inputs))
         if not outputs:
             raise ModelFileError("the module must return tensors, or tuples or dicts of them")
         names = _input_names(flat.module, arguments)
         # A traced LSTM has lost its checks of sizes, and oneDNN's kernel makes none.
-        with torch.backends.mkldnn.flags(enabled=False), torch.compiler.set_stance("force_eager"):
-            sizes = open_sizes(flat, inputs)
-        output_names = ["out", *(f"out_{index}" for index in range(1, len(outputs)))]
-        to_onnx = exporters.with_control_flow if reads.has_control_flow else exporters.by_tracing
-        with _failing_as("PyTorch cannot export the module to ONNX"):
-            data = to_onnx(flat, inputs, exporters.ExportNames(names, output_names, sizes))
+        with torch.backends.mkldnn.flags(enabled=False):
+            sizes = open_sizes(watched, inputs)
+        watched.refuse_what_tracing_would_fix()
+        with _failing_as("PyTorch cannot export the module to ONNX", _OWN_EXPORT):
+            data = _to_onnx(flat, inputs, names, len(outputs), sizes)
     _check(data, names, [OpenSize((), inputs, outputs), *sizes])
     return data
 
@@ -78,6 +68,36 @@ class _FlatModule(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         copies = (tensor.clone() for tensor in inputs)  # the module may write to its inputs
         return tuple(tensors_in(self.module(*_with_tensors(self.arguments, copies))))
+
+
+class _WatchedCalls:
+    """Calls the module, and remembers where any call's course depended on its input's values."""
+
+    def __init__(self, flat: _FlatModule) -> None:
+        self._flat = flat
+        self._fault: str | None = None
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        # Compiled code would hide its reads.
+        with torch.compiler.set_stance("force_eager"), ValueReads(inputs) as reads:
+            outputs: Sequence[torch.Tensor] = self._flat(*inputs)
+        if reads.lines:
+            first = reads.lines[0]
+            self._fault = (
+                f"the module reads its input's values in Python, at {first.filename}:"
+                f"{first.lineno}. Tracing would fix them at the example's. Compute with tensors "
+                "there, as with torch.where"
+            )
+        elif reads.control_flow:
+            self._fault = (
+                f"the module uses torch.{reads.control_flow}, which tracing cannot follow. "
+                f"{_OWN_EXPORT}"
+            )
+        return outputs
+
+    def refuse_what_tracing_would_fix(self) -> None:
+        if self._fault:
+            raise ModelFileError(self._fault)
 
 
 def _with_tensors(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
@@ -112,7 +132,9 @@ def _working_copy(module: torch.nn.Module) -> torch.nn.Module:
 
 def _input_names(module: torch.nn.Module, arguments: tuple[Any, ...]) -> list[str]:
     """After the parameters of `forward`. The tensors of a tuple are numbered."""
-    parameters = list(inspect.signature(module.forward).parameters)
+    # An annotation may name what only a type checker imports.
+    signature = inspect.signature(module.forward, annotation_format=Format.STRING)
+    parameters = list(signature.parameters)
     names = []
     for position, argument in enumerate(arguments):
         stem = parameters[position] if position < len(parameters) else f"input{position}"
@@ -121,6 +143,33 @@ def _input_names(module: torch.nn.Module, arguments: tuple[Any, ...]) -> list[st
         else:
             names += [f"{stem}_{index}" for index, _ in enumerate(tensors_in(argument))]
     return names
+
+
+def _to_onnx(
+    flat: _FlatModule,
+    inputs: Sequence[torch.Tensor],
+    names: list[str],
+    output_count: int,
+    sizes: Sequence[OpenSize],
+) -> bytes:
+    open_axes: dict[str, dict[int, str]] = {name: {} for name in names}
+    for size in sizes:
+        first = size.axes[0]
+        for position, dim in size.axes:
+            open_axes[names[position]][dim] = f"{names[first.input]}_axis{first.dim}"
+    file = io.BytesIO()
+    # The newer exporter fails on `nn.RNN` and on packed batches, and takes far longer.
+    torch.onnx.export(
+        flat,
+        tuple(inputs),
+        file,  # type: ignore[arg-type]
+        dynamo=False,
+        opset_version=_OPSET,
+        input_names=names,
+        output_names=["out", *(f"out_{index}" for index in range(1, output_count))],
+        dynamic_axes=open_axes,
+    )
+    return file.getvalue()
 
 
 def _check(data: bytes, names: list[str], cases: Sequence[OpenSize]) -> None:

@@ -26,7 +26,7 @@ class ValueReads(TorchFunctionMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.lines: list[traceback.FrameSummary] = []
-        self.has_control_flow = False  # such as `torch.cond`, which reads values itself
+        self.control_flow: str | None = None  # an operator that reads values itself, such as cond
         # By the id of the memory's owner. Holding that keeps its id from being used again.
         self._from_inputs: dict[int, torch.Tensor] = {}
         self._follow(inputs)
@@ -40,7 +40,7 @@ class ValueReads(TorchFunctionMode):
     ) -> Any:
         result = function(*args, **kwargs or {})
         if getattr(function, "__module__", None) == "torch.ops.higher_order":
-            self.has_control_flow = True
+            self.control_flow = function.__name__
         if self._comes_from_inputs((args, kwargs)):
             name = getattr(function, "__name__", "")
             lists = [argument for argument in args if isinstance(argument, list | tuple)]
