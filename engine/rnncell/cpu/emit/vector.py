@@ -202,10 +202,10 @@ class Pointer:
             name = f"llvm.masked.store.v{floats.count}f32.p0"
             self.emit.call(name, ir.VoidType(), vec.value, self._to(floats), I32(4), mask.value)
 
-    def prefetch(self) -> None:
-        """Ask for this line in L2. Any address will do: a prefetch never faults."""
-        read, into_l2, data = I32(0), I32(2), I32(1)
-        self.emit.call("llvm.prefetch.p0", ir.VoidType(), self.value, read, into_l2, data)
+    def prefetch(self, into_l1: bool = False) -> None:
+        """Ask for this line in L2, or in L1. Any address will do: a prefetch never faults."""
+        read, locality, data = I32(0), I32(3 if into_l1 else 2), I32(1)
+        self.emit.call("llvm.prefetch.p0", ir.VoidType(), self.value, read, locality, data)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from rnncell.cpu.targets import Cpu
 TileKind = Literal["narrow", "wide", "paired"]
 
 _MOST_ROWS = 8  # each takes a general register for its address
+_PREFETCH_BYTES = 1024  # how far ahead of the weights that a tile is reading
 
 
 class TileShape(NamedTuple):
@@ -91,6 +92,9 @@ def emit_tiles(shape: TileShape, emit: Emitter, machine: InterpreterState) -> No
             for step in emit.range(fields.bounds[segment], fields.bounds[segment + 1]):
                 offset = fields.steps[step]
                 line = segment_lines + step * line_bytes
+                if shape.kind == "wide" and shape.rows == 1:
+                    # A lone row uses each weight once, and would wait for every line of them.
+                    (line + _PREFETCH_BYTES).prefetch(into_l1=True)
                 for row, column in _in_order(shape):
                     total = totals[row][column]
                     total.set(element(starts[row] + offset).fma(weight(line, column), total.get()))
